@@ -1,0 +1,45 @@
+# setup.py drives this file. By hand: cmake -G Ninja -B build/dev -DTORCH_ROOT=<site-packages>/torch
+cmake_minimum_required(VERSION 3.20)
+project(densecoll LANGUAGES CXX)
+
+option(DENSECOLL_NATIVE_TESTS "Build tests/native under ASan and UBSan, and not the extension" OFF)
+option(DENSECOLL_WERROR "Treat warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options(-Wall -Wextra $<$<BOOL:${DENSECOLL_WERROR}>:-Werror>)
+include_directories(csrc)
+
+include(cmake/Torch.cmake)
+if(DENSECOLL_NATIVE_TESTS)
+  include(cmake/Sanitizers.cmake)
+endif()
+include(cmake/Kernels.cmake)
+
+if(DENSECOLL_NATIVE_TESTS)
+  add_subdirectory(tests/native)
+  return()
+endif()
+
+find_package(Threads REQUIRED)
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/engine/*.cpp csrc/transport/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "mpich_alias\\.cpp$")
+add_library(core STATIC ${core_sources})
+target_link_libraries(core PUBLIC kernels Threads::Threads ${CMAKE_DL_LIBS})
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+file(GLOB backend_sources CONFIGURE_DEPENDS csrc/backend/*.cpp)
+Python_add_library(_C MODULE WITH_SOABI ${backend_sources})
+target_link_libraries(_C PRIVATE core torch_libraries)
+# One translation unit, since torch's headers take most of the time.
+set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+
+add_library(mpich_alias MODULE csrc/transport/mpi/mpich_alias.cpp)
+target_link_options(mpich_alias PRIVATE LINKER:-soname,libmpi.so.12)
+
+file(WRITE "${CMAKE_BINARY_DIR}/_built_for.txt" "${TORCH_VERSION}\n")
+install(TARGETS _C mpich_alias LIBRARY DESTINATION .)
+install(FILES "${CMAKE_BINARY_DIR}/_built_for.txt" DESTINATION .)

@@ -1,0 +1,117 @@
+#include "backend/tensors.h"
+
+#include <array>
+
+namespace densecoll {
+namespace {
+
+Scalar scalar_of(at::ScalarType type) {
+  using enum at::ScalarType;
+  static constexpr std::pair<at::ScalarType, Scalar> kScalars[] = {
+      {Bool, Scalar::kBool},
+      {Char, Scalar::kInt8},
+      {Short, Scalar::kInt16},
+      {Int, Scalar::kInt32},
+      {Long, Scalar::kInt64},
+      {Byte, Scalar::kUInt8},
+      {UInt16, Scalar::kUInt16},
+      {UInt32, Scalar::kUInt32},
+      {UInt64, Scalar::kUInt64},
+      {Float8_e4m3fn, Scalar::kFloat8E4M3},
+      {Float8_e4m3fnuz, Scalar::kFloat8E4M3Uz},
+      {Float8_e5m2, Scalar::kFloat8E5M2},
+      {Float8_e5m2fnuz, Scalar::kFloat8E5M2Uz},
+      {Float8_e8m0fnu, Scalar::kFloat8E8M0},
+      {Half, Scalar::kFloat16},
+      {BFloat16, Scalar::kBFloat16},
+      {Float, Scalar::kFloat32},
+      {Double, Scalar::kFloat64},
+      {ComplexHalf, Scalar::kComplex32},
+      {ComplexFloat, Scalar::kComplex64},
+      {ComplexDouble, Scalar::kComplex128},
+  };
+  for (const auto& [theirs, ours] : kScalars) {
+    if (theirs == type) return ours;
+  }
+  return Scalar::kOpaque;
+}
+
+std::string dtype_name(const at::Tensor& tensor) {
+  return std::string(c10::getDtypeNames(tensor.scalar_type()).first);
+}
+
+double premul_factor(const c10d::ReduceOp& op) {
+  const auto* premul = dynamic_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
+  if (!premul) throw Refusal("asked for PREMUL_SUM without a factor.");
+  if (!premul->tensor_factor.defined()) return premul->double_factor;
+  if (premul->tensor_factor.is_complex()) throw Refusal("passed a complex factor to PREMUL_SUM.");
+  return premul->tensor_factor.item<double>();
+}
+
+}  // namespace
+
+Dtype dtype_of(const at::Tensor& tensor) {
+  Dtype dtype;
+  dtype_name(tensor).copy(dtype.name.data(), dtype.name.size());
+  dtype.scalar = scalar_of(tensor.scalar_type());
+  dtype.width = static_cast<int>(tensor.element_size());
+  return dtype;
+}
+
+View view_of(const at::Tensor& tensor) {
+  if (!tensor.is_cpu()) {
+    throw Refusal("passed a tensor on " + tensor.device().str() +
+                  ", but this build of densecoll moves only CPU tensors.");
+  }
+  if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_quantized()) {
+    throw Refusal("passed a sparse, nested or quantized tensor. Pass a dense one.");
+  }
+  if (tensor.is_conj() || tensor.is_neg()) {
+    throw Refusal("passed a lazily conjugated or negated tensor. Resolve it first.");
+  }
+  const View view(tensor.data_ptr(), static_cast<int>(tensor.element_size()), tensor.sizes(),
+                  tensor.strides());
+  // FSDP frees a parameter by resizing its storage, and leaves the tensor's shape alone.
+  const int64_t end = tensor.storage_offset() * view.width() + view.extent();
+  if (view.count() > 0 && end > static_cast<int64_t>(tensor.storage().nbytes())) {
+    throw Refusal("passed a tensor whose storage has been freed or shrunk.");
+  }
+  return view;
+}
+
+View view_of(const at::Tensor& tensor, const at::Tensor& like) {
+  if (tensor.scalar_type() != like.scalar_type()) {
+    throw Refusal("passed both " + dtype_name(like) + " and " + dtype_name(tensor) +
+                  " tensors. All must have one dtype.");
+  }
+  return view_of(tensor);
+}
+
+std::vector<View> views_of(const std::vector<at::Tensor>& tensors, const at::Tensor& like) {
+  std::vector<View> views;
+  views.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) views.push_back(view_of(tensor, like));
+  return views;
+}
+
+void set_reduction(Call& call, const c10d::ReduceOp& op) {
+  using Theirs = c10d::ReduceOp;
+  static constexpr std::pair<Theirs::RedOpType, ReduceOp> kOps[] = {
+      {Theirs::SUM, ReduceOp::kSum},
+      {Theirs::AVG, ReduceOp::kAvg},
+      {Theirs::PRODUCT, ReduceOp::kProduct},
+      {Theirs::MIN, ReduceOp::kMin},
+      {Theirs::MAX, ReduceOp::kMax},
+      {Theirs::BAND, ReduceOp::kAnd},
+      {Theirs::BOR, ReduceOp::kOr},
+      {Theirs::BXOR, ReduceOp::kXor},
+      {Theirs::PREMUL_SUM, ReduceOp::kPremulSum},
+  };
+  for (const auto& [theirs, ours] : kOps) {
+    if (theirs != op.op_) continue;
+    return set_reduction(call, ours, ours == ReduceOp::kPremulSum ? premul_factor(op) : 1);
+  }
+  throw Refusal("asked for an unknown reduce operator.");
+}
+
+}  // namespace densecoll

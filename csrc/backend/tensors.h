@@ -1,0 +1,31 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <torch/csrc/distributed/c10d/Types.hpp>
+#include <vector>
+
+#include "engine/call.h"
+
+namespace densecoll {
+
+// From torch's types to the engine's. Each throws Refusal for what densecoll cannot take.
+
+// The one item of a list, which torch's interface has for one device per item.
+template <class T>
+T& only(std::vector<T>& items) {
+  if (items.size() != 1) {
+    throw Refusal("passed " + std::to_string(items.size()) +
+                  " tensors where one is needed. Each rank has one device.");
+  }
+  return items.front();
+}
+
+Dtype dtype_of(const at::Tensor& tensor);
+View view_of(const at::Tensor& tensor);
+// Also requires the dtype of `like`.
+View view_of(const at::Tensor& tensor, const at::Tensor& like);
+std::vector<View> views_of(const std::vector<at::Tensor>& tensors, const at::Tensor& like);
+void set_reduction(Call& call, const c10d::ReduceOp& op);
+
+}  // namespace densecoll

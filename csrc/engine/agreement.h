@@ -1,0 +1,37 @@
+#pragma once
+
+#include <stdexcept>
+#include <vector>
+
+#include "engine/record.h"
+#include "kernels/kernels.h"
+
+namespace densecoll {
+
+// What all ranks know alike once they have agreed. Only this, the call's counts and the settings
+// may steer what goes on the wire.
+struct Agreement {
+  int64_t longest = 0;   // The largest count of a block.
+  bool even = true;      // All blocks have that count.
+  bool carried = false;  // Each rank's input came with its record, in logical order.
+  uint8_t traits = 0xFF;
+  std::vector<double> factors;  // Of each rank, for PREMUL_SUM.
+
+  bool all(Trait trait) const { return (traits & trait) != 0; }
+};
+
+// The ranks' calls differ, or one was refused. All ranks get it, and the group stays in step.
+struct Mismatch : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// Exchanges records, or throws. If all ranks hold the same shapes in the same dimension order, it
+// permutes the call's views so that storage order becomes the wire order.
+Agreement agree(Call& call, const Task& task, Transport& transport, const Kernels& kernels);
+
+// Where a rank's input is, if the agreement carried it.
+inline const std::byte* carried_from(const Transport& transport, int rank) {
+  return transport.greeting_from(rank) + kRecordBytes;
+}
+
+}  // namespace densecoll

@@ -1,0 +1,77 @@
+#include "engine/collective.h"
+
+namespace densecoll {
+namespace {
+
+// One native call, straight into the output.
+void gather_adjacent(const Collective& c) {
+  const Range all{0, c.agreed.longest};
+  const std::byte* mine = nullptr;
+  if (c.agreed.all(kSeparate)) {
+    mine = c.call.single.direct(all);
+  } else if (!c.call.in_place) {
+    c.pack(c.call.single, all, c.call.blocks[c.rank].direct(all));
+  }
+  Lane& lane = c.transport.lane(0);
+  lane.all_gather(mine, c.call.blocks[0].direct(all), all.size() * c.width, Overlapped::kNo);
+  lane.wait();
+  lane.release();
+}
+
+// Native calls into the workspace.
+void gather_staged(const Collective& c) {
+  const int64_t chunk = c.native_chunk_for(c.size);
+  PerLane<std::byte*> staged(c.transport);
+  c.pipeline(
+      c.agreed.longest, chunk,
+      [&](Lane& lane, Range range) {
+        const int64_t bytes = range.size() * c.width;
+        staged[lane] = lane.borrow(c.size * bytes);
+        c.pack(c.call.single, range, staged[lane] + c.rank * bytes);
+        lane.all_gather(nullptr, staged[lane], bytes, c.overlap(chunk));
+      },
+      [&](Lane& lane, Range range) {
+        for (int peer = 0; peer < c.size; ++peer) {
+          if (peer == c.rank && c.call.in_place) continue;
+          c.unpack(staged[lane] + peer * range.size() * c.width, c.call.blocks[peer], range);
+        }
+      });
+}
+
+// A native call needs one buffer of equal blocks. Messages can be uneven, and can land straight in
+// whichever outputs are contiguous.
+void gather_pairwise(const Collective& c) {
+  const Block& own = c.call.blocks[c.rank];
+  c.pipeline(
+      c.agreed.longest, c.chunk_for(c.size),
+      [&](Lane& lane, Range range) {
+        std::byte* mine = c.call.single.direct(range);
+        if (!c.call.single.view.contiguous()) {
+          mine = c.landing(lane, own, range);
+          c.pack(c.call.single, range, mine);
+        }
+        c.start_gather(lane, mine, c.call.blocks, range);
+        if (!c.call.in_place) c.unpack(mine, own, range);
+      },
+      [&](Lane& lane, Range range) { c.finish_gather(lane, c.call.blocks, range); });
+}
+
+}  // namespace
+
+void all_gather(const Collective& c) {
+  const Agreement& agreed = c.agreed;
+  if (agreed.carried) {
+    for (int peer = 0; peer < c.size; ++peer) {
+      c.unpack(carried_from(c.transport, peer), c.call.blocks[peer], {0, agreed.longest});
+    }
+  } else if (agreed.even && agreed.all(kAdjacent) &&
+             agreed.longest * c.width * c.size <= kLargestTransfer) {
+    gather_adjacent(c);
+  } else if (agreed.even && (agreed.all(kStrided) || c.is_small())) {
+    gather_staged(c);
+  } else {
+    gather_pairwise(c);
+  }
+}
+
+}  // namespace densecoll

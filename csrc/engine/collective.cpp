@@ -1,0 +1,124 @@
+#include "engine/collective.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+namespace densecoll {
+namespace {
+
+// Large enough to hide a message's latency, and small enough to be still in cache when it is used.
+const int64_t kChunkBytes = getenv("CH") ? atoi(getenv("CH")) << 10 : 1 << 20;
+// Native reductions allocate scratch in proportion to the call.
+const int64_t kNativeBytes = getenv("NB") ? atoi(getenv("NB")) << 10 : 2 << 20;
+constexpr int64_t kSmallBlockBytes = 8 << 10;
+
+int64_t aligned_down(int64_t bytes) {
+  return std::max(bytes / kBufferAlignment, int64_t{1}) * kBufferAlignment;
+}
+
+}  // namespace
+
+Collective::Collective(const Call& call, const Agreement& agreed, Transport& transport,
+                       const Kernels& kernels, bool exact)
+    : call(call),
+      agreed(agreed),
+      transport(transport),
+      rank(transport.rank()),
+      size(transport.size()),
+      width(call.dtype.width),
+      kernels_(kernels),
+      exact_(exact) {}
+
+int64_t Collective::chunk_for(int buffers) const {
+  return aligned_down(std::min(transport.lane_bytes() / buffers, kChunkBytes)) / width;
+}
+
+int64_t Collective::native_chunk_for(int buffers) const {
+  // Half of the lane at most, which leaves room for a result.
+  return aligned_down(std::min(transport.lane_bytes() / 2, kNativeBytes) / buffers) / width;
+}
+
+bool Collective::is_small() const {
+  return agreed.longest * width <= kSmallBlockBytes && agreed.longest <= native_chunk_for(size);
+}
+
+std::optional<Reduction> Collective::native_reduction() const {
+  Reduction reduction = call.reduction();
+  // An integer sum could wrap before it is divided.
+  if (reduction.op == ReduceOp::kAvg && reduction.scalar >= Scalar::kFloat32) {
+    reduction.op = ReduceOp::kSum;
+  }
+  if (exact_ || !transport.reduces(reduction)) return std::nullopt;
+  return reduction;
+}
+
+Overlapped Collective::overlap(int64_t chunk) const {
+  if (getenv("NOOV")) return Overlapped::kNo;
+  return Overlapped{agreed.longest > chunk && !agreed.all(kAdjacent)};
+}
+
+void Collective::pack(const Block& block, Range chunk, std::byte* to) const {
+  kernels_.pack(block.view, block.locate(chunk), to);
+}
+
+std::byte* Collective::packed(Lane& lane, const Block& block, Range chunk) const {
+  std::byte* const data = landing(lane, block, chunk);
+  if (!block.view.contiguous()) pack(block, chunk, data);
+  return data;
+}
+
+std::byte* Collective::landing(Lane& lane, const Block& block, Range chunk) const {
+  return block.view.contiguous() ? block.direct(chunk) : lane.borrow(block.bytes(chunk));
+}
+
+void Collective::unpack(const std::byte* from, const Block& block, Range chunk) const {
+  if (from != block.direct(chunk)) kernels_.unpack(from, block.view, block.locate(chunk));
+}
+
+void Collective::reduce_sources(std::span<const std::byte* const> sources, const Block& block,
+                                Range chunk) const {
+  kernels_.reduce(call.reduction(), {sources, agreed.factors, size}, block.view,
+                  block.locate(chunk));
+}
+
+void Collective::finish_native(const std::byte* from, const Block& block, Range chunk) const {
+  if (call.op == ReduceOp::kAvg) return reduce_sources({&from, 1}, block, chunk);
+  unpack(from, block, chunk);
+}
+
+// In both steps each rank starts with its neighbour, so that no rank is everyone's first target.
+
+void Collective::start_gather(Lane& lane, const std::byte* mine, std::span<const Block> blocks,
+                              Range chunk) const {
+  const int64_t own_bytes = blocks[rank].bytes(chunk);
+  for (int step = 1; step < size; ++step) {
+    if (own_bytes > 0) lane.send((rank + step) % size, mine, own_bytes);
+    const int source = (rank - step + size) % size;
+    const int64_t bytes = blocks[source].bytes(chunk);
+    if (bytes > 0) lane.receive(source, blocks[source].direct(chunk), bytes);
+  }
+}
+
+void Collective::finish_gather(Lane& lane, std::span<const Block> blocks, Range chunk) const {
+  for (int peer = 0; peer < size; ++peer) {
+    if (peer != rank) unpack(lane.received(peer), blocks[peer], chunk);
+  }
+}
+
+void Collective::start_scatter(Lane& lane, std::span<const Block> blocks, Range chunk) const {
+  const int64_t own_bytes = blocks[rank].bytes(chunk);
+  for (int step = 1; step < size; ++step) {
+    const int target = (rank + step) % size;
+    const int64_t bytes = blocks[target].bytes(chunk);
+    if (bytes > 0) lane.send(target, packed(lane, blocks[target], chunk), bytes);
+    if (own_bytes > 0) lane.receive((rank - step + size) % size, nullptr, own_bytes);
+  }
+}
+
+void Collective::finish_scatter(Lane& lane, const Block& own, Range chunk, const Block& to,
+                                Range to_chunk) const {
+  const std::byte* const mine = packed(lane, own, chunk);
+  reduce([&](int peer) { return peer == rank ? mine : lane.received(peer); }, to, to_chunk);
+}
+
+}  // namespace densecoll

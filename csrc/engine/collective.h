@@ -1,0 +1,107 @@
+#pragma once
+
+#include <optional>
+
+#include "engine/agreement.h"
+#include "engine/call.h"
+#include "kernels/kernels.h"
+#include "transport/transport.h"
+
+namespace densecoll {
+
+// A call on which all ranks have agreed, with the steps that the recipes below are made of.
+class Collective {
+ public:
+  // With `exact`, no reduction is left to the transport.
+  Collective(const Call& call, const Agreement& agreed, Transport& transport,
+             const Kernels& kernels, bool exact);
+
+  const Call& call;
+  const Agreement& agreed;
+  Transport& transport;
+  const int rank;
+  const int size;
+  const int64_t width;
+
+  // ---- Schedules. These depend only on what all ranks share.
+
+  // Elements in a chunk of which a lane holds `buffers`.
+  int64_t chunk_for(int buffers) const;
+  // The same for a native collective that takes `buffers` chunks as one.
+  int64_t native_chunk_for(int buffers) const;
+  // Whether a block from every rank is so little that latency counts for more than copies.
+  bool is_small() const;
+  // What to ask of the transport's own reduction, if that meets the contract.
+  std::optional<Reduction> native_reduction() const;
+  // Worth it only if there is a next chunk, and some rank has to pack it.
+  Overlapped overlap(int64_t chunk) const;
+
+  // Calls start(lane, range) for each chunk of `count` elements, and finish(lane, range) once it
+  // has arrived. The next chunk is started first, so kernels run while the transport works.
+  void pipeline(int64_t count, int64_t chunk, auto start, auto finish) const {
+    const auto range = [&](int64_t i) { return Range{i * chunk, (i + 1) * chunk}.clipped(count); };
+    start(transport.lane(0), range(0));
+    for (int64_t i = 0; !range(i).empty(); ++i) {
+      if (!range(i + 1).empty()) start(transport.lane((i + 1) % 2), range(i + 1));
+      Lane& lane = transport.lane(i % 2);
+      lane.wait();
+      finish(lane, range(i));
+      lane.release();
+    }
+  }
+
+  // ---- Kernels, on a chunk of a block.
+
+  void pack(const Block& block, Range chunk, std::byte* to) const;
+  // The chunk in wire order: the block's own memory, or else a copy in the lane.
+  std::byte* packed(Lane& lane, const Block& block, Range chunk) const;
+  // Where a result for the chunk can land: the block's own memory, or else a buffer in the lane.
+  std::byte* landing(Lane& lane, const Block& block, Range chunk) const;
+  // Does nothing if `from` is the block's own memory.
+  void unpack(const std::byte* from, const Block& block, Range chunk) const;
+  // Reduces source(rank) over all ranks, in rank order.
+  void reduce(auto source, const Block& block, Range chunk) const {
+    std::vector<const std::byte*> sources(size);
+    for (int peer = 0; peer < size; ++peer) sources[peer] = source(peer);
+    reduce_sources(sources, block, chunk);
+  }
+  // Unpacks the result of a native reduction, and divides it for AVG.
+  void finish_native(const std::byte* from, const Block& block, Range chunk) const;
+
+  // ---- Pairwise steps, on a chunk of each rank's block.
+
+  // Sends `mine` to every peer and receives theirs. finish_gather() completes their blocks.
+  void start_gather(Lane& lane, const std::byte* mine, std::span<const Block> blocks,
+                    Range chunk) const;
+  void finish_gather(Lane& lane, std::span<const Block> blocks, Range chunk) const;
+  // Sends each peer its block, and receives their copies of ours. finish_scatter() reduces those.
+  void start_scatter(Lane& lane, std::span<const Block> blocks, Range chunk) const;
+  void finish_scatter(Lane& lane, const Block& own, Range chunk, const Block& to,
+                      Range to_chunk) const;
+
+ private:
+  void reduce_sources(std::span<const std::byte* const> sources, const Block& block,
+                      Range chunk) const;
+
+  const Kernels& kernels_;
+  const bool exact_;
+};
+
+// A value for each of the chunks in flight.
+template <class T>
+class PerLane {
+ public:
+  explicit PerLane(Transport& transport) : first_(&transport.lane(0)) {}
+  T& operator[](const Lane& lane) { return values_[&lane != first_]; }
+
+ private:
+  const Lane* first_;
+  T values_[2]{};
+};
+
+void all_gather(const Collective& c);
+void reduce_scatter(const Collective& c);
+void all_reduce(const Collective& c);
+void broadcast(const Collective& c);
+
+}  // namespace densecoll

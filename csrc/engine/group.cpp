@@ -1,0 +1,241 @@
+#include "engine/group.h"
+
+#include <pthread.h>
+
+#include <utility>
+#include <vector>
+
+#include "engine/collective.h"
+
+namespace densecoll {
+namespace {
+
+// The groups of this process. Never destroyed, since it is used while the process exits.
+struct Registry {
+  std::mutex mutex;
+  std::vector<std::weak_ptr<Group>> groups;
+  unsigned forks = 0;  // Changes only in a new child, which has one thread.
+
+  static Registry& get() {
+    static Registry* const registry = [] {
+      pthread_atfork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); },
+                     [] {
+                       ++get().forks;
+                       get().groups.clear();
+                       get().mutex.unlock();
+                     });
+      return new Registry;
+    }();
+    return *registry;
+  }
+
+  std::vector<std::shared_ptr<Group>> alive() {
+    const std::lock_guard lock(mutex);
+    std::vector<std::shared_ptr<Group>> found;
+    for (const auto& weak : groups) {
+      if (auto group = weak.lock()) found.push_back(std::move(group));
+    }
+    return found;
+  }
+};
+
+void execute(Call& call, const Task& task, Transport& transport, const Kernels& kernels,
+             bool exact) {
+  const Agreement agreed = agree(call, task, transport, kernels);
+  const Collective collective(call, agreed, transport, kernels, exact);
+  switch (call.operation) {
+    case Operation::kAllGather:
+      return all_gather(collective);
+    case Operation::kReduceScatter:
+      return reduce_scatter(collective);
+    case Operation::kAllReduce:
+      return all_reduce(collective);
+    case Operation::kBroadcast:
+      return broadcast(collective);
+    case Operation::kBarrier:
+    case Operation::kLeave:
+      return;  // The agreement is all there is to these.
+  }
+}
+
+}  // namespace
+
+Group::Group(std::shared_ptr<Transport> transport, const Kernels& kernels, bool exact)
+    : kernels_(kernels),
+      exact_(exact),
+      threaded_(transport->threaded()),
+      forks_(Registry::get().forks),
+      transport_(std::move(transport)) {}
+
+std::shared_ptr<Group> Group::create(std::shared_ptr<Transport> transport, const Kernels& kernels,
+                                     bool exact) {
+  // A forked child has none of the threads, and must not touch the parent's transport.
+  const auto destroy = [](Group* group) {
+    if (!group->inherited()) delete group;
+  };
+  const std::shared_ptr<Group> group(new Group(std::move(transport), kernels, exact), destroy);
+  Registry& registry = Registry::get();
+  const std::lock_guard lock(registry.mutex);
+  std::erase_if(registry.groups, [](const auto& weak) { return weak.expired(); });
+  registry.groups.push_back(group);
+  return group;
+}
+
+bool Group::inherited() const {
+  return forks_ != Registry::get().forks;
+}
+
+Failure Group::unusable(const Call& call) const {
+  if (!inherited() && !closed_) return std::nullopt;
+  return error_prefix(name(call.operation), sequence_ + 1, call.group) +
+         (inherited()   ? "the group belongs to the process that this one was forked from."
+          : cancelled_ ? "the group was aborted."
+                       : "the group was destroyed.");
+}
+
+bool Group::try_run(Call& call, Failure& failure) {
+  Lock lock = inherited() ? Lock() : Lock(mutex_);
+  if ((failure = unusable(call))) return true;
+  if (running_ || !queue_.empty()) return false;
+  failure = run(call, ++sequence_, lock);
+  return true;
+}
+
+uint64_t Group::submit(Call call, Done done) {
+  Lock lock = inherited() ? Lock() : Lock(mutex_);
+  if (const Failure failure = unusable(call)) {
+    const uint64_t sequence = sequence_ + 1;
+    lock = Lock();
+    done(failure);
+    return sequence;
+  }
+  const uint64_t sequence = ++sequence_;
+  queue_.push_back({std::move(call), sequence, std::move(done)});
+  ++unfinished_;
+  if (!threaded_ || thread_ == std::this_thread::get_id()) {
+    run_queue(lock);
+  } else {
+    wake();
+  }
+  return sequence;
+}
+
+void Group::run_queue_if_own_thread() {
+  Lock lock(mutex_);
+  if (thread_ == std::this_thread::get_id()) run_queue(lock);
+}
+
+uint64_t Group::sequence() const {
+  const Lock lock(mutex_);
+  return sequence_;
+}
+
+Failure Group::run(Call& call, uint64_t sequence, Lock& lock) {
+  running_ = true;
+  lock.unlock();
+  const Task task{name(call.operation), sequence, call.group, call.timeout, &cancelled_};
+  longest_timeout_ = std::max(longest_timeout_, call.timeout);
+  Failure failure;
+  if (broken_) {
+    failure = task.prefix() + "the group is out of use since an earlier error: " + *broken_;
+  } else {
+    try {
+      if (cancelled_) throw std::runtime_error("the group was aborted.");
+      execute(call, task, *transport_, kernels_, exact_);
+    } catch (const Mismatch& mismatch) {
+      failure = task.prefix() + mismatch.what();
+    } catch (const std::exception& error) {
+      failure = broken_ = task.prefix() + error.what();
+      transport_->abandon();
+    }
+  }
+  lock.lock();
+  running_ = false;
+  if (!queue_.empty() || closed_) changed_.notify_all();
+  return failure;
+}
+
+void Group::run_queue(Lock& lock) {
+  while (true) {
+    changed_.wait(lock, [&] { return !running_ || queue_.empty(); });
+    if (queue_.empty()) return;
+    {
+      Job job = std::move(queue_.front());
+      queue_.pop_front();
+      const Failure failure = run(job.call, job.sequence, lock);
+      // `done` runs the user's callbacks, and destroying it may need the GIL.
+      lock.unlock();
+      job.done(failure);
+    }
+    lock.lock();
+    if (--unfinished_ == 0) changed_.notify_all();
+  }
+}
+
+void Group::wake() {
+  if (thread_ == std::thread::id()) {
+    std::thread thread(&Group::serve, shared_from_this());
+    thread_ = thread.get_id();
+    thread.detach();
+  }
+  changed_.notify_all();
+}
+
+void Group::serve() {
+  pthread_setname_np(pthread_self(), "densecoll");
+  Lock lock(mutex_);
+  while (!closed_ || running_ || !queue_.empty()) {
+    changed_.wait(lock, [&] { return !queue_.empty() || (closed_ && !running_); });
+    run_queue(lock);
+  }
+  lock.unlock();
+  leave();
+  lock.lock();
+  left_ = true;
+  thread_ = std::thread::id();
+  changed_.notify_all();
+}
+
+// Leaving is an agreement like any other. A peer that calls a collective instead gets an error at
+// once, and when all have agreed to leave, no message is left in flight.
+void Group::leave() {
+  Call call;
+  call.operation = Operation::kLeave;
+  call.timeout = longest_timeout_;
+  Lock lock(mutex_);
+  for (uint64_t sequence = sequence_ + 1; run(call, sequence, lock) && !broken_;) ++sequence;
+  lock.unlock();
+  transport_.reset();
+}
+
+void Group::close() {
+  if (inherited()) return;
+  Lock lock(mutex_);
+  if (std::exchange(closed_, true)) return;
+  if (threaded_) return wake();
+  left_ = true;  // With no thread to wait for the peers, it just stops.
+}
+
+void Group::abort() {
+  cancelled_ = true;
+  close();
+}
+
+void Group::finish_all_calls(bool abort_first) {
+  for (const auto& group : Registry::get().alive()) {
+    Lock lock(group->mutex_);
+    if (abort_first && group->unfinished_ > 0) group->cancelled_ = true;
+    group->changed_.wait(lock, [&] { return group->unfinished_ == 0; });
+  }
+}
+
+void Group::close_all() {
+  const auto groups = Registry::get().alive();
+  for (const auto& group : groups) group->close();
+  for (const auto& group : groups) {
+    Lock lock(group->mutex_);
+    group->changed_.wait(lock, [&] { return group->left_; });
+  }
+}
+
+}  // namespace densecoll

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+
+#include "engine/call.h"
+#include "transport/transport.h"
+
+namespace densecoll {
+
+// Says which ranks passed what. All ranks call it, after an agreement that failed: where counts per
+// rank differ, it fetches them from the peers.
+std::string explain_mismatch(const Call& call, Transport& transport);
+
+}  // namespace densecoll

@@ -1,0 +1,59 @@
+#include "engine/collective.h"
+
+namespace densecoll {
+namespace {
+
+void reduce_carried(const Collective& c) {
+  int64_t offset = 0;
+  for (int peer = 0; peer < c.rank; ++peer) offset += c.call.blocks[peer].count() * c.width;
+  c.reduce([&](int peer) { return carried_from(c.transport, peer) + offset; }, c.call.single,
+           {0, c.agreed.longest});
+}
+
+void reduce_natively(const Collective& c, Reduction reduction, int64_t chunk) {
+  const Block& output = c.call.single;
+  PerLane<std::byte*> result(c.transport);
+  c.pipeline(
+      c.agreed.longest, chunk,
+      [&](Lane& lane, Range range) {
+        const int64_t bytes = range.size() * c.width;
+        std::byte* all = c.call.blocks[0].direct(range);
+        if (!c.agreed.all(kAdjacent)) {
+          all = lane.borrow(c.size * bytes);
+          for (int peer = 0; peer < c.size; ++peer) {
+            c.pack(c.call.blocks[peer], range, all + peer * bytes);
+          }
+        }
+        // A native call may not write where it reads.
+        result[lane] = c.call.in_place ? lane.borrow(bytes) : c.landing(lane, output, range);
+        lane.reduce_scatter(all, result[lane], range.size(), reduction, c.overlap(chunk));
+      },
+      [&](Lane& lane, Range range) { c.finish_native(result[lane], output, range); });
+}
+
+// Each rank collects its block from all, at the data's own width, and reduces in rank order.
+void reduce_pairwise(const Collective& c) {
+  c.pipeline(
+      c.agreed.longest, c.chunk_for(2 * c.size - 1),
+      [&](Lane& lane, Range range) { c.start_scatter(lane, c.call.blocks, range); },
+      [&](Lane& lane, Range range) {
+        c.finish_scatter(lane, c.call.blocks[c.rank], range, c.call.single, range);
+      });
+}
+
+}  // namespace
+
+void reduce_scatter(const Collective& c) {
+  const Agreement& agreed = c.agreed;
+  if (agreed.carried) return reduce_carried(c);
+  // A native call takes one buffer, of bounded size. Chunks of contiguous blocks do not form one,
+  // and are sent from where they lie rather than copied together.
+  const int64_t chunk = c.native_chunk_for(c.size);
+  const bool one_buffer =
+      (agreed.all(kAdjacent) && agreed.longest <= chunk) || agreed.all(kStrided) || c.is_small();
+  const std::optional<Reduction> native = c.native_reduction();
+  if (native && agreed.even && one_buffer) return reduce_natively(c, *native, chunk);
+  reduce_pairwise(c);
+}
+
+}  // namespace densecoll

@@ -1,0 +1,182 @@
+#include "kernels/cpu/cpu_kernels.h"
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+
+#include "kernels/cpu/loops.h"
+
+namespace densecoll {
+namespace cpu {
+namespace {
+
+// A strided reduction goes through a tile this large, which stays in the L1 cache.
+constexpr int64_t kTileBytes = 16 << 10;
+// Below this, a call of a fold costs more than its work.
+constexpr int64_t kShortRunBytes = 256;
+
+// Restates a reduction as one with the same bits that needs no loop of its own.
+Reduction simplified(Reduction reduction) {
+  const auto [scalar, op] = reduction;
+  if (scalar == Scalar::kBool) {
+    const bool any = op == ReduceOp::kSum || op == ReduceOp::kMax || op == ReduceOp::kOr;
+    return {scalar, op == ReduceOp::kXor ? op : any ? ReduceOp::kOr : ReduceOp::kAnd};
+  }
+  if (op == ReduceOp::kProduct) return reduction;
+  if (scalar == Scalar::kComplex32) return {Scalar::kFloat16, op};
+  if (scalar == Scalar::kComplex64) return {Scalar::kFloat32, op};
+  if (scalar == Scalar::kComplex128) return {Scalar::kFloat64, op};
+  return reduction;
+}
+
+class CpuKernels final : public Kernels {
+ public:
+  explicit CpuKernels(const Loops& loops) : loops_(loops) {}
+
+  void pack(const View& from, Range range, std::byte* to) const override {
+    if (range.empty()) return;
+    const int64_t width = from.width();
+    if (from.contiguous()) {
+      std::memcpy(to, from.data() + range.begin * width, range.size() * width);
+      return;
+    }
+    for_each_plan(from, range, Direction::kPack, [&](const Plan& plan) {
+      loops_.copy(plan, from.data() + plan.view_offset,
+                  to + (plan.range.begin - range.begin) * width);
+    });
+  }
+
+  void unpack(const std::byte* from, const View& to, Range range) const override {
+    if (range.empty()) return;
+    const int64_t width = to.width();
+    if (to.contiguous()) {
+      std::memcpy(to.data() + range.begin * width, from, range.size() * width);
+      return;
+    }
+    for_each_plan(to, range, Direction::kUnpack, [&](const Plan& plan) {
+      loops_.copy(plan, from + (plan.range.begin - range.begin) * width,
+                  to.data() + plan.view_offset);
+    });
+  }
+
+  void reduce(Reduction reduction, const Sources& sources, const View& to,
+              Range range) const override {
+    if (range.empty()) return;
+    const Fold fold = find_fold(simplified(reduction));
+    const int64_t width = to.width();
+    if (to.contiguous()) {
+      fold(sources, 0, to.data() + range.begin * width, range.size() * width);
+      return;
+    }
+    for_each_plan(to, range, Direction::kUnpack, [&](const Plan& plan) {
+      const int64_t offset = (plan.range.begin - range.begin) * width;
+      std::byte* const box = to.data() + plan.view_offset;
+      const auto is_long = [&](Axis axis) {
+        return axis.from == plan.width && axis.size * plan.width >= kShortRunBytes;
+      };
+      if (plan.kind == Plan::Kind::kRows && is_long(plan.inner)) {
+        reduce_rows(fold, sources, offset, plan, box);
+      } else if (plan.kind != Plan::Kind::kRows && is_long(plan.next)) {
+        reduce_tiles(fold, sources, offset, plan, box);
+      } else {
+        reduce_ranges(fold, sources, offset, to, plan.range);
+      }
+    });
+  }
+
+ private:
+  Fold find_fold(Reduction reduction) const {
+    const Fold fold = loops_.vector_fold(reduction);
+    return fold ? fold : scalar_fold(reduction);
+  }
+
+  static void reduce_rows(Fold fold, const Sources& sources, int64_t offset, const Plan& plan,
+                          std::byte* box) {
+    for_each_plane(plan, [&](int64_t from, int64_t to) {
+      for (int64_t row = 0; row < plan.next.size; ++row) {
+        fold(sources, offset + from + row * plan.next.from, box + to + row * plan.next.to,
+             plan.inner.size * plan.width);
+      }
+    });
+  }
+
+  // The sources run along `next` and the output along `inner`: a tile is long in both.
+  void reduce_tiles(Fold fold, const Sources& sources, int64_t offset, const Plan& plan,
+                    std::byte* box) const {
+    alignas(64) std::byte tile[kTileBytes];
+    const int64_t rows = std::min<int64_t>(plan.inner.size, 32);
+    const int64_t pitch = kTileBytes / rows / 64 * 64;
+    const int64_t columns = pitch / plan.width;
+    Plan part = plan;
+    part.outer_count = 0;
+    part.inner.from = pitch;
+    for_each_plane(plan, [&](int64_t from, int64_t to) {
+      for (int64_t column = 0; column < plan.next.size; column += columns) {
+        part.next.size = std::min(columns, plan.next.size - column);
+        for (int64_t row = 0; row < plan.inner.size; row += rows) {
+          part.inner.size = std::min(rows, plan.inner.size - row);
+          for (int64_t i = 0; i < part.inner.size; ++i) {
+            fold(sources, offset + from + (row + i) * plan.inner.from + column * plan.width,
+                 tile + i * pitch, part.next.size * plan.width);
+          }
+          loops_.copy(part, tile, box + to + row * plan.inner.to + column * plan.next.to);
+        }
+      }
+    });
+  }
+
+  void reduce_ranges(Fold fold, const Sources& sources, int64_t offset, const View& to,
+                     Range range) const {
+    alignas(64) std::byte tile[kTileBytes];
+    const int64_t step = kTileBytes / to.width();
+    for (int64_t begin = range.begin; begin < range.end; begin += step, offset += kTileBytes) {
+      const Range part = Range{begin, begin + step}.clipped(range.end);
+      fold(sources, offset, tile, part.size() * to.width());
+      unpack(tile, to, part);
+    }
+  }
+
+  const Loops& loops_;
+};
+
+struct InstructionSet {
+  std::string name;
+  CpuKernels kernels;
+};
+
+const std::vector<InstructionSet>& instruction_sets() {
+  // Never destroyed: a group's thread may still be working while the process exits.
+  static const auto* const sets = [] {
+    auto* found = new std::vector<InstructionSet>;
+#ifdef DENSECOLL_HAS_AVX2
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c")) {
+      found->push_back({"avx2", CpuKernels(kAvx2Loops)});
+    }
+#endif
+    found->push_back({"portable", CpuKernels(kPortableLoops)});
+    return found;
+  }();
+  return *sets;
+}
+
+}  // namespace
+}  // namespace cpu
+
+std::vector<std::string> cpu_instruction_sets() {
+  std::vector<std::string> names;
+  for (const auto& set : cpu::instruction_sets()) names.push_back(set.name);
+  return names;
+}
+
+const Kernels& cpu_kernels(std::string_view instruction_set) {
+  std::string valid = "auto";
+  for (const auto& set : cpu::instruction_sets()) {
+    if (instruction_set == "auto" || instruction_set == set.name) return set.kernels;
+    valid += ", " + set.name;
+  }
+  throw std::invalid_argument("densecoll: this processor cannot run the " +
+                              std::string(instruction_set) +
+                              " kernels. Set DENSECOLL_ISA to one of: " + valid + ".");
+}
+
+}  // namespace densecoll

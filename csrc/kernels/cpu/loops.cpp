@@ -1,0 +1,12 @@
+// Compiled once per instruction set, with DENSECOLL_LOOPS naming the table.
+
+#include "kernels/cpu/loops.h"
+
+#include "kernels/cpu/copy.h"
+#include "kernels/cpu/vector_folds.h"
+
+namespace densecoll::cpu {
+
+const Loops DENSECOLL_LOOPS{copy, vector_fold};
+
+}  // namespace densecoll::cpu

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "kernels/kernels.h"
+#include "layout/plan.h"
+
+namespace densecoll::cpu {
+
+// Combines `bytes` bytes of each source, from `offset` on, into contiguous memory.
+using Fold = void (*)(const Sources& sources, int64_t offset, std::byte* to, int64_t bytes);
+
+// The inner loops, which are compiled once per instruction set.
+struct Loops {
+  void (*copy)(const Plan& plan, const std::byte* from, std::byte* to);
+  Fold (*vector_fold)(Reduction reduction);  // Null where scalar_fold() has it.
+};
+
+extern const Loops kPortableLoops;
+extern const Loops kAvx2Loops;
+
+// Reductions with no vector form: fp8, integer AVG and complex PRODUCT.
+Fold scalar_fold(Reduction reduction);
+
+}  // namespace densecoll::cpu

@@ -1,0 +1,188 @@
+#pragma once
+
+// A transpose in the words of its commonest case. On the *planar* side each channel is a run of
+// pixels; on the *interleaved* side each pixel is a run of channels. The planar side streams
+// through whole registers, a few channels at a time. The interleaved side is touched 16 bytes at a
+// time, within a block that stays in cache.
+
+#include <algorithm>
+
+#include "kernels/cpu/gather.h"
+#include "kernels/cpu/simd.h"
+#include "layout/plan.h"
+
+namespace densecoll::cpu {
+namespace {
+
+struct Image {
+  int64_t pixels;
+  int64_t channels;
+  int64_t pixel_step;    // On the interleaved side.
+  int64_t channel_step;  // On the planar side.
+};
+
+template <int Width, int Lanes, bool ToPlanar>
+class Transposer {
+ public:
+  static constexpr int kChannels = kLaneBytes / Width;  // Of a tile.
+  static constexpr int kPixels = Lanes * kChannels;
+
+  // Needs at least kPixels pixels.
+  static void run(const std::byte* from, std::byte* to, const Image& image) {
+    if (image.channels >= kChannels) return blocks(from, to, image);
+    few_channels(from, to, image);
+  }
+
+ private:
+  using Tile = Register<Lanes>[kChannels];
+
+  // log2(n) perfect shuffles transpose n x n elements, in each lane.
+  static DENSECOLL_INLINE void transpose(Tile& tile) {
+    unrolled<__builtin_ctz(kChannels)>([&](int) __attribute__((always_inline)) {
+      Tile mixed;
+      unrolled<kChannels / 2>([&](int i) {
+        mixed[2 * i] = interleave<Width, 0>(tile[i], tile[i + kChannels / 2]);
+        mixed[2 * i + 1] = interleave<Width, 1>(tile[i], tile[i + kChannels / 2]);
+      });
+      unrolled<kChannels>([&](int i) { tile[i] = mixed[i]; });
+    });
+  }
+
+  // Moves kPixels pixels of the first `channels` channels. `put` stores one interleaved lane.
+  template <class Put>
+  static DENSECOLL_INLINE void move_tile(const std::byte* from, std::byte* to, const Image& image,
+                                         int64_t channels, Put put) {
+    Tile tile;
+    if constexpr (ToPlanar) {
+      unrolled<kChannels>([&](int i) {
+        tile[i] = load_lanes<Lanes>(from + i * image.pixel_step, kChannels * image.pixel_step);
+      });
+      transpose(tile);
+      unrolled<kChannels>([&](int i) {
+        if (i < channels) store(to + i * image.channel_step, tile[i]);
+      });
+    } else {
+      unrolled<kChannels>([&](int i) {
+        tile[i] = i < channels ? load<Register<Lanes>>(from + i * image.channel_step)
+                               : Register<Lanes>{};
+      });
+      transpose(tile);
+      unrolled<Lanes>([&](auto l) __attribute__((always_inline)) {
+        unrolled<kChannels>([&](int i) {
+          put(to + (l * kChannels + i) * image.pixel_step, lane<decltype(l)::value>(tile[i]));
+        });
+      });
+    }
+  }
+
+  static DENSECOLL_INLINE void put_lane(std::byte* to, Register<1> value) { store(to, value); }
+
+  static DENSECOLL_INLINE int64_t offset(bool planar, const Image& image, int64_t pixel,
+                                         int64_t channel) {
+    return planar ? channel * image.channel_step + pixel * Width
+                  : pixel * image.pixel_step + channel * Width;
+  }
+
+  // By number, since a prefetch may lie beyond the end of the memory.
+  static DENSECOLL_INLINE void prefetch(const std::byte* base, int64_t offset) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
+  }
+
+  // Each block prefetches the next, on both sides: there are too many streams for the hardware to
+  // follow. An extent that is no multiple of the tile ends with a tile that overlaps the last.
+  __attribute__((flatten)) static void blocks(const std::byte* from, std::byte* to, Image image) {
+    constexpr int64_t kBlock = 512 / Width;
+    constexpr int kLinesPerTile = (kPixels * kLaneBytes + kLineBytes - 1) / kLineBytes;
+    const std::byte* const planar = ToPlanar ? to : from;
+    const std::byte* const interleaved = ToPlanar ? from : to;
+    for (int64_t c0 = 0; c0 < image.channels; c0 += kBlock) {
+      const int64_t c1 = std::min(c0 + kBlock, image.channels);
+      for (int64_t p0 = 0; p0 < image.pixels; p0 += kBlock) {
+        const int64_t p1 = std::min(p0 + kBlock, image.pixels);
+        int64_t ahead_pixel = offset(false, image, p1, c0);
+        int64_t ahead_byte = 0;
+        for (int64_t c = c0; c < c1; c += kChannels) {
+          const int64_t channel = std::min(c, image.channels - kChannels);
+          for (int64_t p = p0; p < p1; p += kPixels) {
+            if (p * Width % kLineBytes == 0) {
+              unrolled<kChannels>(
+                  [&](int i) { prefetch(planar, offset(true, image, p + kBlock, channel + i)); });
+            }
+            unrolled<kLinesPerTile>([&](int) {
+              prefetch(interleaved, ahead_pixel + ahead_byte);
+              ahead_byte += kLineBytes;
+              if (ahead_byte >= (c1 - c0) * Width) {
+                ahead_byte = 0;
+                ahead_pixel += image.pixel_step;
+              }
+            });
+            const int64_t pixel = std::min(p, image.pixels - kPixels);
+            move_tile(from + offset(!ToPlanar, image, pixel, channel),
+                      to + offset(ToPlanar, image, pixel, channel), image, kChannels, put_lane);
+          }
+        }
+      }
+    }
+  }
+
+  // A lane is wider than a pixel here. Loads run on into the following pixels, and so do stores
+  // where pixels have no gaps, since the next store mends that. The last few pixels go one by one.
+  __attribute__((flatten)) static void few_channels(const std::byte* from, std::byte* to,
+                                                    Image image) {
+    const int64_t pixel_bytes = image.channels * Width;
+    int64_t done = 0;
+    const auto tiles = [&](int64_t pixels, auto put) {
+      for (; done + kPixels <= pixels; done += kPixels) {
+        move_tile(from + offset(!ToPlanar, image, done, 0), to + offset(ToPlanar, image, done, 0),
+                  image, image.channels, put);
+      }
+    };
+    const auto exact = [&]<int Bytes>(std::integral_constant<int, Bytes>) {
+      tiles(image.pixels, [&](std::byte* at, Register<1> value) {
+        copy_ends<Bytes>(reinterpret_cast<const std::byte*>(&value), at, pixel_bytes);
+      });
+    };
+    if (ToPlanar || image.pixel_step == pixel_bytes) {
+      const int64_t spill = (kLaneBytes - pixel_bytes + image.pixel_step - 1) / image.pixel_step;
+      tiles(image.pixels - spill, put_lane);
+    } else if (pixel_bytes >= 8) {
+      exact(std::integral_constant<int, 8>{});
+    } else if (Width <= 4 && pixel_bytes >= 4) {
+      exact(std::integral_constant<int, 4>{});
+    } else if (Width <= 2 && pixel_bytes >= 2) {
+      exact(std::integral_constant<int, 2>{});
+    }
+    Axis pixels{image.pixels - done, Width, image.pixel_step};
+    Axis channels{image.channels, image.channel_step, Width};
+    if constexpr (ToPlanar) {
+      std::swap(pixels.from, pixels.to);
+      std::swap(channels.from, channels.to);
+    }
+    if (pixels.size == 0) return;
+    copy_plane<Width>(from + offset(!ToPlanar, image, done, 0),
+                      to + offset(ToPlanar, image, done, 0), pixels, channels);
+  }
+};
+
+template <int Width, bool ToPlanar>
+void transpose_images(const Plan& plan, const std::byte* from, std::byte* to, const Image& image) {
+  using Widest = Transposer<Width, kVectorBytes / kLaneBytes, ToPlanar>;
+  const auto run = image.pixels >= Widest::kPixels ? Widest::run : Transposer<Width, 1, ToPlanar>::run;
+  for_each_plane(plan, [&](int64_t f, int64_t t) { run(from + f, to + t, image); });
+}
+
+template <int Width>
+void transpose(const Plan& plan, const std::byte* from, std::byte* to) {
+  constexpr int kSide = kLaneBytes / Width;
+  const Axis inner = plan.inner;
+  const Axis next = plan.next;
+  if (inner.size < kSide && next.size < kSide) return gather<Width>(plan, from, to);
+  if (next.size < kSide || (inner.size >= kSide && inner.from <= next.to)) {
+    transpose_images<Width, true>(plan, from, to, {inner.size, next.size, inner.from, next.to});
+  } else {
+    transpose_images<Width, false>(plan, from, to, {next.size, inner.size, next.to, inner.from});
+  }
+}
+
+}  // namespace
+}  // namespace densecoll::cpu

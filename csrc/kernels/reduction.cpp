@@ -1,0 +1,37 @@
+#include "kernels/reduction.h"
+
+#include <array>
+
+namespace densecoll {
+
+bool meaningful(Reduction reduction) {
+  const Scalar scalar = reduction.scalar;
+  if (scalar == Scalar::kOpaque) return false;
+  const bool whole = scalar <= Scalar::kUInt64;
+  switch (reduction.op) {
+    case ReduceOp::kSum:
+    case ReduceOp::kProduct:
+      return true;
+    case ReduceOp::kAvg:
+      return scalar != Scalar::kBool;
+    case ReduceOp::kMin:
+    case ReduceOp::kMax:
+      return scalar < Scalar::kComplex32;
+    case ReduceOp::kAnd:
+    case ReduceOp::kOr:
+    case ReduceOp::kXor:
+      return whole;
+    case ReduceOp::kPremulSum:
+      return !whole;
+  }
+  return false;
+}
+
+std::string_view name(ReduceOp op) {
+  static constexpr std::array kNames{"SUM",  "AVG", "PRODUCT", "MIN",       "MAX",
+                                     "BAND", "BOR", "BXOR",    "PREMUL_SUM"};
+  const auto index = static_cast<size_t>(op);
+  return index < kNames.size() ? kNames[index] : "an unknown operator";
+}
+
+}  // namespace densecoll

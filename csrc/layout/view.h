@@ -1,0 +1,74 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+namespace densecoll {
+
+// Every dimension kept in a view has at least two elements, and counts are 64-bit.
+inline constexpr int kMaxDims = 63;
+
+struct Dim {
+  int64_t size;
+  int64_t stride;  // In bytes, never negative.
+  bool operator==(const Dim&) const = default;
+};
+
+// Elements [begin, end) of a wire order.
+struct Range {
+  int64_t begin;
+  int64_t end;
+
+  int64_t size() const { return end - begin; }
+  bool empty() const { return end <= begin; }
+  Range clipped(int64_t count) const { return {std::min(begin, count), std::min(end, count)}; }
+  Range shifted(int64_t by) const { return {begin + by, end + by}; }
+};
+
+// Strided memory that someone else owns. Its wire order is row-major over dims().
+class View {
+ public:
+  View() = default;
+  // Takes torch's sizes and strides (in elements), and drops the dimensions of size 1.
+  View(void* data, int width, std::span<const int64_t> sizes, std::span<const int64_t> strides);
+  static View flat(void* data, int width, int64_t count);
+
+  std::byte* data() const { return data_; }
+  int width() const { return width_; }
+  int64_t count() const { return count_; }
+  const std::vector<Dim>& dims() const { return dims_; }
+
+  // True when wire order is address order, with no gaps.
+  bool contiguous() const { return contiguous_; }
+  // Bytes from the start of the first element to the end of the last.
+  int64_t extent() const;
+  bool same_shape(const View& other) const;
+  // True when both list the same addresses in the same order, whatever their shapes.
+  bool same_elements(const View& other) const;
+
+  // The dimensions from the largest stride to the smallest. Expanded ones come first.
+  std::vector<int> storage_order() const;
+  View permuted(std::span<const int> order) const;
+  // The same wire order in the fewest dimensions.
+  View fused() const;
+  // The index-th of `pieces` equal ranges of the wire order, if that range is itself a view.
+  std::optional<View> piece(int index, int pieces) const;
+
+ private:
+  View(std::byte* data, int width, std::vector<Dim> dims);
+
+  std::byte* data_ = nullptr;
+  int width_ = 1;
+  int64_t count_ = 0;
+  bool contiguous_ = true;
+  std::vector<Dim> dims_;
+};
+
+// Writes the fewest dimensions that give the same wire order, and returns how many.
+int fuse(std::span<const Dim> dims, Dim* fused);
+
+}  // namespace densecoll

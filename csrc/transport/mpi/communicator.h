@@ -1,0 +1,40 @@
+#pragma once
+
+#include <vector>
+
+#include "transport/mpi/runtime.h"
+
+namespace densecoll::mpi {
+
+enum Tag : int { kGreetingTag, kGaveUpTag, kChunkTag };
+
+// A communicator of our own, on which errors are returned.
+class Communicator {
+ public:
+  // `members` are ranks of MPI_COMM_WORLD, in any order; only they call this. `tag` tells apart
+  // communicators that different threads are making at once.
+  Communicator(const Runtime& runtime, const std::vector<int>& members, int tag, Timeout timeout);
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  ~Communicator();
+
+  const Runtime& runtime() const { return runtime_; }
+  const Library& library() const { return runtime_.library(); }
+  Handle handle() const { return handle_; }
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+
+  // Keeps it until the process ends. Once freed, its context would be reused, and messages still
+  // on their way would reach another group.
+  void retire() { retired_ = true; }
+  bool retired() const { return retired_; }
+
+ private:
+  const Runtime& runtime_;
+  Handle handle_ = 0;
+  int rank_ = 0;
+  int size_ = 0;
+  bool retired_ = false;
+};
+
+}  // namespace densecoll::mpi

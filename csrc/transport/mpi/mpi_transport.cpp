@@ -1,0 +1,166 @@
+#include "transport/mpi/mpi_transport.h"
+
+#include <algorithm>
+
+#include "transport/backoff.h"
+#include "transport/mpi/communicator.h"
+#include "transport/mpi/greetings.h"
+#include "transport/mpi/watchdog.h"
+#include "transport/workspace.h"
+
+namespace densecoll::mpi {
+namespace {
+
+using namespace std::chrono_literals;
+
+// MPI holds the user's memory here, and cannot be made to let go. So nothing is thrown once a
+// transfer has begun: an error or a timeout ends the job.
+class MpiLane final : public Lane {
+ public:
+  MpiLane(const Communicator& communicator, const Task* const& task, int64_t bytes)
+      : runtime_(communicator.runtime()),
+        mpi_(communicator.library()),
+        comm_(communicator.handle()),
+        task_(task),
+        workspace_(bytes),
+        received_(communicator.size()) {}
+
+  int64_t bytes() const { return workspace_.bytes(); }
+
+  std::byte* borrow(int64_t bytes) override {
+    try {
+      return workspace_.borrow(bytes);
+    } catch (const std::exception& error) {
+      runtime_.abort(task_->prefix() + error.what());
+    }
+  }
+
+  void send(int peer, const std::byte* data, int64_t bytes) override {
+    start(mpi_.Isend, data, bytes, mpi_.byte, peer, kChunkTag);
+  }
+
+  void receive(int peer, std::byte* into, int64_t bytes) override {
+    received_[peer] = into ? into : borrow(bytes);
+    start(mpi_.Irecv, received_[peer], bytes, mpi_.byte, peer, kChunkTag);
+  }
+
+  const std::byte* received(int peer) const override { return received_[peer]; }
+
+  void all_gather(const std::byte* mine, std::byte* all, int64_t bytes_each,
+                  Overlapped overlapped) override {
+    collective(overlapped, mpi_.Allgather, mpi_.Iallgather, mine ? mine : mpi_.in_place, bytes_each,
+               mpi_.byte, all, bytes_each, mpi_.byte);
+  }
+
+  void broadcast(std::byte* data, int64_t bytes, int root, Overlapped overlapped) override {
+    collective(overlapped, mpi_.Bcast, mpi_.Ibcast, data, bytes, mpi_.byte, root);
+  }
+
+  void reduce_scatter(const std::byte* all, std::byte* mine, int64_t count_each,
+                      Reduction reduction, Overlapped overlapped) override {
+    collective(overlapped, mpi_.Reduce_scatter_block, mpi_.Ireduce_scatter_block, all, mine,
+               count_each, mpi_.datatype(reduction.scalar), mpi_.op(reduction.op));
+  }
+
+  void all_reduce(std::byte* data, int64_t count, Reduction reduction,
+                  Overlapped overlapped) override {
+    collective(overlapped, mpi_.Allreduce, mpi_.Iallreduce, mpi_.in_place, data, count,
+               mpi_.datatype(reduction.scalar), mpi_.op(reduction.op));
+  }
+
+  void wait() override {
+    if (requests_.empty()) return;
+    const Watch watch = watched();
+    Backoff backoff(100ms);  // Most MPIs move data only while they are polled.
+    for (Handle& request : requests_) {
+      for (int done = 0;; backoff.pause()) {
+        check(mpi_.Test(&request, &done, mpi_.status_ignore));
+        if (done) break;
+      }
+    }
+    requests_.clear();
+  }
+
+  void release() override { workspace_.release(); }
+
+ private:
+  Watch watched() const {
+    return {runtime_, task_->timeout, [task = task_] { return task->prefix(); }};
+  }
+
+  void check(int code) const {
+    if (code != 0) runtime_.abort(task_->prefix() + "MPI failed: " + mpi_.error_text(code));
+  }
+
+  void start(auto function, auto... arguments) {
+    check(function(arguments..., comm_, &requests_.emplace_back(0)));
+  }
+
+  void collective(Overlapped overlapped, auto blocking, auto nonblocking, auto... arguments) {
+    if (overlapped == Overlapped::kYes) return start(nonblocking, arguments...);
+    const Watch watch = watched();
+    check(blocking(arguments..., comm_));
+  }
+
+  const Runtime& runtime_;
+  const Library& mpi_;
+  const Handle comm_;
+  const Task* const& task_;
+  Workspace workspace_;
+  std::vector<std::byte*> received_;
+  std::vector<Handle> requests_;
+};
+
+class MpiTransport final : public Transport {
+ public:
+  MpiTransport(const Runtime& runtime, const Membership& membership, int64_t lane_bytes,
+               Timeout timeout)
+      : communicator_(runtime, membership.world_ranks, membership.tag, timeout),
+        threaded_(membership.threaded),
+        greetings_(communicator_),
+        lanes_{{communicator_, task_, lane_bytes}, {communicator_, task_, lane_bytes}} {}
+
+  int rank() const override { return communicator_.rank(); }
+  int size() const override { return communicator_.size(); }
+  bool threaded() const override { return threaded_; }
+
+  std::span<std::byte> greeting() override { return greetings_.mine(); }
+  void agree(const Task& task) override {
+    task_ = &task;
+    greetings_.exchange(task);
+  }
+  const std::byte* greeting_from(int rank) const override { return greetings_.from(rank); }
+
+  Lane& lane(int index) override { return lanes_[index]; }
+  int64_t lane_bytes() const override { return lanes_[0].bytes(); }
+
+  // MPI's half types are missing or wrong, and its floating MIN and MAX lose NaNs. The library
+  // lists only the types that all MPIs reduce alike.
+  bool reduces(Reduction reduction) const override {
+    const Library& mpi = communicator_.library();
+    const bool floating = reduction.scalar >= Scalar::kFloat32;
+    const bool orders = reduction.op == ReduceOp::kMin || reduction.op == ReduceOp::kMax;
+    return mpi.datatype(reduction.scalar) != 0 && mpi.op(reduction.op) != 0 &&
+           !(floating && orders);
+  }
+
+  void abandon() noexcept override { greetings_.give_up(); }
+
+ private:
+  Communicator communicator_;
+  const bool threaded_;
+  const Task* task_ = nullptr;
+  Greetings greetings_;
+  MpiLane lanes_[2];
+};
+
+}  // namespace
+
+std::shared_ptr<Transport> make_transport(const Runtime& runtime, const Membership& membership,
+                                          int64_t workspace_bytes, Timeout timeout) {
+  const int64_t least = 3 * std::ssize(membership.world_ranks) * kBufferAlignment;
+  return std::make_shared<MpiTransport>(runtime, membership, std::max(workspace_bytes / 2, least),
+                                        timeout);
+}
+
+}  // namespace densecoll::mpi

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "transport/mpi/runtime.h"
+#include "transport/transport.h"
+
+namespace densecoll::mpi {
+
+struct Membership {
+  std::vector<int> world_ranks;  // The MPI rank of each rank of the group.
+  int tag;                       // The same on all of them, and special to the group.
+  bool threaded;                 // Whether all of them have MPI_THREAD_MULTIPLE.
+};
+
+// Collective over the members, who must be known to be on their way: a timeout here ends the job.
+std::shared_ptr<Transport> make_transport(const Runtime& runtime, const Membership& membership,
+                                          int64_t workspace_bytes, Timeout timeout);
+
+}  // namespace densecoll::mpi

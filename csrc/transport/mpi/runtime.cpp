@@ -1,0 +1,121 @@
+#include "transport/mpi/runtime.h"
+
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <memory>
+#include <stdexcept>
+#include <thread>
+
+#include "transport/backoff.h"
+#include "transport/mpi/watchdog.h"
+
+namespace densecoll::mpi {
+
+using namespace std::chrono_literals;
+
+Runtime& Runtime::load(const std::string& file) {
+  static Runtime* const runtime = new Runtime(file);
+  return *runtime;
+}
+
+bool Runtime::initialized() const {
+  int flag = 0;
+  library_.Initialized(&flag);
+  return flag != 0;
+}
+
+bool Runtime::finalized() const {
+  int flag = 0;
+  library_.Finalized(&flag);
+  return flag != 0;
+}
+
+void Runtime::start(Timeout timeout, std::function<void()> before_finalize) {
+  if (finalized()) throw std::runtime_error("MPI has been finalized, and cannot start again");
+  if (pid_ != 0) return;
+  int level = 0;
+  if (initialized()) {
+    library_.Query_thread(&level);
+  } else {
+    const Watch watch(*this, timeout, [] {
+      return "densecoll: MPI_Init, which needs every rank that the launcher started: ";
+    });
+    library_.check(library_.Init_thread(nullptr, nullptr, kThreadMultiple, &level),
+                   "MPI_Init_thread");
+    // Unlike atexit, this is told the exit status.
+    on_exit([](int status, void* self) { static_cast<Runtime*>(self)->leave(status); }, this);
+  }
+  pid_ = getpid();
+  timeout_ = timeout;
+  threaded_ = level == kThreadMultiple;
+  library_.Comm_rank(library_.world, &rank_);
+  library_.Comm_size(library_.world, &size_);
+
+  // The first thing that MPI_Finalize does is to delete the attributes of MPI_COMM_SELF.
+  before_finalize_ = std::move(before_finalize);
+  const auto on_delete = [](Handle, int, void* self, void*) {
+    static_cast<Runtime*>(self)->before_finalize_();
+    return 0;
+  };
+  int (*const never_copy)(Handle, int, void*, void*, void*, int*) =
+      [](Handle, int, void*, void*, void*, int* copied) { return *copied = 0; };
+  int key = 0;
+  library_.check(
+      library_.Comm_create_keyval(reinterpret_cast<void*>(never_copy), on_delete, &key, nullptr),
+      "MPI_Comm_create_keyval");
+  library_.check(library_.Comm_set_attr(library_.self, key, this), "MPI_Comm_set_attr");
+}
+
+std::vector<std::string> Runtime::all_gather(const std::string& text, Timeout timeout) const {
+  constexpr size_t kSlot = 512;
+  auto slots = std::make_unique<char[]>(size_ * kSlot);
+  text.copy(&slots[rank_ * kSlot], kSlot - 1);
+  Handle request = 0;
+  library_.check(library_.Iallgather(library_.in_place, 0, library_.byte, slots.get(), kSlot,
+                                     library_.byte, library_.world, &request),
+                 "MPI_Iallgather");
+  const Clock::time_point deadline = deadline_after(timeout);
+  for (Backoff backoff(2ms); !library_.test(request); backoff.pause()) {
+    if (Clock::now() > deadline) {
+      slots.release();  // A collective cannot be cancelled, so MPI may yet write here.
+      throw std::runtime_error("reached the timeout of " + in_words(timeout) +
+                               " before every rank had called init_process_group");
+    }
+  }
+  std::vector<std::string> texts;
+  for (int rank = 0; rank < size_; ++rank) texts.emplace_back(&slots[rank * kSlot], kSlot);
+  for (std::string& slot : texts) slot.erase(std::min(slot.find('\0'), slot.size()));
+  return texts;
+}
+
+void Runtime::abort(const std::string& cause, int status) const {
+  std::fprintf(stderr, "%s\n", cause.c_str());
+  std::fflush(nullptr);
+  // The launcher drops what it has not yet forwarded, and other ranks may have errors to print.
+  std::this_thread::sleep_for(500ms);
+  // MPI_Abort itself can block, on a lock that a stuck call holds.
+  std::thread([status] {
+    std::this_thread::sleep_for(5s);
+    std::_Exit(status);
+  }).detach();
+  if (pid_ != 0 && !finalized()) library_.Abort(library_.world, status);
+  std::_Exit(status);
+}
+
+void Runtime::leave(int status) const {
+  if (getpid() != pid_ || finalized()) return;
+  // Finalizing would wait for ranks that may be waiting for this one.
+  if (status != 0) {
+    abort("densecoll: MPI rank " + std::to_string(rank_) + " is exiting with status " +
+              std::to_string(status) + ", which ends the job.",
+          status);
+  }
+  const Watch watch(*this, std::max(timeout_, kLeavingTimeout),
+                    [] { return "densecoll: waiting for the other ranks to exit: "; });
+  before_finalize_();
+  library_.Finalize();
+}
+
+}  // namespace densecoll::mpi

@@ -1,0 +1,78 @@
+"""Registers the "densecoll" backend. torch runs this at the end of every `import torch`.
+
+An exception here would break that import, and time spent here is spent by every program. So this
+module loads nothing until it is needed, and stands outside the `collectives` package, which a
+user's own collectives.py could shadow.
+"""
+
+import atexit
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_registered = False
+
+
+def register() -> None:
+    global _registered
+    import torch.distributed as dist
+
+    if _registered or not dist.is_available():
+        return
+    _registered = True
+    dist.Backend.register_backend("densecoll", _create, extended_api=True, devices=["cpu", "cuda"])
+    handlers = getattr(sys.modules.get("torch.distributed.rendezvous"), "_rendezvous_handlers", {})
+    if "env" in handlers:
+        handlers["env"] = _with_launchers(handlers["env"])
+    # Registered this early, it runs after the program's own handlers, which may use a group.
+    atexit.register(_finish_calls)
+
+
+def _shadowed() -> str | None:
+    """The file that `import collectives` would load, if that is not our package."""
+    from importlib.util import find_spec
+
+    spec = find_spec("collectives")
+    ours = os.path.join(os.path.dirname(__file__), "collectives", "__init__.py")
+    return spec.origin if spec and spec.origin and spec.origin != ours else None
+
+
+def _check_package() -> None:
+    if other := _shadowed():
+        raise ImportError(f"densecoll: {other} hides the package `collectives`. Rename it.")
+
+
+def _create(group: Any, options: Any) -> Any:
+    _check_package()
+    from collectives._group import create_backend
+
+    return create_backend(group, options)
+
+
+def _with_launchers(stock: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:
+    def handler(url: str, **kwargs: Any) -> Iterator[Any]:
+        try:
+            yield next(stock(url, **kwargs))
+        except ValueError as error:
+            if "expected, but not set" not in str(error):
+                raise
+            missing = error
+        else:
+            return
+        try:
+            _check_package()
+        except ImportError as shadowed:
+            raise missing from shadowed
+        from collectives._rendezvous import rendezvous
+
+        yield rendezvous(url, stock, missing, **kwargs)
+
+    return handler
+
+
+def _finish_calls() -> None:
+    """Lets queued collectives end while the interpreter can still run their callbacks."""
+    if extension := sys.modules.get("collectives._C"):
+        crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+        extension.finish_all_calls(crashed)

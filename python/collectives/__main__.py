@@ -1,0 +1,3 @@
+from collectives.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,33 @@
+"""The compiled module. Importing this checks that it was built for the installed torch."""
+
+import sys
+from pathlib import Path
+
+import torch
+
+_REBUILD = (
+    f"Rebuild it from densecoll's source folder or git URL: {sys.executable} -m pip install "
+    "--no-cache-dir --force-reinstall --no-deps <source>"
+)
+
+
+def _check_build() -> None:
+    stamp = Path(__file__).with_name("_built_for.txt")
+    if not stamp.exists():
+        raise ImportError(f"densecoll's extension is not built in {stamp.parent}. {_REBUILD}")
+    built_for = stamp.read_text().strip()
+    # Loading it under another torch could crash, so this comes first.
+    if built_for != str(torch.__version__):
+        raise ImportError(
+            f"densecoll was built for torch {built_for}, but torch {torch.__version__} is "
+            f"installed. {_REBUILD}"
+        )
+
+
+_check_build()
+try:
+    import collectives._C as _C
+except ImportError as error:
+    raise ImportError(f"densecoll's extension does not load ({error}). {_REBUILD}") from error
+
+__all__ = ["_C"]

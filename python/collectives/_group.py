@@ -1,0 +1,46 @@
+"""Makes the backend of one process group. All set-up that needs every rank happens here."""
+
+from collections.abc import Callable
+from typing import Any
+
+from collectives import _mpi, _settings
+from collectives._extension import _C
+from collectives._members import Members, ranks_in_words
+
+# The values of the setting `cpu`.
+_TRANSPORTS: dict[str, Callable[[Members, dict[str, Any]], _C.Transport]] = {
+    "auto": _mpi.connect,
+    "mpi": _mpi.connect,
+}
+
+
+def create_backend(group: Any, options: _settings.Options | None) -> _C.Backend:
+    members = Members(group)
+    with members.sharing_errors():
+        settings = _settings.resolve(options)
+        _check_isa(settings["isa"])
+    _compare(members, _settings.shared(settings))
+    transport = _TRANSPORTS[settings["cpu"]](members, settings)
+    return _C.Backend(transport, settings["isa"], settings["reduce"] == "exact", members.timeout)
+
+
+def _check_isa(isa: str) -> None:
+    usable = ["auto", *_C.instruction_sets()]
+    if isa not in usable:
+        raise ValueError(
+            f"densecoll: this processor cannot run the {isa} kernels. Set DENSECOLL_ISA to one of "
+            f"{', '.join(usable)}."
+        )
+
+
+def _compare(members: Members, mine: dict[str, Any]) -> None:
+    everyones = members.exchange(mine)
+    for name in mine:
+        holders: dict[Any, list[int]] = {}
+        for rank, theirs in enumerate(everyones):
+            holders.setdefault(theirs.get(name), []).append(rank)
+        if len(holders) > 1:
+            values = "; ".join(f"{value} on {ranks_in_words(who)}" for value, who in holders.items())
+            raise members.error(
+                f"{_settings.variable(name)} must be the same on all ranks, but is {values}."
+            )

@@ -1,0 +1,75 @@
+"""Which MPI launcher started this process, if any."""
+
+import multiprocessing
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A family of launchers, and the variables that it sets."""
+
+    name: str
+    rank: str
+    size: str
+    local_rank: str
+    open_mpi: bool = False
+    marked: bool = True  # Whether it always sets the local rank, which then tells it from others.
+
+
+# The first match counts. An mpirun inside a Slurm allocation passes Slurm's variables on, so srun
+# comes after those. A batch script's own shell has SLURM_NTASKS, but only a step has the one here.
+_KINDS = (
+    Kind("Open MPI's mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", open_mpi=True),
+    Kind("mpirun_rsh", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK"),
+    Kind("Hydra (MPICH's and MVAPICH's mpirun)", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
+    Kind("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+    Kind("a PMI launcher", "PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", marked=False),
+)
+
+_PROGRAMS = {"hydra_pmi_proxy", "prterun", "prted", "prte", "orterun", "orted", "mpispawn"}
+
+
+@dataclass(frozen=True)
+class Launcher:
+    kind: Kind
+    rank: int
+    size: int
+    local_rank: int | None
+
+
+def detect(env: Mapping[str, str] = os.environ) -> Launcher | None:
+    """The launcher that started this very process as a rank.
+
+    Workers of torchrun and multiprocessing inherit the variables of a launcher above them, but
+    are not its ranks: MPI_Init would abort in them.
+    """
+    if "TORCHELASTIC_RUN_ID" in env or multiprocessing.parent_process() is not None:
+        return None
+    for kind in _KINDS:
+        rank, size, local = (env.get(name, "") for name in (kind.rank, kind.size, kind.local_rank))
+        if rank.isdigit() and size.isdigit() and (local.isdigit() or not kind.marked):
+            return Launcher(kind, int(rank), int(size), int(local) if local.isdigit() else None)
+    return None
+
+
+def _ancestors() -> Iterator[int]:
+    pid = os.getppid()
+    while pid > 1:
+        yield pid
+        # The parent is the second field after the command's name, which may contain anything.
+        pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
+def program() -> Path | None:
+    """The launcher's own program on this host, if it is one that an MPI installs."""
+    try:
+        for pid in _ancestors():
+            path = Path(f"/proc/{pid}/exe").readlink()
+            if path.name in _PROGRAMS:
+                return path
+    except OSError:  # It belongs to another user, as Slurm's daemon does.
+        pass
+    return None

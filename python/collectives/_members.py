@@ -1,0 +1,65 @@
+"""The ranks of a group that is being made, and how they talk before they have a transport."""
+
+import contextlib
+import json
+import zlib
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+from torch.distributed import DistBackendError, DistStoreError, Store
+
+
+def ranks_in_words(ranks: list[int]) -> str:
+    shown = ", ".join(map(str, ranks[:16])) + (", ..." if len(ranks) > 16 else "")
+    return f"rank{'s' if len(ranks) > 1 else ''} {shown}"
+
+
+class Members:
+    def __init__(self, group: Any) -> None:
+        """`group` is what torch gives a backend's constructor."""
+        self.rank: int = group.group_rank
+        self.size: int = group.group_size
+        self.name: str = group.group_id
+        self.timeout: timedelta = group.timeout
+        self._store: Store = group.store
+        # A store can outlive a group, and a later group can have the same name.
+        membership = zlib.crc32(repr((self.size, group.global_ranks_in_group)).encode())
+        generation = self._store.add(f"densecoll/{membership}/joined/{self.rank}", 1)
+        self._prefix = f"densecoll/{membership}/{generation}"
+        self._round = 0
+
+    def error(self, problem: str) -> DistBackendError:
+        return DistBackendError(f'densecoll: creating group "{self.name}": {problem}')
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's value, which must suit JSON. Waits for them at most the group's timeout."""
+        keys = self._publish({"value": value})
+        try:
+            self._store.wait(keys, self.timeout)
+        except (DistStoreError, RuntimeError) as error:
+            late = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
+            raise self.error(
+                f"reached the timeout of {self.timeout.total_seconds():g} s waiting for "
+                f"{ranks_in_words(late)}."
+            ) from error
+        entries = [json.loads(entry) for entry in self._store.multi_get(keys)]
+        for rank, entry in enumerate(entries):
+            if "error" in entry:
+                raise self.error(f"rank {rank} failed: {entry['error']}")
+        return [entry["value"] for entry in entries]
+
+    @contextlib.contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        """An error raised inside takes the place of this rank's next exchange, so all raise."""
+        try:
+            yield
+        except Exception as error:
+            self._publish({"error": str(error)})
+            raise
+
+    def _publish(self, entry: dict[str, Any]) -> list[str]:
+        self._round += 1
+        keys = [f"{self._prefix}/{self._round}/{rank}" for rank in range(self.size)]
+        self._store.set(keys[self.rank], json.dumps(entry))
+        return keys

@@ -1,0 +1,104 @@
+"""Every setting, declared once: a field `name` of Options is also the variable DENSECOLL_NAME."""
+
+import os
+import re
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+_PREFIX = "DENSECOLL_"
+
+
+def parse_size(value: str | int) -> int:
+    """Bytes, from `4096`, `64K`, `1.5 MiB` and the like. Units are powers of 1024."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmg])i?)?b?", str(value).strip().lower())
+    if not match:
+        raise ValueError("a size, such as 4096, 64K or 16MiB")
+    return int(float(match[1]) * 1024 ** " kmg".index(match[2] or " "))
+
+
+def _workspace(value: str | int) -> int:
+    size = parse_size(value)
+    if not 0 < size <= 1 << 40:
+        raise ValueError("a size above 0 and at most 1024GiB")
+    return size
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(value: str) -> str:
+        choice = str(value).strip().lower()
+        if choice not in choices:
+            raise ValueError("one of " + ", ".join(choices))
+        return choice
+
+    return parse
+
+
+def _path(value: str) -> str:
+    return os.path.expanduser(str(value).strip())
+
+
+def _setting(default: str, parse: Callable[[Any], Any], *, shared: bool) -> Any:
+    return field(default=None, metadata={"default": default, "parse": parse, "shared": shared})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Settings for one group: `init_process_group("densecoll", pg_options=Options(...))`.
+
+    A field left at None comes from its environment variable, or else has its default.
+    docs/settings.md describes each.
+    """
+
+    cpu: str | None = _setting("auto", _one_of("auto", "mpi"), shared=True)
+    reduce: str | None = _setting("auto", _one_of("auto", "exact"), shared=True)
+    workspace: int | str | None = _setting("16MiB", _workspace, shared=True)
+    isa: str | None = _setting("auto", _one_of("auto", "avx2", "portable"), shared=False)
+    libmpi: str | None = _setting("", _path, shared=False)
+
+    def __post_init__(self) -> None:
+        for name in _DECLARED:
+            if (value := getattr(self, name)) is not None:
+                _parse(name, value, f"Options.{name}")
+
+
+_DECLARED = {declared.name: declared.metadata for declared in fields(Options)}
+
+
+def variable(name: str) -> str:
+    return _PREFIX + name.upper()
+
+
+def _parse(name: str, value: Any, source: str) -> Any:
+    try:
+        return _DECLARED[name]["parse"](value)
+    except ValueError as wanted:
+        raise ValueError(f"densecoll: {source} is {value!r}, but must be {wanted}.") from None
+
+
+def resolve(options: Options | None = None) -> dict[str, Any]:
+    """The value of every setting. Warns about variables that look like settings and are not."""
+    if options is not None and not isinstance(options, Options):
+        raise TypeError(
+            f"densecoll: pg_options must be a collectives.Options, not {type(options).__name__}."
+        )
+    known = [variable(name) for name in _DECLARED]
+    for name in os.environ:
+        if name.upper().startswith(_PREFIX) and name not in known:
+            warnings.warn(
+                f"densecoll: {name} is not a setting. The settings are {', '.join(known)}.",
+                stacklevel=2,
+            )
+    settings = {}
+    for name, declared in _DECLARED.items():
+        value = getattr(options, name, None)
+        if value is None:
+            value = os.environ.get(variable(name), "").strip() or declared["default"]
+        settings[name] = _parse(name, value, variable(name))
+    return settings
+
+
+def shared(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings that shape what goes on the wire, in which all ranks must match."""
+    return {name: value for name, value in settings.items() if _DECLARED[name]["shared"]}
