@@ -1,0 +1,1 @@
+"""`densecoll bench`: microbenchmarks of the collectives and of the kernels."""

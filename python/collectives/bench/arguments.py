@@ -1,0 +1,129 @@
+"""The benchmark's command line. The short flags mean what they do in nccl-tests."""
+
+import argparse
+import os
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from collectives._settings import parse_size
+from collectives.bench.tensors import LAYOUTS
+
+COLLECTIVES = ["all_gather", "reduce_scatter", "all_reduce", "broadcast"]
+DTYPES = ["int8", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
+OPS = ["sum", "prod", "min", "max", "avg"]
+PEERS = ["gloo", "mpi4py"]
+_ALIASES = {"half": "float16", "float": "float32", "double": "float64", "product": "prod"}
+_ALIASES |= {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    targets: list[str]
+    sizes: list[int]
+    iterations: int
+    warmups: int
+    dtypes: list[torch.dtype]
+    ops: list[str]
+    check: bool
+    layouts: list[str]
+    channels: list[int]
+    peers: list[str]
+    json: Path | None
+
+
+def _names(valid: Collection[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        words = [word.strip().lower().replace("-", "_") for word in text.split(",")]
+        if words == ["all"]:
+            return list(valid)
+        names = [_ALIASES.get(word, word) for word in words]
+        for name in names:
+            if name not in valid:
+                raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(valid)}, all")
+        return list(dict.fromkeys(names))
+
+    return parse
+
+
+def _at_least(least: int, convert: Callable[[str], int] = int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        try:
+            if (value := convert(text)) >= least:
+                return value
+        except ValueError:
+            pass
+        kind = "a whole number" if convert is int else "a size such as 4K or 64M,"
+        raise argparse.ArgumentTypeError(f"{text!r} is not {kind} of at least {least}")
+
+    return parse
+
+
+def add_parser(commands: Any) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(
+        "bench",
+        help="time the collectives (under mpirun) or the pack kernels",
+        description="Times collectives, as in `mpirun -n 2 densecoll bench all_reduce -d half`, or "
+        "with `densecoll bench pack` the kernels alone. Lists are comma-separated, or `all`.",
+    )
+    add, size = parser.add_argument, _at_least(1, parse_size)
+    add("targets", nargs="*", help=f"{', '.join(COLLECTIVES)} (default: all of these), or pack")
+    add("-b", "--minbytes", type=size, help="first size (default: 4K; 64M for pack)")
+    add("-e", "--maxbytes", type=size, help="last size (default: 64M)")
+    add("-f", "--stepfactor", type=_at_least(2), default=4, help="factor between sizes (default: 4)")
+    add("-n", "--iters", type=_at_least(1), default=20, help="timed calls (default: 20)")
+    add("-w", "--warmup_iters", type=_at_least(0), default=2, help="untimed calls (default: 2)")
+    add("-d", "--datatype", type=_names(DTYPES), default="float32", help=", ".join(DTYPES))
+    add("-o", "--op", type=_names(OPS), default="sum", help=", ".join(OPS))
+    add("-c", "--check", type=_at_least(0), default=1, help="0 skips counting wrong elements")
+    add(
+        "--layout",
+        type=_names([*LAYOUTS, "mixed"]),
+        help=f"{', '.join(LAYOUTS)}, or mixed: channels_last on even ranks only "
+        "(default: contiguous; all for pack)",
+    )
+    add(
+        "--channels",
+        type=lambda text: [_at_least(1)(word) for word in text.split(",")],
+        default=[64],
+        help="C of the N x C x H x W tensors (default: 64)",
+    )
+    add("--compare", type=_names(PEERS), default=[], help=f"also time {', '.join(PEERS)}")
+    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    return parser
+
+
+def plan_from(args: argparse.Namespace, parser: argparse.ArgumentParser) -> Plan:
+    """Exits with a usage error for flags that do not go together."""
+    packs = args.targets == ["pack"]
+    try:
+        targets = args.targets if packs else _names(COLLECTIVES)(",".join(args.targets) or "all")
+    except argparse.ArgumentTypeError as error:
+        parser.error(f"{error}; or pack, by itself")
+    last = args.maxbytes or max(args.minbytes or 0, 64 << 20)
+    sizes = [args.minbytes or min(last, 64 << 20 if packs else 4 << 10)]
+    if sizes[0] > last:
+        parser.error("-b is larger than -e")
+    while sizes[-1] * args.stepfactor <= last:
+        sizes.append(sizes[-1] * args.stepfactor)
+    layouts = args.layout or (list(LAYOUTS) if packs else ["contiguous"])
+    if packs and (args.compare or layouts == ["mixed"]):
+        parser.error("--compare and --layout mixed are for collectives, not for pack")
+    if args.json and (args.json.is_dir() or not os.access(args.json.parent, os.W_OK)):
+        parser.error(f"cannot write {args.json}")
+    return Plan(
+        targets=targets,
+        sizes=sizes,
+        iterations=args.iters,
+        warmups=args.warmup_iters,
+        dtypes=[getattr(torch, name) for name in args.datatype],
+        ops=args.op,
+        check=args.check > 0,
+        layouts=[layout for layout in layouts if not packs or layout != "mixed"],
+        channels=args.channels,
+        peers=args.compare,
+        json=args.json,
+    )

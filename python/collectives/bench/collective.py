@@ -1,0 +1,200 @@
+"""`densecoll bench`: the collectives, beside their peers in the same run."""
+
+import functools
+import importlib.util
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from collectives import _launchers, _libmpi
+from collectives.bench import contenders, measure, tensors
+from collectives.bench.arguments import Plan
+from collectives.bench.contenders import Call
+from collectives.bench.measure import Run
+from collectives.bench.report import Column, Report
+
+_COLUMNS = [
+    Column("size", "size", "(B)", 11),
+    Column("count", "count", "(elements)", 10),
+    Column("type", "type", "", 8),
+    Column("redop", "redop", "", 5),
+    Column("layout", "layout", "", 13),
+    Column("backend", "backend", "", 9),
+    Column("time_us", "time", "(us)", 9, ".1f"),
+    Column("algbw_gbps", "algbw", "(GB/s)", 6, ".2f"),
+    Column("busbw_gbps", "busbw", "(GB/s)", 6, ".2f"),
+    Column("wrong", "#wrong", "", 6),
+    Column("extra_bytes", "extra", "(MiB)", 6, ".1f", 1 << 20),
+    Column("time_over_densecoll", "time", "(ratio)", 7, ".2f"),
+]
+
+_FOLDS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+    "sum": torch.add,
+    "avg": torch.add,
+    "prod": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    collective: str
+    dtype: torch.dtype
+    op: str | None
+    channels: int
+    layout: str
+    size: int
+
+
+class Operands:
+    """One rank's tensors for a case, and what the output should become."""
+
+    def __init__(self, case: Case) -> None:
+        self._case = case
+        self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
+        splits = case.collective in ("all_gather", "reduce_scatter")
+        parts = self._ranks if splits else 1
+        self.shape = tensors.shape_for(case.size // case.dtype.itemsize // parts, case.channels)
+        layout = case.layout
+        if layout == "mixed":
+            layout = ("channels_last", "contiguous")[self._rank % 2]
+        piece = tensors.blank(layout, self.shape, case.dtype)
+        whole = piece
+        if splits:
+            whole = tensors.blank(layout, (parts * self.shape[0], *self.shape[1:]), case.dtype)
+        output, source = (whole, piece) if case.collective == "all_gather" else (piece, whole)
+        self.call = Call(case.collective, case.op, output, source)
+        self.count, self.bytes = piece.numel(), whole.nbytes
+
+    def _block(self, sender: int, index: int) -> torch.Tensor:
+        block = tensors.values(self.shape, sender * self._ranks + index)
+        # Only two ranks at a time have factors above 1, which keeps products small.
+        return block.fill_(1) if self._case.op == "prod" and sender > 1 else block
+
+    def reset(self) -> None:
+        self.call.output.zero_()
+        for index, block in enumerate(self.call.input.split(self.shape[0])):
+            block.copy_(self._block(self._rank, index))
+
+    def expected(self) -> torch.Tensor:
+        case, senders = self._case, range(self._ranks)
+        if case.op is None:
+            senders = senders if case.collective == "all_gather" else range(1)
+            return torch.cat([self._block(sender, 0) for sender in senders]).to(case.dtype)
+        index = self._rank if case.collective == "reduce_scatter" else 0
+        wide = torch.promote_types(case.dtype, torch.float32)
+        total = functools.reduce(_FOLDS[case.op], (self._block(s, index).to(wide) for s in senders))
+        if case.op == "avg":
+            total /= self._ranks
+        return (total if case.dtype.is_floating_point else total.long()).to(case.dtype)
+
+
+def _over_ranks(value: float, op: Any) -> float:
+    tensor = torch.tensor(value, dtype=torch.float64)
+    dist.all_reduce(tensor, op)
+    return tensor.item()
+
+
+def _bus_factor(collective: str, ranks: int) -> float:
+    """As in nccl-tests: the bytes that each rank must move, per byte of the size."""
+    if collective == "broadcast":
+        return 1
+    return (2 if collective == "all_reduce" else 1) * (ranks - 1) / ranks
+
+
+def _rows(plan: Plan, case: Case, peers: dict[str, Callable[[Call], Run]]) -> list[dict[str, Any]]:
+    operands = Operands(case)
+    call = operands.call
+    expected = operands.expected() if plan.check else None
+    # A new group has not touched its workspace yet, so the first call shows all that it needs.
+    group = dist.new_group()
+    binders = {"densecoll": functools.partial(contenders.through_torch, group=group), **peers}
+
+    def first_call(bind: Callable[[Call], Run]) -> Run:
+        run = bind(call)
+        run()
+        return run
+
+    runs, findings = {}, {}
+    for name, bind in binders.items():
+        operands.reset()
+        runs[name], extra = measure.added_memory(functools.partial(first_call, bind))
+        wrong = 0 if expected is None else int((call.output != expected).sum())
+        most = _over_ranks(-1 if extra is None else extra, dist.ReduceOp.MAX)
+        findings[name] = {
+            "wrong": int(_over_ranks(wrong, dist.ReduceOp.SUM)) if plan.check else None,
+            "extra_bytes": None if most < 0 else int(most),
+        }
+    times = measure.microseconds(runs, plan.iterations, plan.warmups, dist.barrier)
+    times = {name: _over_ranks(time, dist.ReduceOp.MAX) for name, time in times.items()}
+    dist.destroy_process_group(group)
+    bus_factor = _bus_factor(case.collective, dist.get_world_size())
+    return [
+        {
+            "collective": case.collective,
+            "size": operands.bytes,
+            "count": operands.count,
+            "shape": "x".join(map(str, operands.shape)),
+            "type": tensors.dtype_name(case.dtype),
+            "redop": case.op or "none",
+            "layout": case.layout,
+            "backend": name,
+            "time_us": time,
+            "algbw_gbps": operands.bytes / time / 1e3,
+            "busbw_gbps": operands.bytes / time / 1e3 * bus_factor,
+            "time_over_densecoll": time / times["densecoll"],
+            **findings[name],
+        }
+        for name, time in times.items()
+    ]
+
+
+def _join(plan: Plan) -> dict[str, Callable[[Call], Run]]:
+    """Starts the default group, and returns the peers."""
+    if _launchers.detect() is None:
+        raise ValueError(
+            "densecoll: the benchmark of collectives needs ranks: mpirun -n 2 densecoll bench ..."
+        )
+    if "mpi4py" in plan.peers and not all(map(importlib.util.find_spec, ("mpi4py", "numpy"))):
+        raise ImportError("densecoll: --compare mpi4py needs: pip install mpi4py numpy")
+    dist.init_process_group("densecoll")
+    peers: dict[str, Callable[[Call], Run]] = {}
+    if "gloo" in plan.peers:
+        gloo = dist.new_group(backend="gloo")
+        peers["gloo"] = functools.partial(contenders.through_gloo, group=gloo)
+    if "mpi4py" in plan.peers:
+        importlib.import_module("mpi4py.MPI")  # Now, or it would count as extra memory.
+        peers["mpi4py"] = contenders.through_mpi4py
+    return peers
+
+
+def run(plan: Plan) -> int:
+    torch.set_num_threads(1)
+    peers = _join(plan)
+    mpi = _libmpi.already_loaded()
+    setup = {
+        "mpi": mpi and mpi.version,
+        "ranks": dist.get_world_size(),
+        "iterations": plan.iterations,
+    }
+    report = Report(_COLUMNS, setup, visible=dist.get_rank() == 0)
+    wrong = 0
+    for collective in plan.targets:
+        report.heading(collective)
+        ops: list[str | None] = [*plan.ops] if "reduce" in collective else [None]
+        for rest in itertools.product(plan.dtypes, ops, plan.channels, plan.layouts, plan.sizes):
+            rows = _rows(plan, Case(collective, *rest), peers)
+            wrong += rows[0]["wrong"] or 0
+            for row in rows:
+                report.add(row)
+    report.note("")
+    report.note(f"Wrong elements from densecoll: {wrong if plan.check else 'not checked'}")
+    report.save(plan.json)
+    dist.barrier()  # A rank that left with an error would end the job before the report is saved.
+    dist.destroy_process_group()
+    return int(wrong > 0)

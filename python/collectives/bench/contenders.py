@@ -1,0 +1,85 @@
+"""The ways to run a collective that the benchmark compares."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from collectives.bench.measure import Run
+
+_TORCH_OPS = {"sum": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX", "avg": "AVG"}
+_MPI_OPS = {"sum": "SUM", "prod": "PROD", "min": "MIN", "max": "MAX"}
+
+
+@dataclass(frozen=True)
+class Call:
+    collective: str
+    op: str | None
+    output: torch.Tensor
+    input: torch.Tensor  # The output itself, for all_reduce and broadcast.
+
+
+def through_torch(call: Call, group: dist.ProcessGroup | None) -> Run:
+    if call.collective == "broadcast":
+        return functools.partial(dist.broadcast, call.output, 0, group=group)
+    # torch 2.13 renamed the flat forms, and the old names warn.
+    if call.collective == "all_gather":
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        return functools.partial(gather, call.output, call.input, group=group)
+    op = getattr(dist.ReduceOp, _TORCH_OPS[str(call.op)])
+    if call.collective == "all_reduce":
+        return functools.partial(dist.all_reduce, call.output, op, group=group)
+    scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    return functools.partial(scatter, call.output, call.input, op, group=group)
+
+
+def _by_hand(call: Call, wire: torch.dtype, bind: Callable[[Call], Run]) -> Run:
+    """What a careful user writes around a library that needs contiguous tensors of type `wire`.
+
+    Buffers are allocated once, and a tensor that needs none is not copied.
+    """
+
+    def staged(tensor: torch.Tensor) -> torch.Tensor:
+        ready = tensor.is_contiguous() and tensor.dtype == wire
+        return tensor if ready else torch.empty(tensor.shape, dtype=wire)
+
+    source = staged(call.input)
+    result = source if call.output is call.input else staged(call.output)
+    steps = [bind(Call(call.collective, "sum" if call.op == "avg" else call.op, result, source))]
+    if call.op == "avg":
+        rounding = None if wire.is_floating_point else "trunc"
+        steps.append(functools.partial(result.div_, dist.get_world_size(), rounding_mode=rounding))
+    is_root = dist.get_rank() == 0
+    if source is not call.input and (call.collective != "broadcast" or is_root):
+        steps.insert(0, functools.partial(source.copy_, call.input))
+    if result is not call.output and (call.collective != "broadcast" or not is_root):
+        steps.append(functools.partial(call.output.copy_, result))
+    return steps[0] if len(steps) == 1 else lambda: [step() for step in steps]
+
+
+def through_gloo(call: Call, group: dist.ProcessGroup) -> Run:
+    return _by_hand(call, call.input.dtype, lambda staged: through_torch(staged, group))
+
+
+def through_mpi4py(call: Call) -> Run:
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+
+    def bind(staged: Call) -> Run:
+        flats = [tensor.view(-1) for tensor in (staged.input, staged.output)]
+        source, result = (t.numpy() if staged.op else t.view(torch.uint8).numpy() for t in flats)
+        if staged.collective == "broadcast":
+            return functools.partial(world.Bcast, result)
+        if staged.collective == "all_gather":
+            return functools.partial(world.Allgather, source, result)
+        op = getattr(MPI, _MPI_OPS[str(staged.op)])
+        if staged.collective == "all_reduce":
+            return functools.partial(world.Allreduce, MPI.IN_PLACE, result, op)
+        return functools.partial(world.Reduce_scatter_block, source, result, op)
+
+    # MPI has no dependable arithmetic on half types.
+    widens = call.op and call.input.dtype in (torch.float16, torch.bfloat16)
+    return _by_hand(call, torch.float32 if widens else call.input.dtype, bind)

@@ -1,0 +1,83 @@
+"""`densecoll bench pack`: the kernels beside Tensor.copy_ and memcpy, on one thread."""
+
+import ctypes
+import itertools
+from typing import Any
+
+import torch
+
+from collectives import _settings
+from collectives._extension import _C
+from collectives.bench import measure, tensors
+from collectives.bench.arguments import Plan
+from collectives.bench.report import Column, Report
+
+_COLUMNS = [
+    Column("size", "size", "(B)", 11),
+    Column("shape", "shape", "(NxCxHxW)", 15),
+    Column("type", "type", "", 8),
+    Column("layout", "layout", "", 13),
+    Column("kernel", "kernel", "", 6),
+    Column("time_us", "time", "(us)", 9, ".1f"),
+    Column("algbw_gbps", "algbw", "(GB/s)", 6, ".2f"),
+    Column("copy_us", "copy_", "(us)", 9, ".1f"),
+    Column("memcpy_us", "memcpy", "(us)", 9, ".1f"),
+    Column("time_over_copy", "/copy_", "", 6, ".2f"),
+    Column("time_over_memcpy", "/memcpy", "", 7, ".2f"),
+    Column("wrong", "#wrong", "", 6),
+]
+
+
+def _rows(
+    plan: Plan, isa: str, dtype: torch.dtype, channels: int, layout: str, size: int
+) -> list[dict[str, Any]]:
+    shape = tensors.shape_for(size // dtype.itemsize, channels)
+    view, flat, spare = (tensors.blank(name, shape, dtype) for name in (layout, *["contiguous"] * 2))
+    wrong: dict[str, int | None] = {"pack": None, "unpack": None}
+    if plan.check:
+        view.copy_(tensors.values(shape, 0))
+        _C.pack(view, flat, isa)
+        wrong["pack"] = int((flat != view).sum())
+        flat.copy_(tensors.values(shape, 1))
+        _C.unpack(flat, view, isa)
+        wrong["unpack"] = int((flat != view).sum())
+    runs = {
+        "pack": lambda: _C.pack(view, flat, isa),
+        "pack by copy_": lambda: flat.copy_(view),
+        "unpack": lambda: _C.unpack(flat, view, isa),
+        "unpack by copy_": lambda: view.copy_(flat),
+        "memcpy": lambda: ctypes.memmove(spare.data_ptr(), flat.data_ptr(), flat.nbytes),
+    }
+    times = measure.microseconds(runs, plan.iterations, plan.warmups)
+    return [
+        {
+            "size": flat.nbytes,
+            "shape": "x".join(map(str, shape)),
+            "type": tensors.dtype_name(dtype),
+            "layout": layout,
+            "kernel": kernel,
+            "time_us": times[kernel],
+            "algbw_gbps": flat.nbytes / times[kernel] / 1e3,
+            "copy_us": times[f"{kernel} by copy_"],
+            "memcpy_us": times["memcpy"],
+            "time_over_copy": times[kernel] / times[f"{kernel} by copy_"],
+            "time_over_memcpy": times[kernel] / times["memcpy"],
+            "wrong": wrong[kernel],
+        }
+        for kernel in wrong
+    ]
+
+
+def run(plan: Plan) -> int:
+    torch.set_num_threads(1)
+    isa = _settings.resolve()["isa"]
+    isa = _C.instruction_sets()[0] if isa == "auto" else isa
+    report = Report(_COLUMNS, {"kernels": isa, "iterations": plan.iterations})
+    report.heading("pack and unpack, on one thread; a ratio under 1 is faster")
+    wrong = 0
+    for case in itertools.product(plan.dtypes, plan.channels, plan.layouts, plan.sizes):
+        for row in _rows(plan, isa, *case):
+            report.add(row)
+            wrong += row["wrong"] or 0
+    report.save(plan.json)
+    return int(wrong > 0)

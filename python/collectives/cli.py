@@ -1,0 +1,26 @@
+"""The `densecoll` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from torch.distributed import DistError
+
+from collectives.bench import arguments
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="densecoll", description="Tools for the densecoll backend of torch.distributed."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    bench = arguments.add_parser(commands)
+    plan = arguments.plan_from(parser.parse_args(argv), bench)
+    try:
+        # Imported late, so that --help works even if the extension needs rebuilding.
+        from collectives.bench import collective, kernels
+
+        return kernels.run(plan) if plan.targets == ["pack"] else collective.run(plan)
+    except (ImportError, OSError, ValueError, DistError) as error:
+        print(error, file=sys.stderr)
+        return 1
