@@ -36,15 +36,21 @@ def find_torch() -> Path | None:
 
 
 def version_of(torch: Path) -> str:
-    match = re.search(r"__version__ = ['\"]((\d+)\.(\d+)[^'\"+]*)", (torch / "version.py").read_text())
+    match = re.search(
+        r"__version__ = ['\"]((\d+)\.(\d+)[^'\"+]*)", (torch / "version.py").read_text()
+    )
     if not match or not OLDEST <= (int(match[2]), int(match[3])) <= NEWEST:
-        sys.exit(f"densecoll needs {SUPPORTED}, but {torch} has {match[1] if match else 'another'}.")
+        sys.exit(
+            f"densecoll needs {SUPPORTED}, but {torch} has {match[1] if match else 'another'}."
+        )
     return match[1]
 
 
 def tool(name: str) -> str:
     search = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
-    return shutil.which(name, path=search) or sys.exit(f"densecoll needs {name}: pip install {name}")
+    return shutil.which(name, path=search) or sys.exit(
+        f"densecoll needs {name}: pip install {name}"
+    )
 
 
 class CMakeBuild(build_ext):  # type: ignore[misc]

@@ -34,7 +34,8 @@ uint8_t traits_of(std::span<const Block> blocks, const Block& single, bool in_pl
   return single.view.contiguous() && !in_place ? traits | kSeparate : traits;
 }
 
-// A call's views with their dimensions in storage order. The blocks choose it, being the larger side.
+// A call's views with their dimensions in storage order. The blocks choose it, being the larger
+// side.
 struct StorageOrder {
   uint64_t digest = 0;
   std::vector<Block> blocks;

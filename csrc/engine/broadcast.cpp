@@ -9,12 +9,14 @@ void broadcast(const Collective& c) {
     if (c.rank != root) c.unpack(carried_from(c.transport, root), tensor, tensor.range);
     return;
   }
-  const int64_t chunk = c.agreed.all(kAdjacent) ? kLargestTransfer / c.width : c.native_chunk_for(1);
+  const int64_t chunk =
+      c.agreed.all(kAdjacent) ? kLargestTransfer / c.width : c.native_chunk_for(1);
   PerLane<std::byte*> data(c.transport);
   c.pipeline(
       tensor.count(), chunk,
       [&](Lane& lane, Range range) {
-        data[lane] = c.rank == root ? c.packed(lane, tensor, range) : c.landing(lane, tensor, range);
+        data[lane] =
+            c.rank == root ? c.packed(lane, tensor, range) : c.landing(lane, tensor, range);
         lane.broadcast(data[lane], tensor.bytes(range), root, c.overlap(chunk));
       },
       [&](Lane& lane, Range range) {

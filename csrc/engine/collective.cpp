@@ -1,15 +1,14 @@
 #include "engine/collective.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 namespace densecoll {
 namespace {
 
 // Large enough to hide a message's latency, and small enough to be still in cache when it is used.
-const int64_t kChunkBytes = getenv("CH") ? atoi(getenv("CH")) << 10 : 1 << 20;
+constexpr int64_t kChunkBytes = 1 << 20;
 // Native reductions allocate scratch in proportion to the call.
-const int64_t kNativeBytes = getenv("NB") ? atoi(getenv("NB")) << 10 : 2 << 20;
+constexpr int64_t kNativeBytes = 2 << 20;
 constexpr int64_t kSmallBlockBytes = 8 << 10;
 
 int64_t aligned_down(int64_t bytes) {
@@ -53,7 +52,6 @@ std::optional<Reduction> Collective::native_reduction() const {
 }
 
 Overlapped Collective::overlap(int64_t chunk) const {
-  if (getenv("NOOV")) return Overlapped::kNo;
   return Overlapped{agreed.longest > chunk && !agreed.all(kAdjacent)};
 }
 

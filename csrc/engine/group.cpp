@@ -88,7 +88,7 @@ bool Group::inherited() const {
 Failure Group::unusable(const Call& call) const {
   if (!inherited() && !closed_) return std::nullopt;
   return error_prefix(name(call.operation), sequence_ + 1, call.group) +
-         (inherited()   ? "the group belongs to the process that this one was forked from."
+         (inherited()  ? "the group belongs to the process that this one was forked from."
           : cancelled_ ? "the group was aborted."
                        : "the group was destroyed.");
 }

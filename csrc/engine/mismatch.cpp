@@ -22,8 +22,9 @@ std::vector<Party> parties_of(const Transport& transport) {
   std::vector<Party> parties;
   for (int rank = 0; rank < transport.size(); ++rank) {
     const Record record = record_from(transport, rank);
-    auto party = std::ranges::find_if(
-        parties, [&](const Party& other) { return other.record.signature() == record.signature(); });
+    auto party = std::ranges::find_if(parties, [&](const Party& other) {
+      return other.record.signature() == record.signature();
+    });
     if (party == parties.end()) party = parties.insert(party, {record, {}});
     party->ranks.push_back(rank);
   }

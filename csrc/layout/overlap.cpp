@@ -78,8 +78,8 @@ bool nested(const View& view) {
 Overlap overlap(const View& a, const View& b) {
   if (a.count() == 0 || b.count() == 0) return Overlap::kNo;
   // Counting a's bytes up from its first and b's down from its last makes every term positive.
-  const int64_t target = reinterpret_cast<intptr_t>(b.data()) + b.extent() - 1 -
-                         reinterpret_cast<intptr_t>(a.data());
+  const int64_t target =
+      reinterpret_cast<intptr_t>(b.data()) + b.extent() - 1 - reinterpret_cast<intptr_t>(a.data());
   if (target < 0 || target > a.extent() + b.extent() - 2) return Overlap::kNo;
   std::vector<Term> terms;
   for (const View* view : {&a, &b}) {

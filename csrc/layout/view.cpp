@@ -47,7 +47,8 @@ int64_t View::extent() const {
 }
 
 bool View::same_shape(const View& other) const {
-  return count_ == other.count_ && std::ranges::equal(dims_, other.dims_, {}, &Dim::size, &Dim::size);
+  return count_ == other.count_ &&
+         std::ranges::equal(dims_, other.dims_, {}, &Dim::size, &Dim::size);
 }
 
 bool View::same_elements(const View& other) const {

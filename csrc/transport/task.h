@@ -28,7 +28,7 @@ struct Task {
   std::string_view operation;
   uint64_t sequence;
   std::string_view group;
-  Timeout timeout;                     // For each wait, so a slow transfer that moves is not cut off.
+  Timeout timeout;  // For each wait, so a slow transfer that moves is not cut off.
   const std::atomic<bool>* cancelled;  // Publishes nothing but itself.
 
   std::string prefix() const { return error_prefix(operation, sequence, group); }

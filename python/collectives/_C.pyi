@@ -6,7 +6,9 @@ from torch.distributed import ReduceOp
 class Transport: ...
 
 class Backend:
-    def __init__(self, transport: Transport, isa: str, exact: bool, timeout: timedelta, /) -> None: ...
+    def __init__(
+        self, transport: Transport, isa: str, exact: bool, timeout: timedelta, /
+    ) -> None: ...
 
 class Mpi:
     @staticmethod
@@ -28,7 +30,13 @@ class Mpi:
     def start(self, timeout: timedelta, /) -> None: ...
     def all_gather(self, text: str, timeout: timedelta, /) -> list[str]: ...
     def transport(
-        self, world_ranks: list[int], tag: int, threaded: bool, workspace: int, timeout: timedelta, /
+        self,
+        world_ranks: list[int],
+        tag: int,
+        threaded: bool,
+        workspace: int,
+        timeout: timedelta,
+        /,
     ) -> Transport: ...
 
 def finish_all_calls(abort_first: bool, /) -> None: ...

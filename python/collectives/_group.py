@@ -40,7 +40,9 @@ def _compare(members: Members, mine: dict[str, Any]) -> None:
         for rank, theirs in enumerate(everyones):
             holders.setdefault(theirs.get(name), []).append(rank)
         if len(holders) > 1:
-            values = "; ".join(f"{value} on {ranks_in_words(who)}" for value, who in holders.items())
+            values = "; ".join(
+                f"{value} on {ranks_in_words(who)}" for value, who in holders.items()
+            )
             raise members.error(
                 f"{_settings.variable(name)} must be the same on all ranks, but is {values}."
             )

@@ -22,7 +22,13 @@ class Kind:
 # The first match counts. An mpirun inside a Slurm allocation passes Slurm's variables on, so srun
 # comes after those. A batch script's own shell has SLURM_NTASKS, but only a step has the one here.
 _KINDS = (
-    Kind("Open MPI's mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", open_mpi=True),
+    Kind(
+        "Open MPI's mpirun",
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        open_mpi=True,
+    ),
     Kind("mpirun_rsh", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK"),
     Kind("Hydra (MPICH's and MVAPICH's mpirun)", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
     Kind("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),

@@ -22,7 +22,9 @@ _loaded: _C.Mpi | None = None
 
 def _in_process() -> list[str]:
     maps = Path("/proc/self/maps").read_text(errors="replace")
-    return list(dict.fromkeys(re.findall(r" (/(?:.*/)?libmpi[^/]*\.so[.\d]*)$", maps, re.MULTILINE)))
+    return list(
+        dict.fromkeys(re.findall(r" (/(?:.*/)?libmpi[^/]*\.so[.\d]*)$", maps, re.MULTILINE))
+    )
 
 
 def _under(prefix: Path, names: list[str]) -> Iterator[str]:

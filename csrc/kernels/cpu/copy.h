@@ -8,34 +8,64 @@
 namespace densecoll::cpu {
 namespace {
 
+// Copies one long run. If it is too long to stay in cache anyway, the stores go round the cache,
+// which saves reading each line before it is overwritten.
+void copy_run(const std::byte* from, std::byte* to, int64_t bytes) {
+#ifdef __AVX2__
+  if (bytes >= 24 << 20) {
+    std::memcpy(to, from, kLineBytes);
+    int64_t done = -reinterpret_cast<uintptr_t>(to) % kLineBytes;
+    for (; done + kVectorBytes <= bytes; done += kVectorBytes) {
+      _mm256_stream_si256(reinterpret_cast<__m256i*>(to + done), load<__m256i>(from + done));
+    }
+    _mm_sfence();
+    std::memcpy(to + done, from + done, bytes - done);
+    return;
+  }
+#endif
+  std::memcpy(to, from, bytes);
+}
+
+// Copies rows of at least Step bytes. A row that is no multiple of that ends with a step that
+// overlaps the last.
+template <int Step>
+__attribute__((flatten)) void copy_rows_by(const Plan& plan, const std::byte* from, std::byte* to) {
+  const int64_t last = plan.inner.size * plan.width - Step;
+  const Axis rows = plan.next;
+  const int64_t quarter = rows.size * (last + Step) >= kManyStreamsBytes ? rows.size / 4 : 0;
+  for_each_plane(plan, [=](int64_t f, int64_t t) {
+    const auto move = [=](int64_t row, int64_t offset) {
+      std::memcpy(to + t + row * rows.to + offset, from + f + row * rows.from + offset, Step);
+    };
+    const auto along = [=](auto step) {
+      for (int64_t offset = 0; offset < last; offset += Step) step(offset);
+      step(last);
+    };
+    for (int64_t row = 0; row < quarter; ++row) {
+      along([=](int64_t offset) { unrolled<4>([=](int i) { move(i * quarter + row, offset); }); });
+    }
+    for (int64_t row = 4 * quarter; row < rows.size; ++row) {
+      along([=](int64_t offset) { move(row, offset); });
+    }
+  });
+}
+
 // The row length picks the loop once, since a call of memcpy costs more than a short row.
 void copy_rows(const Plan& plan, const std::byte* from, std::byte* to) {
   const int64_t bytes = plan.inner.size * plan.width;
-  const Axis rows = plan.next;
-  const auto each_row = [&](auto copy_row) {
-    for_each_plane(plan, [&](int64_t f, int64_t t) {
-      for (int64_t row = 0; row < rows.size; ++row) {
-        copy_row(from + f + row * rows.from, to + t + row * rows.to);
+  if (bytes >= 4096 && plan.next.size < 4) {
+    return for_each_plane(plan, [&](int64_t f, int64_t t) {
+      for (int64_t row = 0; row < plan.next.size; ++row) {
+        copy_run(from + f + row * plan.next.from, to + t + row * plan.next.to, bytes);
       }
     });
-  };
-  const auto short_rows = [&]<int Bytes>() {
-    each_row([bytes](const std::byte* f, std::byte* t) { copy_ends<Bytes>(f, t, bytes); });
-  };
-  if (bytes <= 2) return short_rows.template operator()<1>();
-  if (bytes <= 4) return short_rows.template operator()<2>();
-  if (bytes <= 8) return short_rows.template operator()<4>();
-  if (bytes <= 16) return short_rows.template operator()<8>();
-  if (bytes <= 32) return short_rows.template operator()<16>();
-  if (bytes > 32 << 10) {
-    return each_row([bytes](const std::byte* f, std::byte* t) { std::memcpy(t, f, bytes); });
   }
-  each_row([bytes](const std::byte* f, std::byte* t) {
-    using Bytes = Vector<uint8_t>;
-    constexpr int64_t kStep = sizeof(Bytes);
-    for (int64_t i = 0; i < bytes - kStep; i += kStep) store(t + i, load<Bytes>(f + i));
-    store(t + bytes - kStep, load<Bytes>(f + bytes - kStep));
-  });
+  if (bytes >= 64) return copy_rows_by<64>(plan, from, to);
+  if (bytes >= 16) return copy_rows_by<16>(plan, from, to);
+  if (bytes >= 8) return copy_rows_by<8>(plan, from, to);
+  if (bytes >= 4) return copy_rows_by<4>(plan, from, to);
+  if (bytes >= 2) return copy_rows_by<2>(plan, from, to);
+  copy_rows_by<1>(plan, from, to);
 }
 
 template <int Width>

@@ -1,7 +1,6 @@
 #include "kernels/cpu/cpu_kernels.h"
 
 #include <algorithm>
-#include <cstring>
 #include <stdexcept>
 
 #include "kernels/cpu/loops.h"
@@ -37,7 +36,7 @@ class CpuKernels final : public Kernels {
     if (range.empty()) return;
     const int64_t width = from.width();
     if (from.contiguous()) {
-      std::memcpy(to, from.data() + range.begin * width, range.size() * width);
+      loops_.copy_run(from.data() + range.begin * width, to, range.size() * width);
       return;
     }
     for_each_plan(from, range, Direction::kPack, [&](const Plan& plan) {
@@ -50,7 +49,7 @@ class CpuKernels final : public Kernels {
     if (range.empty()) return;
     const int64_t width = to.width();
     if (to.contiguous()) {
-      std::memcpy(to.data() + range.begin * width, from, range.size() * width);
+      loops_.copy_run(from, to.data() + range.begin * width, range.size() * width);
       return;
     }
     for_each_plan(to, range, Direction::kUnpack, [&](const Plan& plan) {

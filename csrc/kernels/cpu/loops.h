@@ -11,6 +11,7 @@ using Fold = void (*)(const Sources& sources, int64_t offset, std::byte* to, int
 // The inner loops, which are compiled once per instruction set.
 struct Loops {
   void (*copy)(const Plan& plan, const std::byte* from, std::byte* to);
+  void (*copy_run)(const std::byte* from, std::byte* to, int64_t bytes);
   Fold (*vector_fold)(Reduction reduction);  // Null where scalar_fold() has it.
 };
 

@@ -63,8 +63,8 @@ class Transposer {
       });
     } else {
       unrolled<kChannels>([&](int i) {
-        tile[i] = i < channels ? load<Register<Lanes>>(from + i * image.channel_step)
-                               : Register<Lanes>{};
+        tile[i] =
+            i < channels ? load<Register<Lanes>>(from + i * image.channel_step) : Register<Lanes>{};
       });
       transpose(tile);
       unrolled<Lanes>([&](auto l) __attribute__((always_inline)) {
@@ -91,22 +91,27 @@ class Transposer {
   // Each block prefetches the next, on both sides: there are too many streams for the hardware to
   // follow. An extent that is no multiple of the tile ends with a tile that overlaps the last.
   __attribute__((flatten)) static void blocks(const std::byte* from, std::byte* to, Image image) {
-    constexpr int64_t kBlock = 512 / Width;
+    // The hardware follows a few channels' streams, so their block can be small enough for L1.
+    // Many channels need long runs instead, in a block of at most 256 KiB: half of a small L2.
+    constexpr int64_t kBlockChannels = 256;
+    const int64_t run_bytes = image.channels <= 24 ? 256 : image.channels <= 128 ? 2048 : 1024;
+    const int64_t block_pixels = run_bytes / Width;
     constexpr int kLinesPerTile = (kPixels * kLaneBytes + kLineBytes - 1) / kLineBytes;
     const std::byte* const planar = ToPlanar ? to : from;
     const std::byte* const interleaved = ToPlanar ? from : to;
-    for (int64_t c0 = 0; c0 < image.channels; c0 += kBlock) {
-      const int64_t c1 = std::min(c0 + kBlock, image.channels);
-      for (int64_t p0 = 0; p0 < image.pixels; p0 += kBlock) {
-        const int64_t p1 = std::min(p0 + kBlock, image.pixels);
+    for (int64_t c0 = 0; c0 < image.channels; c0 += kBlockChannels) {
+      const int64_t c1 = std::min(c0 + kBlockChannels, image.channels);
+      for (int64_t p0 = 0; p0 < image.pixels; p0 += block_pixels) {
+        const int64_t p1 = std::min(p0 + block_pixels, image.pixels);
         int64_t ahead_pixel = offset(false, image, p1, c0);
         int64_t ahead_byte = 0;
         for (int64_t c = c0; c < c1; c += kChannels) {
           const int64_t channel = std::min(c, image.channels - kChannels);
           for (int64_t p = p0; p < p1; p += kPixels) {
             if (p * Width % kLineBytes == 0) {
-              unrolled<kChannels>(
-                  [&](int i) { prefetch(planar, offset(true, image, p + kBlock, channel + i)); });
+              unrolled<kChannels>([&](int i) {
+                prefetch(planar, offset(true, image, p + block_pixels, channel + i));
+              });
             }
             unrolled<kLinesPerTile>([&](int) {
               prefetch(interleaved, ahead_pixel + ahead_byte);
@@ -167,7 +172,8 @@ class Transposer {
 template <int Width, bool ToPlanar>
 void transpose_images(const Plan& plan, const std::byte* from, std::byte* to, const Image& image) {
   using Widest = Transposer<Width, kVectorBytes / kLaneBytes, ToPlanar>;
-  const auto run = image.pixels >= Widest::kPixels ? Widest::run : Transposer<Width, 1, ToPlanar>::run;
+  const auto run =
+      image.pixels >= Widest::kPixels ? Widest::run : Transposer<Width, 1, ToPlanar>::run;
   for_each_plane(plan, [&](int64_t f, int64_t t) { run(from + f, to + t, image); });
 }
 
@@ -176,7 +182,10 @@ void transpose(const Plan& plan, const std::byte* from, std::byte* to) {
   constexpr int kSide = kLaneBytes / Width;
   const Axis inner = plan.inner;
   const Axis next = plan.next;
-  if (inner.size < kSide && next.size < kSide) return gather<Width>(plan, from, to);
+  // Tiles gain nothing on a tiny plane, nor on a few channels of elements that fill half a lane.
+  if (std::max(inner.size, next.size) < std::max(kSide, 5) || (Width == 8 && inner.size <= 32)) {
+    return gather<Width>(plan, from, to);
+  }
   if (next.size < kSide || (inner.size >= kSide && inner.from <= next.to)) {
     transpose_images<Width, true>(plan, from, to, {inner.size, next.size, inner.from, next.to});
   } else {

@@ -51,8 +51,9 @@ void Greetings::await(Handle& request, int peer, const Task& task) {
     check_peers();
     if (std::chrono::floor<Timeout>(waited) >= task.timeout) {
       throw std::runtime_error("reached the timeout of " + in_words(task.timeout) + " on rank " +
-                               std::to_string(communicator_.rank()) + ", waiting to hear from rank " +
-                               std::to_string(peer) + ". Every rank must make the same calls.");
+                               std::to_string(communicator_.rank()) +
+                               ", waiting to hear from rank " + std::to_string(peer) +
+                               ". Every rank must make the same calls.");
     }
   }
   request = 0;
@@ -61,8 +62,9 @@ void Greetings::await(Handle& request, int peer, const Task& task) {
 void Greetings::check_peers() {
   const Library& mpi = communicator_.library();
   int found = 0;
-  mpi.check(mpi.Iprobe(mpi.any_source, kGaveUpTag, communicator_.handle(), &found, mpi.status_ignore),
-            "MPI_Iprobe");
+  mpi.check(
+      mpi.Iprobe(mpi.any_source, kGaveUpTag, communicator_.handle(), &found, mpi.status_ignore),
+      "MPI_Iprobe");
   if (!found) return;
   communicator_.retire();  // That rank has told the others itself.
   throw std::runtime_error("another rank gave this group up, after a timeout or an abort.");

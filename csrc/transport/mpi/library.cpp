@@ -58,7 +58,8 @@ Library::Library(const std::string& file) {
   // MPI's own plugins, and mpi4py, look for these symbols in the whole process.
   dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);
 
-#define DENSECOLL_FIND(name, ...) name = reinterpret_cast<decltype(name)>(find(library, "MPI_" #name));
+#define DENSECOLL_FIND(name, ...) \
+  name = reinterpret_cast<decltype(name)>(find(library, "MPI_" #name));
   DENSECOLL_MPI_FUNCTIONS(DENSECOLL_FIND)
 #undef DENSECOLL_FIND
 

@@ -15,38 +15,38 @@ using Handle = uintptr_t;
 inline constexpr int kThreadMultiple = 3;
 
 // The functions that we call: X(name after "MPI_", parameters).
-#define DENSECOLL_MPI_FUNCTIONS(X)                                                      \
-  X(Abort, Handle, int)                                                                 \
-  X(Allgather, const void*, int, Handle, void*, int, Handle, Handle)                    \
-  X(Allreduce, const void*, void*, int, Handle, Handle, Handle)                         \
-  X(Bcast, void*, int, Handle, int, Handle)                                             \
-  X(Cancel, Handle*)                                                                    \
-  X(Comm_create_group, Handle, Handle, int, Handle*)                                    \
-  X(Comm_create_keyval, void*, int (*)(Handle, int, void*, void*), int*, void*)         \
-  X(Comm_free, Handle*)                                                                 \
-  X(Comm_group, Handle, Handle*)                                                        \
-  X(Comm_rank, Handle, int*)                                                            \
-  X(Comm_set_attr, Handle, int, void*)                                                  \
-  X(Comm_set_errhandler, Handle, Handle)                                                \
-  X(Comm_size, Handle, int*)                                                            \
-  X(Error_string, int, char*, int*)                                                     \
-  X(Finalize, void)                                                                     \
-  X(Finalized, int*)                                                                    \
-  X(Get_library_version, char*, int*)                                                   \
-  X(Group_free, Handle*)                                                                \
-  X(Group_incl, Handle, int, const int*, Handle*)                                       \
-  X(Iallgather, const void*, int, Handle, void*, int, Handle, Handle, Handle*)          \
-  X(Iallreduce, const void*, void*, int, Handle, Handle, Handle, Handle*)               \
-  X(Ibcast, void*, int, Handle, int, Handle, Handle*)                                   \
-  X(Init_thread, int*, char***, int, int*)                                              \
-  X(Initialized, int*)                                                                  \
-  X(Iprobe, int, int, Handle, int*, void*)                                              \
-  X(Irecv, void*, int, Handle, int, int, Handle, Handle*)                               \
-  X(Ireduce_scatter_block, const void*, void*, int, Handle, Handle, Handle, Handle*)    \
-  X(Isend, const void*, int, Handle, int, int, Handle, Handle*)                         \
-  X(Query_thread, int*)                                                                 \
-  X(Reduce_scatter_block, const void*, void*, int, Handle, Handle, Handle)              \
-  X(Request_free, Handle*)                                                              \
+#define DENSECOLL_MPI_FUNCTIONS(X)                                                   \
+  X(Abort, Handle, int)                                                              \
+  X(Allgather, const void*, int, Handle, void*, int, Handle, Handle)                 \
+  X(Allreduce, const void*, void*, int, Handle, Handle, Handle)                      \
+  X(Bcast, void*, int, Handle, int, Handle)                                          \
+  X(Cancel, Handle*)                                                                 \
+  X(Comm_create_group, Handle, Handle, int, Handle*)                                 \
+  X(Comm_create_keyval, void*, int (*)(Handle, int, void*, void*), int*, void*)      \
+  X(Comm_free, Handle*)                                                              \
+  X(Comm_group, Handle, Handle*)                                                     \
+  X(Comm_rank, Handle, int*)                                                         \
+  X(Comm_set_attr, Handle, int, void*)                                               \
+  X(Comm_set_errhandler, Handle, Handle)                                             \
+  X(Comm_size, Handle, int*)                                                         \
+  X(Error_string, int, char*, int*)                                                  \
+  X(Finalize, void)                                                                  \
+  X(Finalized, int*)                                                                 \
+  X(Get_library_version, char*, int*)                                                \
+  X(Group_free, Handle*)                                                             \
+  X(Group_incl, Handle, int, const int*, Handle*)                                    \
+  X(Iallgather, const void*, int, Handle, void*, int, Handle, Handle, Handle*)       \
+  X(Iallreduce, const void*, void*, int, Handle, Handle, Handle, Handle*)            \
+  X(Ibcast, void*, int, Handle, int, Handle, Handle*)                                \
+  X(Init_thread, int*, char***, int, int*)                                           \
+  X(Initialized, int*)                                                               \
+  X(Iprobe, int, int, Handle, int*, void*)                                           \
+  X(Irecv, void*, int, Handle, int, int, Handle, Handle*)                            \
+  X(Ireduce_scatter_block, const void*, void*, int, Handle, Handle, Handle, Handle*) \
+  X(Isend, const void*, int, Handle, int, int, Handle, Handle*)                      \
+  X(Query_thread, int*)                                                              \
+  X(Reduce_scatter_block, const void*, void*, int, Handle, Handle, Handle)           \
+  X(Request_free, Handle*)                                                           \
   X(Test, Handle*, int*, void*)
 
 // An MPI library, loaded at run time and never unloaded. Immutable, so any thread may use it.

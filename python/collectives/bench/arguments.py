@@ -73,7 +73,9 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     add("targets", nargs="*", help=f"{', '.join(COLLECTIVES)} (default: all of these), or pack")
     add("-b", "--minbytes", type=size, help="first size (default: 4K; 64M for pack)")
     add("-e", "--maxbytes", type=size, help="last size (default: 64M)")
-    add("-f", "--stepfactor", type=_at_least(2), default=4, help="factor between sizes (default: 4)")
+    add(
+        "-f", "--stepfactor", type=_at_least(2), default=4, help="factor between sizes (default: 4)"
+    )
     add("-n", "--iters", type=_at_least(1), default=20, help="timed calls (default: 20)")
     add("-w", "--warmup_iters", type=_at_least(0), default=2, help="untimed calls (default: 2)")
     add("-d", "--datatype", type=_names(DTYPES), default="float32", help=", ".join(DTYPES))

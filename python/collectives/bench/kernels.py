@@ -32,7 +32,9 @@ def _rows(
     plan: Plan, isa: str, dtype: torch.dtype, channels: int, layout: str, size: int
 ) -> list[dict[str, Any]]:
     shape = tensors.shape_for(size // dtype.itemsize, channels)
-    view, flat, spare = (tensors.blank(name, shape, dtype) for name in (layout, *["contiguous"] * 2))
+    view, flat, spare = (
+        tensors.blank(name, shape, dtype) for name in (layout, *["contiguous"] * 2)
+    )
     wrong: dict[str, int | None] = {"pack": None, "unpack": None}
     if plan.check:
         view.copy_(tensors.values(shape, 0))

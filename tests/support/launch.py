@@ -1,0 +1,139 @@
+"""Finds the MPIs, and runs jobs under them."""
+
+import contextlib
+import functools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+TESTS = Path(__file__).resolve().parent.parent
+ROOT = TESTS.parent
+NAMES = ("mpich", "mvapich", "openmpi")
+_MARK = "TEST_JOB_ID"
+
+
+@dataclass(frozen=True)
+class Mpi:
+    name: str
+    mpirun: Path
+
+    def command(self, size):
+        crowded = ["--oversubscribe", "--bind-to", "none"] if self.name == "openmpi" else []
+        return [self.mpirun, *crowded, "-n", str(size)]
+
+    @property
+    def library(self):
+        names = {"mpich": ("libmpi.so.12", "libmpich.so.12"), "mvapich": ("libmpi.so.0",)}
+        prefix = self.mpirun.resolve().parent.parent
+        folders = [prefix / "lib", prefix / "lib64", *prefix.glob("lib/*-linux-gnu")]
+        files = (f / name for f in folders for name in names.get(self.name, ("libmpi.so.40",)))
+        return next(file for file in files if file.exists())
+
+    def run(self, size, *arguments, env=None, timeout=90):
+        """Runs `python *arguments` on each rank."""
+        return run([*self.command(size), sys.executable, *arguments], env, timeout)
+
+
+def _identify(mpirun):
+    def output(program, *arguments):
+        result = subprocess.run([program, *arguments], capture_output=True, text=True)
+        return result.stdout
+
+    if "HYDRA" not in (version := output(mpirun, "--version")):
+        return "openmpi" if "Open" in version else None
+    describer = mpirun.with_name("mpichversion")
+    return "mvapich" if describer.exists() and "MVAPICH" in output(describer) else "mpich"
+
+
+@functools.cache
+def installed():
+    """By name: the MPIs of this environment, of `make mpis`, and of the PATH."""
+    on_path = shutil.which("mpirun")
+    candidates = [Path(sys.executable).with_name("mpirun"), *sorted(ROOT.glob(".mpi/*/bin/mpirun"))]
+    found = {}
+    for mpirun in [*candidates, *([Path(on_path)] if on_path else [])]:
+        if mpirun.exists() and (name := _identify(mpirun)):
+            found.setdefault(name, Mpi(name, mpirun))
+    return found
+
+
+def environment(extra=None):
+    inherited = ("DENSECOLL_", "SLURM_", "PMI_", "MASTER_", "RANK", "WORLD_SIZE", "LOCAL_RANK")
+    return {
+        **{name: value for name, value in os.environ.items() if not name.startswith(inherited)},
+        "PYTHONPATH": str(TESTS),
+        "OMP_NUM_THREADS": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        # Shared memory and loopback only.
+        "GLOO_SOCKET_IFNAME": "lo",
+        "HYDRA_IFACE": "lo",
+        "FI_TCP_IFACE": "lo",
+        "FI_SOCKETS_IFACE": "lo",
+        "UCX_TLS": "self,sm",
+        "OMPI_MCA_btl": "^tcp",
+        **(extra or {}),
+    }
+
+
+class Job:
+    """A command and all that it starts. Leaving the `with` ends every one of those processes."""
+
+    def __init__(self, command, env=None, cwd=None):
+        self._mark = uuid.uuid4().hex
+        self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            command,
+            env=environment({**(env or {}), _MARK: self._mark}),
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+        )
+
+    @property
+    def output(self):
+        self._log.seek(0)
+        return self._log.read()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        # Ranks have sessions of their own and can outlive mpirun, so they are found by the mark.
+        for environ in Path("/proc").glob("[0-9]*/environ"):
+            with contextlib.suppress(OSError):
+                if f"{_MARK}={self._mark}".encode() in environ.read_bytes():
+                    os.kill(int(environ.parent.name), signal.SIGKILL)
+        self.process.kill()
+        self.process.wait()
+        self._log.close()
+
+
+@dataclass(frozen=True)
+class Ended:
+    status: int
+    output: str
+
+    def check(self):
+        assert self.status == 0, self.output
+        return self.output
+
+
+def run(command, env=None, timeout=90, cwd=None):
+    with Job(command, env, cwd) as job:
+        try:
+            return Ended(job.process.wait(timeout), job.output)
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"still running after {timeout} s:\n{job.output}") from None
+
+
+def job(function, *arguments):
+    """Python's arguments for a fresh process that calls a module-level function."""
+    return ["-c", f"import {function.__module__} as m; m.{function.__name__}(*{arguments!r})"]

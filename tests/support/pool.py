@@ -1,0 +1,96 @@
+"""Ranks that stay alive across tests, since starting Python and torch takes seconds."""
+
+import contextlib
+import datetime
+import functools
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import Client, Connection
+
+from support import launch
+
+_PATIENCE_S = 120
+
+
+class Pool:
+    def __init__(self, mpi, size):
+        self.mpi, self.size = mpi, size
+        self._stack = None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        if self._stack is None:
+            return
+        with self._stack:
+            for connection in self._connections:
+                connection.send(None)
+            assert self._job.process.wait(_PATIENCE_S) == 0, self._job.output
+
+    def _start(self):
+        with contextlib.ExitStack() as stack:
+            address = stack.enter_context(tempfile.TemporaryDirectory()) + "/pool"
+            listener = stack.enter_context(socket.create_server(address, family=socket.AF_UNIX))
+            listener.settimeout(1)
+            command = [*self.mpi.command(self.size), sys.executable, *launch.job(serve, address)]
+            self._job = stack.enter_context(launch.Job(command))
+            by_rank, deadline = {}, time.monotonic() + _PATIENCE_S
+            while len(by_rank) < self.size:
+                alive = self._job.process.poll() is None
+                assert alive and time.monotonic() < deadline, self._job.output
+                with contextlib.suppress(TimeoutError):
+                    connection = stack.enter_context(Connection(listener.accept()[0].detach()))
+                    by_rank[connection.recv()] = connection
+            self._connections = [by_rank[rank] for rank in range(self.size)]
+            self._stack = stack.pop_all()
+
+    def run(self, function, *arguments):
+        """Calls function(rank, size, *arguments) on every rank, and returns the results."""
+        if self._stack is None:
+            self._start()
+        results = []
+        try:
+            for connection in self._connections:
+                connection.send((function, arguments))
+            for rank, connection in enumerate(self._connections):
+                assert connection.poll(_PATIENCE_S), f"rank {rank} did not answer"
+                error, result = connection.recv()
+                assert error is None, f"rank {rank}: {error}"
+                results.append(result)
+        except (AssertionError, EOFError, OSError) as error:
+            # The ranks may be out of step, so the next call gets new ones.
+            output = self._job.output
+            self._stack.close()
+            self._stack = None
+            raise AssertionError(f"{error}\n{output}") from None
+        return results
+
+
+def serve(address):
+    import torch.distributed as dist
+
+    dist.init_process_group("densecoll", timeout=datetime.timedelta(seconds=30))
+    with Client(address) as connection:
+        connection.send(dist.get_rank())
+        while request := connection.recv():
+            function, arguments = request
+            try:
+                answer = None, function(dist.get_rank(), dist.get_world_size(), *arguments)
+            except BaseException:
+                answer = traceback.format_exc(), None
+            connection.send(answer)
+    dist.destroy_process_group()
+
+
+@functools.cache
+def group_with(**options):
+    """On a rank: a group of all ranks with these options, made once."""
+    import torch.distributed as dist
+
+    from collectives import Options
+
+    return dist.new_group(pg_options=Options(**options), timeout=datetime.timedelta(seconds=30))

@@ -1,0 +1,188 @@
+"""Whole programs, for the tests of starting and ending. Each runs in fresh processes."""
+
+import datetime
+import os
+import signal
+import sys
+import time
+import warnings
+
+import torch
+import torch.distributed as dist
+
+
+def say(*words):
+    os.write(1, (" ".join(map(str, words)) + "\n").encode())
+
+
+def start(timeout_s=30, **how):
+    dist.init_process_group("densecoll", timeout=datetime.timedelta(seconds=timeout_s), **how)
+    return dist.get_rank()
+
+
+def check_sum(group=None):
+    size = dist.get_world_size(group)
+    tensor = torch.arange(1000.0) + dist.get_rank(group)
+    dist.all_reduce(tensor, group=group)
+    assert torch.equal(tensor, size * torch.arange(1000.0) + sum(range(size)))
+
+
+def plain():
+    rank = start()
+    check_sum()
+    say("rank", rank, "local", os.environ["LOCAL_RANK"])
+
+
+def restarts():
+    for _ in range(3):
+        start()
+        check_sum()
+        check_sum(dist.new_group())
+        dist.destroy_process_group()
+
+
+def reversed_ranks(path):
+    from collectives._launchers import detect
+
+    launcher = detect()
+    rank = start(init_method=f"file://{path}", rank=1 - launcher.rank, world_size=2)
+    whole = torch.zeros(2, 100)
+    dist.all_gather(list(whole), torch.full((100,), float(rank)))
+    assert whole[:, 0].tolist() == [0, 1]
+
+
+def beside_gloo():
+    dist.init_process_group("gloo")
+    check_sum(dist.new_group(backend="densecoll"))
+    dist.destroy_process_group()
+
+
+def part_of_the_job(path):
+    from collectives._launchers import detect
+
+    dist.init_process_group("gloo", f"file://{path}", rank=detect().rank, world_size=2)
+    dist.new_group([0], backend="densecoll")
+    dist.barrier()
+
+
+def with_mpi4py(order):
+    if order == "after":
+        start()
+    from mpi4py import MPI
+
+    if order != "after":
+        start()
+    assert MPI.COMM_WORLD.size == dist.get_world_size()
+    # A receive of the user's that is pending meanwhile must not catch our messages.
+    inbox = bytearray(1)
+    request = MPI.COMM_WORLD.Irecv(inbox, MPI.ANY_SOURCE, MPI.ANY_TAG)
+    check_sum()
+    dist.all_reduce(torch.ones(50_000).half(), async_op=True).wait()
+    MPI.COMM_WORLD.Send(b"x", 1 - MPI.COMM_WORLD.rank)
+    request.Wait()
+    assert inbox == b"x"
+    if order == "finalized by the user":
+        dist.all_reduce(torch.ones(1000), async_op=True)
+        dist.destroy_process_group()
+        assert MPI.COMM_WORLD.allreduce(1) == 2
+        MPI.Finalize()
+
+
+def single_threaded_mpi():
+    import mpi4py
+
+    mpi4py.rc.thread_level = "single"
+    from mpi4py import MPI  # noqa: F401
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        start()
+        dist.destroy_process_group(dist.new_group())
+    assert sum("MPI_THREAD_MULTIPLE" in str(warning.message) for warning in caught) == 1
+    assert dist.all_reduce(torch.ones(1000), async_op=True).is_completed()
+    check_sum()
+
+
+def ends_with_work_pending():
+    rank = start()
+    time.sleep(0.3 * rank)
+    work = dist.all_reduce(torch.ones(1 << 20), async_op=True)
+    work.get_future().then(lambda future: say("sum", int(future.value()[0][-1])))
+
+
+def one_rank_fails(how):
+    if start(600) == 0:
+        time.sleep(600) if how == "exit 3" else dist.barrier()
+    elif how == "raise":
+        raise KeyError("the cause")
+    else:
+        sys.exit(int(how[-1]))
+
+
+def timeout_is_caught():
+    rank = start()
+    group = dist.new_group(timeout=datetime.timedelta(seconds=2))
+    if rank == 0:
+        try:
+            dist.all_reduce(torch.ones(1000), group=group)
+        except dist.DistBackendError as error:
+            say(error)
+    dist.barrier()
+    check_sum(dist.new_group())
+    dist.destroy_process_group()
+
+
+def peer_stops_inside_a_transfer():
+    rank = start()
+    group = dist.new_group(timeout=datetime.timedelta(seconds=2), pg_options=_tiny_workspace())
+    tensor = torch.ones(1 << 24)
+    work = dist.all_reduce(tensor, group=group, async_op=True)
+    if rank == 1:
+        while tensor[0] == 1:
+            time.sleep(0.001)
+        os.kill(os.getpid(), signal.SIGSTOP)
+    work.wait()
+
+
+def _tiny_workspace():
+    from collectives import Options
+
+    return Options(workspace=1)
+
+
+def forks():
+    start()
+    dist.barrier(async_op=True).wait()
+    if (child := os.fork()) == 0:
+        try:
+            dist.barrier()
+        except dist.DistBackendError as error:
+            say(error)
+        sys.exit(0)  # With every exit handler.
+    assert os.waitpid(child, 0)[1] == 0
+    check_sum()
+
+
+def uses_each_native_collective():
+    start()
+    flat_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    flat_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    images = torch.ones(4, 8, 16, 16).to(memory_format=torch.channels_last)
+    calls = {
+        "gather": lambda: flat_gather(images, images[:2].clone()),
+        "scatter": lambda: flat_scatter(images[:2].clone(), images),
+        "sum": lambda: dist.all_reduce(images),
+        "max": lambda: dist.all_reduce(images, dist.ReduceOp.MAX),
+        "half": lambda: dist.all_reduce(images.half()),
+    }
+    for name, call in calls.items():
+        say("calling", name, images.data_ptr())
+        call()
+
+
+def group_for_another_backend():
+    dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
+    say(
+        dist.group.WORLD.name(),
+        sorted(name for name in sys.modules if name.startswith("collectives")),
+    )

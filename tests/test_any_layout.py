@@ -1,0 +1,162 @@
+"""Random collectives, with a layout per rank and a tiny workspace, beside plain torch."""
+
+import math
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support import tensors
+from support.pool import group_with
+from support.tensors import CHANNELS_LAST, CONTIGUOUS, NARROWED, Layout, guarded
+
+GATHERS = ["all_gather", "all_gather_uneven", "all_gather_flat", "all_gather_stacked"]
+SCATTERS = ["reduce_scatter", "reduce_scatter_uneven", "reduce_scatter_flat"]
+FORMS = [*GATHERS, *SCATTERS, "all_reduce", "broadcast"]
+
+
+@dataclass(frozen=True)
+class Rank:
+    """What each rank chooses for itself."""
+
+    single: Layout
+    blocks: Layout
+    in_place: bool = False
+    async_op: bool = False
+    reshaped: bool = False  # The single tensor has the same count in another shape.
+
+
+@dataclass(frozen=True)
+class Case:
+    form: str
+    dtype: torch.dtype
+    shapes: tuple  # Of each rank's block.
+    ranks: tuple
+    op: str = "SUM"
+    root: int = 0
+    workspace: str = "16M"
+    reduce: str = "auto"
+
+
+@st.composite
+def cases(draw, form, size):
+    reduces = "reduce" in form
+    dtypes = [dtype for dtype in tensors.DTYPES if tensors.ops_for(dtype) or not reduces]
+    dtype = draw(st.sampled_from([torch.float32, torch.int64]) | st.sampled_from(dtypes))
+    ops = tensors.ops_for(dtype) if reduces else ["SUM"]
+    if form == "all_reduce" and dtype.is_complex:
+        ops.remove("PRODUCT")  # torch refuses it.
+    workspace = draw(st.sampled_from(["1", "3K", "16M"]))
+    shape = draw(tensors.shapes({"1": 600, "3K": 4000, "16M": 8000}[workspace]))
+    if "uneven" in form or "flat" in form:
+        shape = shape or (1,)
+    shapes = [shape] * size
+    if "uneven" in form:
+        shapes = [(draw(st.integers(0, shape[0] + 2)), *shape[1:]) for _ in range(size)]
+    single, blocks = (tensors.layouts(len(shape) + extra) for extra in (0, "stacked" in form))
+    rare = st.sampled_from([False, False, False, True])
+    rank = st.builds(Rank, single, blocks, rare, rare, rare)
+    ranks = [draw(rank)] * size if draw(st.booleans()) else [draw(rank) for _ in range(size)]
+    op, root = draw(st.sampled_from(ops)), draw(st.integers(0, size - 1))
+    reduce = draw(st.sampled_from(["auto", "exact"])) if reduces else "auto"
+    return Case(form, dtype, tuple(shapes), tuple(ranks), op, root, workspace, reduce)
+
+
+def run_case(rank, size, case):
+    mine, dtype, shape = case.ranks[rank], case.dtype, case.shapes[rank]
+    factors = [0.5 + r for r in range(size)]
+    op = tensors.reduce_op(case.op, factors[rank])
+    how = {
+        "group": group_with(workspace=case.workspace, reduce=case.reduce),
+        "async_op": mine.async_op,
+    }
+
+    def data(sender, block):
+        seed = sender * size + block
+        if "reduce" not in case.form:
+            return tensors.noise(case.shapes[block], dtype, seed)
+        any_order = case.reduce == "auto" and dtype in (torch.float32, torch.float64)
+        return tensors.operands(case.shapes[block], dtype, seed, any_order)
+
+    def total(block):
+        return tensors.reduced([data(r, block) for r in range(size)], case.op, factors)
+
+    def fill(view, values):
+        tensors.as_bytes(view).copy_(tensors.as_bytes(values.reshape(view.shape)))
+
+    if case.form in ("all_reduce", "broadcast"):
+        tensor = guarded(shape, dtype, mine.single, data(rank, 0))
+        if case.form == "all_reduce":
+            views, results = [tensor], [(tensor, total(0))]
+            call = lambda: dist.all_reduce(tensor, op, **how)  # noqa: E731
+        else:
+            views, results = [tensor], [(tensor, data(case.root, 0))]
+            call = lambda: dist.broadcast(tensor, case.root, **how)  # noqa: E731
+    else:
+        if "stacked" in case.form:
+            many = guarded((size, *shape), dtype, mine.blocks)
+            blocks = list(many.unbind())
+        elif "flat" in case.form:
+            many = guarded((size * shape[0], *shape[1:]), dtype, mine.blocks)
+            blocks = [many.narrow(0, r * shape[0], shape[0]) for r in range(size)]
+        else:
+            many = blocks = [guarded(s, dtype, mine.blocks) for s in case.shapes]
+        single = guarded(shape[::-1] if mine.reshaped else shape, dtype, mine.single)
+        single = blocks[rank] if mine.in_place else single
+        views, is_list = [single, *blocks], isinstance(many, list)
+        if case.form in GATHERS:
+            fill(single, data(rank, rank))
+            results = [(block, data(r, r)) for r, block in enumerate(blocks)]
+            gather = dist.all_gather if is_list else tensors.all_gather_flat
+            call = lambda: gather(many, single, **how)  # noqa: E731
+        else:
+            for r, block in enumerate(blocks):
+                fill(block, data(rank, r))
+            results = [(single, total(rank))]
+            scatter = dist.reduce_scatter if is_list else tensors.reduce_scatter_flat
+            call = lambda: scatter(single, many, op, **how)  # noqa: E731
+
+    # Every byte of every storage is compared, so inputs and guard bytes are too.
+    memories = [tensors.memory_of(view) for view in views]
+    before = [memory.clone() for memory in memories]
+    for view, values in results:
+        fill(view, values)
+    wanted = [memory.clone() for memory in memories]
+    for memory, saved in zip(memories, before, strict=True):
+        memory.copy_(saved)
+    if work := call():
+        work.wait()
+    for memory, want in zip(memories, wanted, strict=True):
+        tensors.assert_same_bytes(memory, want)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@settings(max_examples=60)
+@given(data=st.data())
+def test_random_case(ranks, form, data):
+    ranks.run(run_case, data.draw(cases(form, ranks.size)))
+
+
+@pytest.mark.parametrize("form", [form for form in FORMS if "stacked" not in form])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_several_chunks_of_the_default_workspace(ranks, form, dtype):
+    shapes = [(2 + r % 2 * ("uneven" in form), 3, 331, 347) for r in range(ranks.size)]
+    assert math.prod(shapes[0]) * dtype.itemsize > 1 << 20
+    mixed = [CHANNELS_LAST, CONTIGUOUS, NARROWED, CHANNELS_LAST]
+    for layouts in ([CONTIGUOUS] * 4, [CHANNELS_LAST] * 4, mixed):
+        choices = tuple(Rank(layout, layout) for layout in layouts)
+        ranks.run(run_case, Case(form, dtype, tuple(shapes), choices))
+
+
+@pytest.mark.parametrize("dtype", tensors.DTYPES, ids=str)
+def test_every_dtype_and_operator(ranks, dtype):
+    choices = (Rank(CHANNELS_LAST, NARROWED), Rank(CONTIGUOUS, CONTIGUOUS)) * 2
+    case = Case("all_gather", dtype, ((2, 3, 5, 7),) * ranks.size, choices)
+    ranks.run(run_case, case)
+    for op in tensors.ops_for(dtype):
+        ranks.run(run_case, replace(case, form="reduce_scatter", op=op))
+        if not (dtype.is_complex and op == "PRODUCT"):
+            ranks.run(run_case, replace(case, form="all_reduce", op=op, reduce="exact"))

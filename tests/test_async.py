@@ -1,0 +1,218 @@
+"""Background progress, futures, threads and time-outs."""
+
+import datetime
+import gc
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from support.pool import group_with
+from support.tensors import all_gather_flat, ramp, ramp_sum
+
+SHORT = datetime.timedelta(seconds=0.3)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def own_threads():
+    """Each thread of ours, and how often it has run."""
+    found = {}
+    for task in Path("/proc/self/task").iterdir():
+        try:
+            if (task / "comm").read_text().startswith("densecoll"):
+                status = (task / "status").read_text().splitlines()
+                found[task.name] = [line for line in status if "ctxt_switches" in line]
+        except OSError:  # It has ended.
+            pass
+    return found
+
+
+def impatient_group():
+    """Only its collectives have the short timeout; making it can take longer on a busy machine."""
+    group = dist.new_group()
+    group.set_timeout(SHORT)
+    return group
+
+
+def progresses_without_wait(rank, size):
+    tensor = ramp(rank, 300, 1000).t()
+    work = dist.all_reduce(tensor, async_op=True)
+    eventually(work.is_completed)
+    assert torch.equal(tensor.t(), ramp_sum(range(size), 300, 1000))
+
+
+def runs_in_order_of_the_calls(rank, size):
+    tensor, want = ramp(rank, 1000).double(), ramp_sum(range(size), 1000).double()
+    works = [dist.all_reduce(tensor, async_op=True) for _ in range(8)]
+    dist.all_reduce(tensor)
+    assert all(work.is_completed() for work in works)
+    assert torch.equal(tensor, want * size**8)
+
+
+def future_gives_the_outputs(rank, size):
+    parts = [torch.empty(50) for _ in range(size)]
+    work = dist.all_gather(parts, ramp(rank, 50), async_op=True)
+    stacked = work.get_future().then(lambda future: torch.stack(future.value()))
+    work.wait()
+    assert work.get_future().done()
+    assert torch.equal(stacked.wait(), torch.stack([ramp(r, 50) for r in range(size)]))
+
+
+def callback_waits_for_another_collective(rank, size):
+    def again(future):
+        return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]
+
+    time.sleep(0.05 * rank)  # So that on some rank the group's own thread runs the callback.
+    result = dist.all_reduce(ramp(rank, 50), async_op=True).get_future().then(again).wait()
+    assert torch.equal(result, size * ramp_sum(range(size), 50))
+
+
+def keeps_dropped_inputs_alive(rank, size):
+    whole = torch.zeros(size, 100_000)
+    time.sleep(0.05 * rank)
+    all_gather_flat(whole.view(-1), ramp(rank, 100_000), async_op=True)
+    gc.collect()
+    overwriters = [torch.full((100_000,), -1.0) for _ in range(8)]
+    dist.barrier()
+    del overwriters
+    assert torch.equal(whole, torch.stack([ramp(r, 100_000) for r in range(size)]))
+
+
+def synchronous_calls_start_no_thread(rank, size):
+    group = dist.new_group()
+    before = set(own_threads())
+    dist.all_reduce(torch.ones(100_000), group=group)
+    assert set(own_threads()) <= before
+    dist.barrier(group, async_op=True).wait()
+    (thread,) = set(own_threads()) - before
+    dist.destroy_process_group(group)
+    eventually(lambda: thread not in own_threads())
+
+
+def idle_threads_never_run(rank, size):
+    dist.all_reduce(torch.ones(100_000), async_op=True).wait()
+
+    def stayed_asleep():
+        before = own_threads()
+        time.sleep(0.2)
+        return before and before == own_threads()
+
+    eventually(stayed_asleep)
+
+
+def destroying_lets_queued_work_finish(rank, size):
+    group = dist.new_group()
+    tensor = ramp(rank, 1000)
+    time.sleep(0.05 * rank)
+    work = dist.all_reduce(tensor, group=group, async_op=True)
+    dist.destroy_process_group(group)
+    work.wait()
+    assert torch.equal(tensor, ramp_sum(range(size), 1000))
+    with pytest.raises(dist.DistBackendError, match="the group was destroyed"):
+        group.allreduce([tensor]).wait()
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        progresses_without_wait,
+        runs_in_order_of_the_calls,
+        future_gives_the_outputs,
+        callback_waits_for_another_collective,
+        keeps_dropped_inputs_alive,
+        synchronous_calls_start_no_thread,
+        idle_threads_never_run,
+        destroying_lets_queued_work_finish,
+    ],
+)
+def test_scenario(ranks, scenario):
+    ranks.run(scenario)
+
+
+def waiting_releases_the_gil(rank, size):
+    """Rank 0's peers join its collective only after another of its Python threads has run."""
+    side, tensor = group_with(workspace="3K"), ramp(rank, 100)
+    helper = threading.Timer(0.1, dist.barrier, [side])
+    helper.start()
+    if rank > 0:
+        helper.join()
+    dist.all_reduce(tensor)
+    helper.join()
+    assert torch.equal(tensor, ramp_sum(range(size), 100))
+
+
+def error_reaches_the_future(rank, size):
+    future = dist.all_reduce(torch.ones(1 + rank), async_op=True).get_future()
+    with pytest.raises(RuntimeError, match="rank 0 passed 1 x float32"):
+        future.wait()
+
+
+def gives_up(rank, size, group, call, text):
+    """Rank 0 calls alone, and fails. The others come late, and fail too."""
+    tensor = ramp(rank, 1000)
+    if rank == 0:
+        with pytest.raises(dist.DistBackendError, match=text):
+            call(tensor)
+    dist.barrier()
+    with pytest.raises(dist.DistBackendError, match=r"earlier error|aborted|gave this group up"):
+        dist.all_reduce(tensor, group=group)
+    dist.barrier()
+    assert torch.equal(tensor, ramp(rank, 1000))
+    dist.destroy_process_group(group)
+
+
+def group_timeout(rank, size):
+    group = impatient_group()
+    text = "timeout of 300 ms on rank 0, waiting to hear from rank 1"
+    gives_up(rank, size, group, lambda t: dist.all_reduce(t, group=group), text)
+
+
+def wait_timeout(rank, size):
+    group = dist.new_group()
+
+    def call(tensor):
+        dist.all_reduce(tensor, group=group, async_op=True).wait(SHORT)
+
+    gives_up(rank, size, group, call, r"wait\(\) reached its timeout of 300 ms")
+
+
+def abort_releases_a_waiter(rank, size):
+    group = dist.new_group()
+
+    def call(tensor):
+        threading.Timer(0.1, group.abort).start()
+        dist.all_reduce(tensor, group=group)
+
+    gives_up(rank, size, group, call, "the group was aborted")
+
+
+def peer_destroys_the_group(rank, size):
+    group = dist.new_group()
+    for _ in range(2 * (rank > 0)):
+        with pytest.raises(dist.DistBackendError, match="rank 0 destroyed the group or exited"):
+            dist.all_reduce(torch.ones(100), group=group)
+    dist.destroy_process_group(group)
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        waiting_releases_the_gil,
+        error_reaches_the_future,
+        group_timeout,
+        wait_timeout,
+        abort_releases_a_waiter,
+        peer_destroys_the_group,
+    ],
+)
+def test_scenario_with_peers(peers, scenario):
+    peers.run(scenario)

@@ -1,0 +1,87 @@
+import json
+import sys
+
+import pytest
+
+from collectives.bench import kernels
+from collectives.cli import main
+from support import launch
+
+QUICK = ["-n", "2", "-w", "0"]
+
+
+def bench(mpi, size, tmp_path, *flags):
+    path = tmp_path / "results.json"
+    output = mpi.run(size, "-m", "collectives", "bench", *QUICK, *flags, "--json", path).check()
+    document = json.loads(path.read_text())
+    assert document["version"] == 1
+    assert len([line for line in output.splitlines() if line[0] != "#"]) == len(document["results"])
+    return document["results"]
+
+
+def test_collectives_beside_their_peers(mpi, tmp_path):
+    flags = ["-b", "8", "-e", "64K", "-f", "8192", "-d", "half,int32", "-o", "all"]
+    rows = bench(mpi, 2, tmp_path, *flags, "--layout", "mixed", "--compare", "gloo,mpi4py")
+    assert len(rows) == 2 * 2 * (1 + 5 + 5 + 1) * 3
+    assert {row["size"] for row in rows} == {8, 65536}
+    assert all(row["wrong"] == 0 for row in rows)
+
+
+def test_bandwidths_follow_nccl_tests(any_mpi, tmp_path):
+    rows = bench(any_mpi, 3, tmp_path, "-b", "48K", "-e", "48K", "-c", "0")
+    want = {
+        "all_gather": (4096, 2 / 3),
+        "reduce_scatter": (4096, 2 / 3),
+        "all_reduce": (12288, 4 / 3),
+        "broadcast": (12288, 1),
+    }
+    assert [row["collective"] for row in rows] == list(want)
+    for row in rows:
+        count, factor = want[row["collective"]]
+        assert (row["size"], row["count"], row["wrong"]) == (48 << 10, count, None)
+        assert row["algbw_gbps"] == pytest.approx(row["size"] / row["time_us"] / 1000)
+        assert row["busbw_gbps"] == pytest.approx(row["algbw_gbps"] * factor)
+
+
+def test_extra_memory_is_the_workspace_and_not_the_tensor(any_mpi, tmp_path):
+    flags = ["-b", "64M", "-c", "0", "--layout", "mixed", "--compare", "mpi4py"]
+    for row in bench(any_mpi, 2, tmp_path, *flags):
+        ours = row["backend"] == "densecoll"
+        assert row["extra_bytes"] < 24 << 20 if ours else row["extra_bytes"] > 60 << 20
+
+
+def test_pack(tmp_path):
+    path = tmp_path / "pack.json"
+    assert main(["bench", "pack", "-e", "1M", "--channels", "3", *QUICK, "--json", str(path)]) == 0
+    rows = json.loads(path.read_text())["results"]
+    assert len(rows) == 14 and all(row["wrong"] == 0 for row in rows)
+
+
+def test_wrong_results_are_counted_and_fail_the_run(monkeypatch, capsys):
+    monkeypatch.setattr(kernels._C, "pack", lambda *arguments: None)
+    assert main(["bench", "pack", "-e", "4K", "--layout", "transposed", *QUICK]) == 1
+    pack, unpack = (line.split()[-1] for line in capsys.readouterr().out.splitlines()[-2:])
+    assert (pack, unpack) == ("1024", "0")
+
+
+@pytest.mark.parametrize(
+    ("flags", "text"),
+    [
+        (["-b", "big"], "'big' is not a size"),
+        (["-b", "2M", "-e", "1M"], "-b is larger than -e"),
+        (["-f", "1"], "of at least 2"),
+        (["-d", "float24"], "'float24' is not one of int8"),
+        (["allgater"], "'allgater' is not one of all_gather"),
+        (["pack", "--compare", "gloo"], "not for pack"),
+        (["--json", "/no/such/folder/out.json"], "cannot write"),
+    ],
+)
+def test_bad_flags(capsys, flags, text):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", *flags])
+    assert text in capsys.readouterr().err
+
+
+def test_collectives_need_a_launcher():
+    ended = launch.run([sys.executable, "-m", "collectives", "bench"])
+    assert ended.status == 1 and "mpirun -n 2 densecoll bench" in ended.output

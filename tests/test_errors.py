@@ -1,0 +1,176 @@
+"""Bad input and ranks that disagree: all raise, nothing is written, and the group stays usable."""
+
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from support import tensors
+from support.tensors import all_gather_flat, ramp, ramp_sum, reduce_scatter_flat
+
+SUM, MAX, BAND = dist.ReduceOp.SUM, dist.ReduceOp.MAX, dist.ReduceOp.BAND
+
+
+def fails(rank, size, call, group=None):
+    """The message of call(memory), which must leave that memory as it was."""
+    memory = ramp(rank, 4000)
+    with pytest.raises(dist.DistBackendError) as raised:
+        call(memory)
+    assert torch.equal(memory, ramp(rank, 4000))
+    dist.all_reduce(memory, group=group)
+    assert torch.equal(memory, ramp_sum(range(size), 4000))
+    return str(raised.value)
+
+
+def freed():
+    tensor = torch.ones(100)
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+def lists(m, size):
+    return list(m[: 100 * size].chunk(size))
+
+
+BAD_CALLS = {
+    "but the group has": lambda m, size: dist.all_gather(lists(m, size + 1), torch.ones(100)),
+    "own entry in the output list has 100": lambda m, size: dist.all_gather(
+        lists(m, size), torch.ones(99)
+    ),
+    "own entry in the input list has 100": lambda m, size: dist.reduce_scatter(
+        m[-99:], lists(m, size)
+    ),
+    "the output needs": lambda m, size: all_gather_flat(m[: 100 * size + 1], torch.ones(100)),
+    "the input needs": lambda m, size: reduce_scatter_flat(m[:100], torch.ones(100 * size - 1)),
+    "both int32 and float32": lambda m, size: all_gather_flat(
+        m[: 100 * size], torch.ones(100, dtype=torch.int32)
+    ),
+    "overlaps itself, as an expanded": lambda m, size: dist.all_reduce(m[:50].expand(2, 50)),
+    "an output that overlaps itself": lambda m, size: dist.all_reduce(m.unfold(0, 10, 7)),
+    "an input and an output that overlap": lambda m, size: all_gather_flat(
+        m[: 100 * size], m[1:101]
+    ),
+    "exactly this rank's part": lambda m, size: dist.reduce_scatter(
+        lists(m, size)[dist.get_rank()].view(10, 10).t(), lists(m, size)
+    ),
+    "BAND, which means nothing on float32": lambda m, size: dist.all_reduce(m, BAND),
+    "AVG, which means nothing on bool": lambda m, size: dist.all_reduce(
+        m.view(torch.bool), dist.ReduceOp.AVG
+    ),
+    "PREMUL_SUM, which means nothing on int32": lambda m, size: dist.all_reduce(
+        m.view(torch.int32), tensors.reduce_op("PREMUL_SUM", 2.0)
+    ),
+    "MAX, which means nothing on complex64": lambda m, size: reduce_scatter_flat(
+        m[:100].view(torch.complex64), torch.ones(50 * size, dtype=torch.complex64), MAX
+    ),
+    "SUM, which means nothing on bits16": lambda m, size: dist.all_reduce(m.view(torch.bits16)),
+    "passed root 9": lambda m, size: dist.broadcast(m, group_src=9),
+    "2 tensors where one is needed": lambda m, size: dist.group.WORLD.allreduce([m, m]),
+    "storage has been freed": lambda m, size: dist.all_reduce(freed()),
+}
+
+
+def bad_call(rank, size, text):
+    return fails(rank, size, lambda memory: BAD_CALLS[text](memory, size))
+
+
+@pytest.mark.parametrize("text", BAD_CALLS)
+def test_bad_input(ranks, text):
+    for rank, message in enumerate(ranks.run(bad_call, text)):
+        assert message.startswith("densecoll: ") and f"rank {rank} " in message
+        assert text in message
+
+
+def one_tensor_for_all_outputs(rank, size):
+    return fails(rank, size, lambda m: dist.all_gather([m[:100]] * size, torch.ones(100)))
+
+
+def test_outputs_that_overlap_each_other(peers):
+    assert "outputs 0 and 1 that overlap" in peers.run(one_tensor_for_all_outputs)[0]
+
+
+def uneven(m, counts):
+    return list(m[: sum(counts)].split(counts))
+
+
+# The last rank makes one call and the others another. `odd` is true on the last.
+MISMATCHES = {
+    "passed 120 x float32": lambda m, odd, size: dist.all_reduce(m[: 120 if odd else 80]),
+    "passed 3 x float32": lambda m, odd, size: dist.all_reduce(m[: 3 if odd else 4000]),
+    "passed 0 x float32": lambda m, odd, size: dist.all_reduce(m[: 0 if odd else 5]),
+    "passed 4000 x int32": lambda m, odd, size: dist.broadcast(
+        m.view(torch.int32) if odd else m, 0
+    ),
+    "passed 4000 x float32 with MAX": lambda m, odd, size: dist.all_reduce(m, MAX if odd else SUM),
+    "passed 4000 x float32 with root 1": lambda m, odd, size: dist.broadcast(m, int(odd)),
+    "called barrier": lambda m, odd, size: dist.barrier() if odd else dist.all_reduce(m),
+    "passed 7 x float32 per rank": lambda m, odd, size: all_gather_flat(
+        m[: (7 if odd else 70) * size], torch.ones(7 if odd else 70)
+    ),
+    "passed [30, 10": lambda m, odd, size: dist.all_gather(
+        parts := uneven(m, ([30, 10] if odd else [10, 30]) + [20] * (size - 2)),
+        torch.ones_like(parts[dist.get_rank()]),
+        async_op=True,
+    ).wait(),
+}
+
+
+def mismatch(rank, size, text):
+    return fails(rank, size, lambda memory: MISMATCHES[text](memory, rank == size - 1, size))
+
+
+@pytest.mark.parametrize("text", MISMATCHES)
+def test_mismatch(peers, text):
+    for message in peers.run(mismatch, text):
+        assert f"rank {peers.size - 1} {text}" in message
+
+
+def bad_on_rank_0(rank, size):
+    return fails(rank, size, lambda m: dist.all_reduce(m, BAND if rank == 0 else SUM))
+
+
+def test_bad_input_on_one_rank_raises_on_all(peers):
+    own, *others = peers.run(bad_on_rank_0)
+    assert "means nothing" in own
+    assert all("rank 0 passed bad arguments to all_reduce" in message for message in others)
+
+
+def mismatch_in_named_group(rank, size):
+    group = dist.new_group(group_desc="tp")
+    dist.barrier(group)
+    message = fails(
+        rank, size, lambda m: dist.all_reduce(m[: 12 if rank == 1 else 8], SUM, group), group
+    )
+    dist.destroy_process_group(group)
+    return message
+
+
+def test_whole_message(peers):
+    parties = {
+        2: "rank 0 passed 8 x float32, rank 1 passed 12 x float32",
+        3: "rank 1 passed 12 x float32, ranks 0, 2 passed 8 x float32",
+        4: "rank 1 passed 12 x float32, ranks 0, 2-3 passed 8 x float32",
+    }
+    want = f'densecoll: all_reduce #2 in group "tp": {parties[peers.size]}.'
+    assert peers.run(mismatch_in_named_group) == [want] * peers.size
+
+
+def group_with_settings(rank, size, workspaces):
+    with mock.patch.dict(os.environ, DENSECOLL_WORKSPACE=workspaces[rank > 0]):
+        with pytest.raises((dist.DistBackendError, ValueError)) as raised:
+            dist.new_group()
+    return str(raised.value)
+
+
+def test_settings_must_match(peers):
+    for message in peers.run(group_with_settings, ["1K", "2K"]):
+        assert (
+            "DENSECOLL_WORKSPACE must be the same on all ranks, but is 1024 on rank 0;" in message
+        )
+
+
+def test_bad_setting_on_one_rank_raises_on_all(peers):
+    for message in peers.run(group_with_settings, ["lots", "2K"]):
+        assert "DENSECOLL_WORKSPACE is 'lots'" in message

@@ -1,0 +1,153 @@
+"""Starting and ending jobs, in fresh processes."""
+
+import re
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from support import launch, programs
+from support.launch import ROOT, TESTS, job
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return str(listener.getsockname()[1])
+
+
+def mpi4py_environment(mpi, tmp_path):
+    """What mpi4py's wheel needs to find this MPI by itself."""
+    name = "libmpi.so.40" if mpi.name == "openmpi" else "libmpi.so.12"
+    (tmp_path / name).symlink_to(mpi.library)
+    return {
+        "MPI4PY_LIBMPI": str(mpi.library),
+        "LD_LIBRARY_PATH": f"{tmp_path}:{mpi.library.parent}",
+    }
+
+
+def test_example(mpi):
+    output = mpi.run(3, ROOT / "examples" / "channels_last.py").check()
+    assert output.count(": 0 wrong of") == 2
+    assert len(output.splitlines()) == 2, "MPI or torch printed something"
+
+
+def test_bare_mpirun_sets_local_rank(mpi):
+    output = mpi.run(2, *job(programs.plain)).check()
+    assert sorted(output.splitlines()) == ["rank 0 local 0", "rank 1 local 1"]
+
+
+def test_users_own_variables_are_kept(any_mpi):
+    env = {"LOCAL_RANK": "7", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    assert any_mpi.run(2, *job(programs.plain), env=env).check().count("local 7") == 2
+
+
+@pytest.mark.parametrize("fixed_port", [False, True])
+def test_default_group_can_be_made_again(mpi, fixed_port):
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()} if fixed_port else {}
+    mpi.run(2, *job(programs.restarts), env=env).check()
+
+
+def test_torch_ranks_need_not_be_mpi_ranks(any_mpi, tmp_path):
+    any_mpi.run(2, *job(programs.reversed_ranks, str(tmp_path / "store"))).check()
+
+
+def test_default_group_of_another_backend(any_mpi):
+    any_mpi.run(2, *job(programs.beside_gloo)).check()
+
+
+def test_part_of_a_job_cannot_start_mpi(any_mpi, tmp_path):
+    ended = any_mpi.run(2, *job(programs.part_of_the_job, str(tmp_path / "store")))
+    assert ended.status != 0 and "starting MPI needs all 2 ranks" in ended.output
+
+
+@pytest.mark.parametrize("order", ["before", "after", "finalized by the user"])
+def test_shares_mpi_with_mpi4py(mpi, order, tmp_path):
+    env = {} if order == "after" else mpi4py_environment(mpi, tmp_path)
+    mpi.run(2, *job(programs.with_mpi4py, order), env=env).check()
+
+
+def test_mpi_without_threads(mpi, tmp_path):
+    mpi.run(2, *job(programs.single_threaded_mpi), env=mpi4py_environment(mpi, tmp_path)).check()
+
+
+@pytest.mark.parametrize(
+    ("launcher", "library", "names"),
+    [("mpich", "openmpi", ["Hydra", "Open MPI"]), ("openmpi", "mvapich", ["Open MPI", "MVAPICH"])],
+)
+def test_launcher_and_library_must_match(named_mpi, launcher, library, names):
+    file = named_mpi(library).library
+    ended = named_mpi(launcher).run(2, *job(programs.plain), env={"DENSECOLL_LIBMPI": str(file)})
+    assert ended.status != 0
+    assert re.search(f"do not match.*{names[0]}.*{names[1]}.*{re.escape(str(file))}", ended.output)
+
+
+def test_library_that_does_not_load(any_mpi):
+    ended = any_mpi.run(1, *job(programs.plain), env={"DENSECOLL_LIBMPI": "/no/libmpi.so"})
+    assert ended.status != 0 and "found no MPI library" in ended.output
+    assert "/no/libmpi.so: cannot open" in ended.output
+
+
+def test_workers_of_torchrun_under_mpirun_are_not_ranks(any_mpi):
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    torchrun += ["--master-port", free_port(), "--no-python", sys.executable]
+    ended = any_mpi.run(1, *torchrun, *job(programs.plain))
+    assert ended.status != 0 and "must be started directly by mpirun" in ended.output
+
+
+def test_without_a_launcher_torch_raises_as_usual():
+    ended = launch.run([sys.executable, *job(programs.plain)])
+    assert "environment variable RANK expected, but not set" in ended.output.splitlines()[-1]
+
+
+def test_other_backends_are_left_alone():
+    output = launch.run([sys.executable, *job(programs.group_for_another_backend)]).check()
+    assert "gloo []" in output
+
+
+def test_exit_with_work_pending(mpi):
+    assert mpi.run(2, *job(programs.ends_with_work_pending)).check().count("sum 2") == 2
+
+
+@pytest.mark.parametrize(
+    ("how", "cause"),
+    [
+        ("raise", "the cause"),
+        ("exit 3", "MPI rank 1 is exiting with status 3"),
+        ("exit 0", "rank 1 destroyed the group or exited"),
+    ],
+)
+def test_rank_that_leaves_ends_the_job(mpi, how, cause):
+    ended = mpi.run(2, *job(programs.one_rank_fails, how))
+    assert ended.status != 0 and cause in ended.output
+
+
+def test_caught_timeout_exits_normally(mpi):
+    assert " timeout of 2 s " in mpi.run(3, *job(programs.timeout_is_caught)).check()
+
+
+def test_timeout_inside_mpi_ends_the_job(mpi):
+    ended = mpi.run(2, *job(programs.peer_stops_inside_a_transfer))
+    assert ended.status != 0
+    assert re.search(r"all_reduce #1 .* timeout of 2 s inside MPI", ended.output)
+
+
+def test_forked_child_disturbs_nothing(mpi):
+    assert mpi.run(2, *job(programs.forks)).check().count("was forked from") == 2
+
+
+def test_native_collectives_run_uncopied_where_they_meet_the_contract(any_mpi, tmp_path):
+    tracer = tmp_path / "trace.so"
+    source = TESTS / "native" / "trace_mpi.cpp"
+    subprocess.run(["c++", "-shared", "-fPIC", source, "-o", tracer, "-ldl"], check=True)
+    # One rank is traced, and the other is silent.
+    program = [sys.executable, *job(programs.uses_each_native_collective)]
+    traced = ["env", f"LD_PRELOAD={tracer}", *program]
+    silent = ["sh", "-c", '"$@" >/dev/null', "sh", *program]
+    output = launch.run([*any_mpi.command(1), *traced, ":", "-n", "1", *silent]).check()
+    calls = {name: rest for name, *rest in map(str.split, output.split("calling ")[1:])}
+    images = calls["gather"][0]
+    assert calls["gather"][1:] == ["MPI_Allgather", images]
+    assert calls["scatter"][1] == "MPI_Reduce_scatter_block"
+    assert calls["sum"][1:] == ["MPI_Allreduce", images]
+    assert "MPI_Allreduce" not in calls["max"] + calls["half"]
