@@ -1,7 +1,9 @@
 """Cases that the random ones do not draw. Each function before a test runs on every rank."""
 
 import inspect
+import re
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -168,6 +170,15 @@ def test_scenario(ranks, scenario):
 )
 def test_unsorted_group(ranks):
     ranks.run(unsorted_group)
+
+
+def mapped_libraries(rank, size):
+    maps = Path("/proc/self/maps").read_text()
+    return set(re.findall(r"/\S*/libmpi(?:ch)?\.so\S*", maps))
+
+
+def test_the_launchers_own_library_is_the_one_in_use(ranks):
+    assert ranks.run(mapped_libraries) == [{str(ranks.mpi.library.resolve())}] * ranks.size
 
 
 def enter_and_leave_barrier(rank, size):

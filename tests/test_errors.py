@@ -158,9 +158,11 @@ def test_whole_message(peers):
 
 
 def group_with_settings(rank, size, workspaces):
-    with mock.patch.dict(os.environ, DENSECOLL_WORKSPACE=workspaces[rank > 0]):
-        with pytest.raises((dist.DistBackendError, ValueError)) as raised:
-            dist.new_group()
+    with (
+        mock.patch.dict(os.environ, DENSECOLL_WORKSPACE=workspaces[rank > 0]),
+        pytest.raises((dist.DistBackendError, ValueError)) as raised,
+    ):
+        dist.new_group()
     return str(raised.value)
 
 

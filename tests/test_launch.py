@@ -1,6 +1,7 @@
 """Starting and ending jobs, in fresh processes."""
 
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -73,7 +74,11 @@ def test_mpi_without_threads(mpi, tmp_path):
 
 @pytest.mark.parametrize(
     ("launcher", "library", "names"),
-    [("mpich", "openmpi", ["Hydra", "Open MPI"]), ("openmpi", "mvapich", ["Open MPI", "MVAPICH"])],
+    [
+        ("mpich", "openmpi", ["Hydra", "Open MPI"]),
+        ("openmpi", "mpich", ["Open MPI", "MPICH"]),
+        ("openmpi", "mvapich", ["Open MPI", "MVAPICH"]),
+    ],
 )
 def test_launcher_and_library_must_match(named_mpi, launcher, library, names):
     file = named_mpi(library).library
@@ -82,10 +87,28 @@ def test_launcher_and_library_must_match(named_mpi, launcher, library, names):
     assert re.search(f"do not match.*{names[0]}.*{names[1]}.*{re.escape(str(file))}", ended.output)
 
 
+def test_srun_whose_library_sees_one_rank(any_mpi):
+    step = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_LOCALID": "0"}
+    env = {**step, "DENSECOLL_LIBMPI": str(any_mpi.library)}
+    ended = launch.run([sys.executable, *job(programs.plain)], env)
+    assert ended.status != 0
+    assert re.search(r"srun started 2 ranks, but .* sees 1\. Give srun the --mpi=", ended.output)
+
+
+def test_broken_library_beside_the_launcher_is_not_passed_over(named_mpi, tmp_path):
+    mpirun = named_mpi("mpich").mpirun.resolve()
+    for folder in ("bin", "lib"):
+        (tmp_path / folder).mkdir()
+    for program in (mpirun, mpirun.with_name("hydra_pmi_proxy")):
+        shutil.copy(program, tmp_path / "bin")
+    (tmp_path / "lib" / "libmpi.so.0").write_text("not a library")
+    ended = launch.Mpi("mpich", tmp_path / "bin" / mpirun.name).run(1, *job(programs.plain))
+    assert f"cannot load the MPI library {tmp_path}/lib/libmpi.so.0" in ended.output
+
+
 def test_library_that_does_not_load(any_mpi):
     ended = any_mpi.run(1, *job(programs.plain), env={"DENSECOLL_LIBMPI": "/no/libmpi.so"})
-    assert ended.status != 0 and "found no MPI library" in ended.output
-    assert "/no/libmpi.so: cannot open" in ended.output
+    assert ended.status != 0 and "cannot load the MPI library /no/libmpi.so" in ended.output
 
 
 def test_workers_of_torchrun_under_mpirun_are_not_ranks(any_mpi):

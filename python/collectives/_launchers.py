@@ -15,7 +15,7 @@ class Kind:
     rank: str
     size: str
     local_rank: str
-    open_mpi: bool = False
+    open_mpi: bool | None  # Whether it starts Open MPI's ABI or MPICH's. None for either.
     marked: bool = True  # Whether it always sets the local rank, which then tells it from others.
 
 
@@ -29,10 +29,22 @@ _KINDS = (
         "OMPI_COMM_WORLD_LOCAL_RANK",
         open_mpi=True,
     ),
-    Kind("mpirun_rsh", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK"),
-    Kind("Hydra (MPICH's and MVAPICH's mpirun)", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
-    Kind("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
-    Kind("a PMI launcher", "PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", marked=False),
+    Kind(
+        "mpirun_rsh",
+        "MV2_COMM_WORLD_RANK",
+        "MV2_COMM_WORLD_SIZE",
+        "MV2_COMM_WORLD_LOCAL_RANK",
+        open_mpi=False,
+    ),
+    Kind(
+        "Hydra (MPICH's and MVAPICH's mpirun)",
+        "PMI_RANK",
+        "PMI_SIZE",
+        "MPI_LOCALRANKID",
+        open_mpi=False,
+    ),
+    Kind("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", open_mpi=None),
+    Kind("a PMI launcher", "PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", open_mpi=None, marked=False),
 )
 
 _PROGRAMS = {"hydra_pmi_proxy", "prterun", "prted", "prte", "orterun", "orted", "mpispawn"}

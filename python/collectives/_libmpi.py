@@ -1,11 +1,12 @@
 """Finds and loads the MPI library."""
 
+import contextlib
 import ctypes
 import re
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from torch.distributed import DistBackendError
@@ -16,71 +17,77 @@ from collectives._extension import _C
 _OPEN_MPI_NAMES = ["libmpi.so.40"]
 # MVAPICH 4, then MPICH and its relatives, then Debian's name for MPICH.
 _MPICH_NAMES = ["libmpi.so.0", "libmpi.so.12", "libmpich.so.12"]
+_FOLDERS = ["lib", "lib64", f"lib/{sysconfig.get_config_var('MULTIARCH')}"]
 
 _loaded: _C.Mpi | None = None
 
 
-def _in_process() -> list[str]:
-    maps = Path("/proc/self/maps").read_text(errors="replace")
-    return list(
-        dict.fromkeys(re.findall(r" (/(?:.*/)?libmpi[^/]*\.so[.\d]*)$", maps, re.MULTILINE))
-    )
-
-
-def _under(prefix: Path, names: list[str]) -> Iterator[str]:
-    for folder in ("lib", "lib64", f"lib/{sysconfig.get_config_var('MULTIARCH')}"):
-        yield from (str(path) for name in names if (path := prefix / folder / name).exists())
-
-
-def _installed(launcher: _launchers.Launcher | None) -> Iterator[str]:
-    """Beside the launcher, then in the environment, then on the system; its own family first."""
-    families = [_MPICH_NAMES, _OPEN_MPI_NAMES]
-    if launcher and launcher.kind.open_mpi:
-        families.reverse()
-    prefixes = [Path(sys.prefix), Path(site.getuserbase()), Path(sys.base_prefix)]
-    if program := _launchers.program():
-        prefixes.insert(0, program.parent.parent)
-    # srun starts either family, so there the nearest library of any name is the likeliest.
-    for names in families if program else [families[0] + families[1]]:
-        for prefix in prefixes:
-            yield from _under(prefix, names)
-        yield from names
-    yield "libmpi.so"
-
-
-def _first_that_loads(files: Iterator[str] | list[str], problems: list[str]) -> _C.Mpi | None:
-    for file in files:
-        try:
-            return _C.Mpi.load(file)
-        except RuntimeError as error:
-            problems.append(f"\n  {file}: {str(error).removeprefix(file + ': ')}")
-    return None
-
-
 def already_loaded() -> _C.Mpi | None:
     """The MPI that is in this process already, through us or through mpi4py, say."""
-    return _loaded or _keep(_first_that_loads(_in_process(), []))
+    if _loaded:
+        return _loaded
+    maps = Path("/proc/self/maps").read_text(errors="replace")
+    return _first(re.findall(r" (/(?:.*/)?libmpi[^/]*\.so[.\d]*)$", maps, re.MULTILINE))
 
 
 def load(launcher: _launchers.Launcher | None, chosen: str) -> _C.Mpi:
     """Loads MPI without initialising it. `chosen` is the setting libmpi."""
-    problems: list[str] = []
-    mpi = already_loaded() or _keep(
-        _first_that_loads([chosen] if chosen else _installed(launcher), problems)
+    if mpi := already_loaded():
+        return mpi
+    names = _MPICH_NAMES + _OPEN_MPI_NAMES
+    if launcher and launcher.kind.open_mpi is not None:
+        names = _OPEN_MPI_NAMES if launcher.kind.open_mpi else _MPICH_NAMES
+    # A library that is there but does not load is an error: the next one would be another MPI.
+    if file := chosen or _nearest(names):
+        try:
+            return _load(file)
+        except RuntimeError as error:
+            raise DistBackendError(
+                f"densecoll: cannot load the MPI library {file}: {error}. Set DENSECOLL_LIBMPI to "
+                "the libmpi.so of the MPI that launches the job. If a dependency is the trouble, "
+                "put that MPI's lib folder on LD_LIBRARY_PATH."
+            ) from None
+    if mpi := _first([*names, "libmpi.so"]):
+        return mpi
+    raise DistBackendError(
+        f"densecoll: found no MPI library ({', '.join(names)}) beside the launcher, in the Python "
+        "environment or on the system. Set DENSECOLL_LIBMPI to the libmpi.so of the MPI that "
+        "launches the job, or `pip install mpich` and use its mpirun."
     )
-    if mpi is None:
-        raise DistBackendError(
-            "densecoll: found no MPI library. Set DENSECOLL_LIBMPI to the libmpi.so of the MPI "
-            "that launches the job, or `pip install mpich` and use its mpirun. Tried:"
-            + "".join(problems)
-        )
-    return mpi
 
 
-def _keep(mpi: _C.Mpi | None) -> _C.Mpi | None:
+def _nearest(names: list[str]) -> str | None:
+    """The library beside the launcher, or else the Python environment's."""
+    prefixes = [Path(sys.prefix), Path(site.getuserbase()), Path(sys.base_prefix)]
+    if program := _launchers.program():
+        prefixes.insert(0, program.parent.parent)
+    files = (prefix / folder / name for prefix in prefixes for folder in _FOLDERS for name in names)
+    return next((str(file) for file in files if file.exists()), None)
+
+
+def _first(files: Iterable[str]) -> _C.Mpi | None:
+    for file in files:
+        with contextlib.suppress(RuntimeError):
+            return _load(file)
+    return None
+
+
+def _load(file: str, replaced: frozenset[str] = frozenset()) -> _C.Mpi:
     global _loaded
-    _loaded = mpi
-    if mpi and not mpi.is_open_mpi and not Path(mpi.path).name.startswith("libmpi.so.12"):
+    try:
+        _loaded = _C.Mpi.load(file)
+    except RuntimeError as error:
+        # An MPI from conda brings its own libcurl, say, which needs a newer OpenSSL than the one
+        # that a Python from elsewhere has loaded by now. The system's libcurl suits that one.
+        clash = re.search(r"version .* not found \(required by .*/([^/]+)\)", str(error))
+        if not clash or clash[1] in replaced or clash[1].startswith("libmpi"):
+            raise
+        try:
+            ctypes.CDLL(clash[1])
+        except OSError:
+            raise error from None
+        return _load(file, replaced | {clash[1]})
+    if not _loaded.is_open_mpi and not Path(_loaded.path).name.startswith("libmpi.so.12"):
         # Lets mpi4py's wheel, which asks for MPICH by name, share this library.
         ctypes.CDLL(str(Path(__file__).with_name("libmpich_alias.so")))
-    return mpi
+    return _loaded

@@ -28,13 +28,16 @@ def start(libmpi: str, timeout: timedelta) -> _C.Mpi:
     with _starting:
         mpi = _libmpi.load(launcher, libmpi)
         if not mpi.initialized:
+            # Some mismatches abort in MPI_Init. The others start jobs of one rank, as seen below.
+            if launcher and launcher.kind.open_mpi not in (None, mpi.is_open_mpi):
+                raise _mismatch(launcher, mpi, "is of another family")
             _yield_if_crowded()
         try:
             mpi.start(timeout)
         except RuntimeError as error:
             raise DistBackendError(f"densecoll: {error}.") from None
     if launcher and mpi.size != launcher.size:
-        raise DistBackendError(_mismatch(launcher, mpi))
+        raise _mismatch(launcher, mpi, f"sees {mpi.size}")
     if launcher and launcher.local_rank is not None:
         os.environ.setdefault("LOCAL_RANK", str(launcher.local_rank))
     return mpi
@@ -47,17 +50,17 @@ def _yield_if_crowded() -> None:
         os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
 
 
-def _mismatch(launcher: _launchers.Launcher, mpi: _C.Mpi) -> str:
+def _mismatch(launcher: _launchers.Launcher, mpi: _C.Mpi, symptom: str) -> DistBackendError:
     program = _launchers.program()
     remedy = (
         "Give srun the --mpi= type that this library speaks (see `srun --mpi=list`)"
         if launcher.kind.name == "srun"
         else "Launch with that library's own mpirun"
     )
-    return (
+    return DistBackendError(
         f"densecoll: the launcher and the MPI library do not match. {launcher.kind.name}"
-        f"{f' at {program}' if program else ''} started {launcher.size} ranks, but {mpi.version} at "
-        f"{mpi.path} sees {mpi.size}. {remedy}, or set DENSECOLL_LIBMPI to the launcher's libmpi.so."
+        f"{f' at {program}' if program else ''} started {launcher.size} ranks, but {mpi.version} "
+        f"at {mpi.path} {symptom}. {remedy}, or set DENSECOLL_LIBMPI to the launcher's libmpi.so."
     )
 
 

@@ -113,7 +113,7 @@ def _rows(plan: Plan, case: Case, peers: dict[str, Callable[[Call], Run]]) -> li
     expected = operands.expected() if plan.check else None
     # A new group has not touched its workspace yet, so the first call shows all that it needs.
     group = dist.new_group()
-    binders = {"densecoll": functools.partial(contenders.through_torch, group=group), **peers}
+    ours: Callable[[Call], Run] = functools.partial(contenders.through_torch, group=group)
 
     def first_call(bind: Callable[[Call], Run]) -> Run:
         run = bind(call)
@@ -121,7 +121,7 @@ def _rows(plan: Plan, case: Case, peers: dict[str, Callable[[Call], Run]]) -> li
         return run
 
     runs, findings = {}, {}
-    for name, bind in binders.items():
+    for name, bind in {"densecoll": ours, **peers}.items():
         operands.reset()
         runs[name], extra = measure.added_memory(functools.partial(first_call, bind))
         wrong = 0 if expected is None else int((call.output != expected).sum())
