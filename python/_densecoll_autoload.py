@@ -40,7 +40,7 @@ def register() -> None:
     if "env" in handlers:
         handlers["env"] = _with_launchers(handlers["env"])
     # Registered this early, it runs after the program's own handlers, which may use a group.
-    atexit.register(_finish_calls)
+    atexit.register(_before_exit)
 
 
 def _shadowed() -> str | None:
@@ -85,8 +85,6 @@ def _with_launchers(stock: Callable[..., Iterator[Any]]) -> Callable[..., Iterat
     return handler
 
 
-def _finish_calls() -> None:
-    """Lets queued collectives end while the interpreter can still run their callbacks."""
-    if extension := sys.modules.get("collectives._C"):
-        crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-        extension.finish_all_calls(crashed)
+def _before_exit() -> None:
+    if group := sys.modules.get("collectives._group"):
+        group.before_exit()

@@ -1,7 +1,6 @@
 """Background progress, futures, threads and time-outs."""
 
 import datetime
-import gc
 import threading
 import time
 from pathlib import Path
@@ -10,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from support.pool import group_with
+from support.pool import Pool, group_with
 from support.tensors import all_gather_flat, ramp, ramp_sum
 
 SHORT = datetime.timedelta(seconds=0.3)
@@ -79,8 +78,10 @@ def callback_waits_for_another_collective(rank, size):
 def keeps_dropped_inputs_alive(rank, size):
     whole = torch.zeros(size, 100_000)
     time.sleep(0.05 * rank)
-    all_gather_flat(whole.view(-1), ramp(rank, 100_000), async_op=True)
-    gc.collect()
+    source = ramp(rank, 100_000)
+    all_gather_flat(whole.view(-1), source, async_op=True)
+    source.data = torch.empty(0)
+    del source
     overwriters = [torch.full((100_000,), -1.0) for _ in range(8)]
     dist.barrier()
     del overwriters
@@ -150,6 +151,29 @@ def waiting_releases_the_gil(rank, size):
     assert torch.equal(tensor, ramp_sum(range(size), 100))
 
 
+def callbacks_wait_across_groups(rank, size):
+    groups = [group_with(workspace="1"), group_with(workspace="3K")]
+    both_inside = threading.Barrier(2, timeout=20)
+
+    def use(group):
+        both_inside.wait()
+        return dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future().wait()[0]
+
+    if rank == 0:
+        futures = [
+            dist.barrier(own, async_op=True).get_future().then(lambda _, g=other: use(g))
+            for own, other in (groups, groups[::-1])
+        ]
+    dist.barrier()  # So both callbacks are attached before their futures complete.
+    if rank == 0:
+        eventually(lambda: all(future.done() for future in futures))
+        assert [future.value().item() for future in futures] == [size, size]
+    else:
+        for call in (dist.barrier, lambda group: dist.all_reduce(torch.ones(1), group=group)):
+            for group in groups:
+                call(group)
+
+
 def error_reaches_the_future(rank, size):
     future = dist.all_reduce(torch.ones(1 + rank), async_op=True).get_future()
     with pytest.raises(RuntimeError, match="rank 0 passed 1 x float32"):
@@ -176,6 +200,16 @@ def group_timeout(rank, size):
     gives_up(rank, size, group, lambda t: dist.all_reduce(t, group=group), text)
 
 
+def late_rank_learns_of_the_timeout(rank, size):
+    """With no other call in between, which would let MPI catch up."""
+    group = impatient_group()
+    dist.barrier()
+    time.sleep(1.0 * (rank == size - 1))
+    with pytest.raises(dist.DistBackendError, match=r" timeout |gave this group up"):
+        dist.all_reduce(torch.ones(4), group=group)
+    dist.destroy_process_group(group)
+
+
 def wait_timeout(rank, size):
     group = dist.new_group()
 
@@ -195,6 +229,17 @@ def abort_releases_a_waiter(rank, size):
     gives_up(rank, size, group, call, "the group was aborted")
 
 
+def more_groups_than_mpich_has_contexts(rank, size):
+    for _ in range(2100):
+        dist.destroy_process_group(dist.new_group())
+    dist.barrier()
+
+
+def test_destroyed_groups_give_their_communicators_back(any_mpi):
+    with Pool(any_mpi, 2) as pool:
+        pool.run(more_groups_than_mpich_has_contexts)
+
+
 def peer_destroys_the_group(rank, size):
     group = dist.new_group()
     for _ in range(2 * (rank > 0)):
@@ -209,6 +254,8 @@ def peer_destroys_the_group(rank, size):
         waiting_releases_the_gil,
         error_reaches_the_future,
         group_timeout,
+        late_rank_learns_of_the_timeout,
+        callbacks_wait_across_groups,
         wait_timeout,
         abort_releases_a_waiter,
         peer_destroys_the_group,

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from collectives.bench.measure import added_memory
 from support import tensors
 from support.pool import group_with
 from support.tensors import all_gather_flat, ramp, ramp_sum, reduce_scatter_flat
@@ -170,6 +171,21 @@ def test_scenario(ranks, scenario):
 )
 def test_unsorted_group(ranks):
     ranks.run(unsorted_group)
+
+
+def peak_memory(rank, size):
+    whole, piece = torch.ones(size * 12 << 20), torch.ones(12 << 20)
+    calls = [
+        lambda: all_gather_flat(whole, piece),
+        lambda: reduce_scatter_flat(piece, whole),
+        lambda: dist.all_reduce(piece),
+        lambda: dist.broadcast(piece, 0),
+    ]
+    return [added_memory(call)[1] for call in calls]
+
+
+def test_mpi_takes_no_scratch_the_size_of_the_tensors(ranks):
+    assert max(map(max, ranks.run(peak_memory))) < 32 << 20
 
 
 def mapped_libraries(rank, size):

@@ -128,6 +128,10 @@ def test_other_backends_are_left_alone():
     assert "gloo []" in output
 
 
+def test_store_outlives_rank_0s_program(any_mpi):
+    any_mpi.run(3, *job(programs.rank_0_finishes_first)).check()
+
+
 def test_exit_with_work_pending(mpi):
     assert mpi.run(2, *job(programs.ends_with_work_pending)).check().count("sum 2") == 2
 

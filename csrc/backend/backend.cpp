@@ -38,7 +38,7 @@ Backend::Handle Backend::launch(Operation operation, OpType type, const CallOpti
     if (failure) raise(*failure);
     return Work::completed(rank_, type, outputs.vec());
   }
-  auto work = Work::queued(rank_, type, outputs.vec(), inputs.vec(), group_, std::move(call));
+  auto work = Work::queued(rank_, type, outputs.vec(), inputs, group_, std::move(call));
   if (!options.asyncOp) work->wait();
   return work;
 }

@@ -18,10 +18,11 @@ namespace py = pybind11;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 // MPI_Finalize may be called with the GIL, which a group's thread needs to drop its tensors.
-void close_all_groups() {
+void leave_all_groups() {
   std::optional<py::gil_scoped_release> unlocked;
   if (Py_IsInitialized() && PyGILState_Check()) unlocked.emplace();
   Group::close_all();
+  mpi::await_departures();
 }
 
 void bind_mpi(py::module_& module) {
@@ -33,11 +34,12 @@ void bind_mpi(py::module_& module) {
       .def_property_readonly("is_open_mpi",
                              [](const Runtime& self) { return self.library().open_mpi; })
       .def_property_readonly("initialized", &Runtime::initialized)
+      .def_property_readonly("ours_to_finalize", &Runtime::ours_to_finalize)
       .def_property_readonly("rank", &Runtime::rank)
       .def_property_readonly("size", &Runtime::size)
       .def_property_readonly("threaded", &Runtime::threaded)
       .def(
-          "start", [](Runtime& self, Timeout timeout) { self.start(timeout, close_all_groups); },
+          "start", [](Runtime& self, Timeout timeout) { self.start(timeout, leave_all_groups); },
           WithoutGil())
       .def("all_gather", &Runtime::all_gather, WithoutGil())
       .def(
@@ -60,7 +62,8 @@ void bind_backend(py::module_& module) {
                                             Group::create(transport, cpu_kernels(isa), exact),
                                             timeout);
       }));
-  module.def("finish_all_calls", &Group::finish_all_calls, WithoutGil());
+  module.def("close_all_groups", &Group::close_all, WithoutGil());
+  module.def("stop_callbacks", &Group::stop_callbacks, WithoutGil());
 }
 
 // The kernels alone, for the benchmark and the tests.

@@ -31,9 +31,14 @@ c10::intrusive_ptr<Work> Work::completed(int rank, c10d::OpType type,
 }
 
 c10::intrusive_ptr<Work> Work::queued(int rank, c10d::OpType type, std::vector<at::Tensor> outputs,
-                                      std::vector<at::Tensor> inputs,
-                                      const std::shared_ptr<Group>& group, Call call) {
+                                      at::TensorList inputs, const std::shared_ptr<Group>& group,
+                                      Call call) {
   auto work = c10::make_intrusive<Work>(rank, type, std::move(outputs));
+  // Storages, because assigning to a tensor's .data would free its memory.
+  std::vector<c10::Storage> memory;
+  for (at::TensorList tensors : {inputs, at::TensorList(work->outputs_)}) {
+    for (const at::Tensor& tensor : tensors) memory.push_back(tensor.storage());
+  }
   work->group_ = group;
   work->future_ = new_future();
   // As the future's first callback, this ends wait() after the future is done and before the
@@ -43,7 +48,7 @@ c10::intrusive_ptr<Work> Work::queued(int rank, c10d::OpType type, std::vector<a
   const Operation operation = call.operation;
   const std::string group_name = call.group;
   const uint64_t sequence =
-      group->submit(std::move(call), [work, inputs = std::move(inputs)](const Failure& failure) {
+      group->submit(std::move(call), [work, memory = std::move(memory)](const Failure& failure) {
         if (failure) return work->future_->setError(as_exception(*failure));
         work->future_->markCompleted(c10::IValue(work->outputs_));
       });
@@ -53,7 +58,7 @@ c10::intrusive_ptr<Work> Work::queued(int rank, c10d::OpType type, std::vector<a
 
 bool Work::wait(std::chrono::milliseconds timeout) {
   const std::shared_ptr<Group> group = isCompleted() ? nullptr : group_.lock();
-  if (group) group->run_queue_if_own_thread();
+  if (group) group->help_if_in_callback();
   if (group && timeout > kNoTimeout) {
     std::unique_lock lock(mutex_);
     if (!cv_.wait_until(lock, deadline_after(timeout), [&] { return completed_; })) {

@@ -17,10 +17,9 @@ class Work final : public c10d::Work {
   // For a call that is already over.
   static c10::intrusive_ptr<Work> completed(int rank, c10d::OpType type,
                                             std::vector<at::Tensor> outputs);
-  // Queues the call, and keeps its tensors alive until it is over.
+  // Queues the call, and keeps its tensors' memory alive until it is over.
   static c10::intrusive_ptr<Work> queued(int rank, c10d::OpType type,
-                                         std::vector<at::Tensor> outputs,
-                                         std::vector<at::Tensor> inputs,
+                                         std::vector<at::Tensor> outputs, at::TensorList inputs,
                                          const std::shared_ptr<Group>& group, Call call);
 
   Work(int rank, c10d::OpType type, std::vector<at::Tensor> outputs);

@@ -43,7 +43,7 @@ void gather_staged(const Collective& c) {
 void gather_pairwise(const Collective& c) {
   const Block& own = c.call.blocks[c.rank];
   c.pipeline(
-      c.agreed.longest, c.chunk_for(c.size),
+      c.agreed.longest, c.chunk_for(c.agreed.all(kAdjacent) ? 1 : c.size),
       [&](Lane& lane, Range range) {
         std::byte* mine = c.call.single.direct(range);
         if (!c.call.single.view.contiguous()) {
@@ -65,7 +65,7 @@ void all_gather(const Collective& c) {
       c.unpack(carried_from(c.transport, peer), c.call.blocks[peer], {0, agreed.longest});
     }
   } else if (agreed.even && agreed.all(kAdjacent) &&
-             agreed.longest * c.width * c.size <= kLargestTransfer) {
+             agreed.longest * c.width * c.size <= c.transport.largest_all_gather()) {
     gather_adjacent(c);
   } else if (agreed.even && (agreed.all(kStrided) || c.is_small())) {
     gather_staged(c);

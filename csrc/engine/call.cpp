@@ -63,8 +63,8 @@ std::string other_side(const Call& call) {
 }  // namespace
 
 std::string_view name(Operation operation) {
-  static constexpr std::array kNames{"all_gather", "reduce_scatter", "all_reduce",
-                                     "broadcast",  "barrier",        "destroy_process_group"};
+  static constexpr std::array kNames{"all_gather", "reduce_scatter", "all_reduce", "broadcast",
+                                     "barrier"};
   const auto index = static_cast<size_t>(operation);
   return index < kNames.size() ? kNames[index] : "an unknown operation";
 }

@@ -17,7 +17,6 @@ enum class Operation : uint8_t {
   kAllReduce,
   kBroadcast,
   kBarrier,
-  kLeave,  // A group's last agreement.
 };
 
 // The operation's name in torch.distributed.

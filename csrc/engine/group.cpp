@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -9,6 +10,8 @@
 
 namespace densecoll {
 namespace {
+
+thread_local int callback_depth = 0;
 
 // The groups of this process. Never destroyed, since it is used while the process exits.
 struct Registry {
@@ -53,8 +56,7 @@ void execute(Call& call, const Task& task, Transport& transport, const Kernels& 
     case Operation::kBroadcast:
       return broadcast(collective);
     case Operation::kBarrier:
-    case Operation::kLeave:
-      return;  // The agreement is all there is to these.
+      return;  // The agreement is all there is to it.
   }
 }
 
@@ -89,7 +91,7 @@ Failure Group::unusable(const Call& call) const {
   if (!inherited() && !closed_) return std::nullopt;
   return error_prefix(name(call.operation), sequence_ + 1, call.group) +
          (inherited()  ? "the group belongs to the process that this one was forked from."
-          : cancelled_ ? "the group was aborted."
+          : cancelled_ ? kAborted
                        : "the group was destroyed.");
 }
 
@@ -112,7 +114,7 @@ uint64_t Group::submit(Call call, Done done) {
   const uint64_t sequence = ++sequence_;
   queue_.push_back({std::move(call), sequence, std::move(done)});
   ++unfinished_;
-  if (!threaded_ || thread_ == std::this_thread::get_id()) {
+  if (!threaded_ || callback_depth > 0) {
     run_queue(lock);
   } else {
     wake();
@@ -120,9 +122,10 @@ uint64_t Group::submit(Call call, Done done) {
   return sequence;
 }
 
-void Group::run_queue_if_own_thread() {
+void Group::help_if_in_callback() {
+  if (callback_depth == 0) return;
   Lock lock(mutex_);
-  if (thread_ == std::this_thread::get_id()) run_queue(lock);
+  run_queue(lock);
 }
 
 uint64_t Group::sequence() const {
@@ -134,24 +137,24 @@ Failure Group::run(Call& call, uint64_t sequence, Lock& lock) {
   running_ = true;
   lock.unlock();
   const Task task{name(call.operation), sequence, call.group, call.timeout, &cancelled_};
-  longest_timeout_ = std::max(longest_timeout_, call.timeout);
   Failure failure;
   if (broken_) {
     failure = task.prefix() + "the group is out of use since an earlier error: " + *broken_;
   } else {
     try {
-      if (cancelled_) throw std::runtime_error("the group was aborted.");
+      if (cancelled_) throw std::runtime_error(kAborted);
       execute(call, task, *transport_, kernels_, exact_);
     } catch (const Mismatch& mismatch) {
       failure = task.prefix() + mismatch.what();
     } catch (const std::exception& error) {
       failure = broken_ = task.prefix() + error.what();
-      transport_->abandon();
+      transport_->abandon(error.what());
     }
   }
   lock.lock();
   running_ = false;
-  if (!queue_.empty() || closed_) changed_.notify_all();
+  leave_if_closed();
+  if (!queue_.empty()) changed_.notify_all();
   return failure;
 }
 
@@ -159,61 +162,54 @@ void Group::run_queue(Lock& lock) {
   while (true) {
     changed_.wait(lock, [&] { return !running_ || queue_.empty(); });
     if (queue_.empty()) return;
-    {
-      Job job = std::move(queue_.front());
-      queue_.pop_front();
-      const Failure failure = run(job.call, job.sequence, lock);
+    auto job = std::make_unique<Job>(std::move(queue_.front()));
+    queue_.pop_front();
+    const Failure failure = run(job->call, job->sequence, lock);
+    if (callbacks_stopped_) {
+      job.release();
+    } else {
       // `done` runs the user's callbacks, and destroying it may need the GIL.
+      ++in_callbacks_;
       lock.unlock();
-      job.done(failure);
+      ++callback_depth;
+      job->done(failure);
+      job.reset();
+      --callback_depth;
+      lock.lock();
+      --in_callbacks_;
     }
-    lock.lock();
-    if (--unfinished_ == 0) changed_.notify_all();
+    --unfinished_;
+    changed_.notify_all();
   }
 }
 
 void Group::wake() {
-  if (thread_ == std::thread::id()) {
-    std::thread thread(&Group::serve, shared_from_this());
-    thread_ = thread.get_id();
-    thread.detach();
-  }
+  if (!has_thread_) std::thread(&Group::serve, shared_from_this()).detach();
+  has_thread_ = true;
   changed_.notify_all();
 }
 
 void Group::serve() {
   pthread_setname_np(pthread_self(), "densecoll");
   Lock lock(mutex_);
-  while (!closed_ || running_ || !queue_.empty()) {
-    changed_.wait(lock, [&] { return !queue_.empty() || (closed_ && !running_); });
+  while (transport_) {
+    changed_.wait(lock, [&] { return !queue_.empty() || !transport_; });
     run_queue(lock);
   }
-  lock.unlock();
-  leave();
-  lock.lock();
-  left_ = true;
-  thread_ = std::thread::id();
-  changed_.notify_all();
 }
 
-// Leaving is an agreement like any other. A peer that calls a collective instead gets an error at
-// once, and when all have agreed to leave, no message is left in flight.
-void Group::leave() {
-  Call call;
-  call.operation = Operation::kLeave;
-  call.timeout = longest_timeout_;
-  Lock lock(mutex_);
-  for (uint64_t sequence = sequence_ + 1; run(call, sequence, lock) && !broken_;) ++sequence;
-  lock.unlock();
+void Group::leave_if_closed() {
+  if (!closed_ || running_ || !queue_.empty() || !transport_) return;
+  if (cancelled_ && !broken_) transport_->abandon(kAborted);
   transport_.reset();
+  changed_.notify_all();
 }
 
 void Group::close() {
   if (inherited()) return;
-  Lock lock(mutex_);
-  if (std::exchange(closed_, true)) return;
-  if (threaded_) return wake();
-  left_ = true;  // With no thread to wait for the peers, it just stops.
+  const Lock lock(mutex_);
+  closed_ = true;
+  leave_if_closed();
 }
 
 void Group::abort() {
@@ -221,11 +217,14 @@ void Group::abort() {
   close();
 }
 
-void Group::finish_all_calls(bool abort_first) {
+void Group::stop_callbacks() {
+  using namespace std::chrono_literals;
+  const Clock::time_point deadline = Clock::now() + 2s;
   for (const auto& group : Registry::get().alive()) {
     Lock lock(group->mutex_);
-    if (abort_first && group->unfinished_ > 0) group->cancelled_ = true;
-    group->changed_.wait(lock, [&] { return group->unfinished_ == 0; });
+    group->changed_.wait_until(lock, deadline, [&] { return group->unfinished_ == 0; });
+    group->changed_.wait_for(lock, 30s, [&] { return group->in_callbacks_ == 0; });
+    group->callbacks_stopped_ = true;
   }
 }
 
@@ -234,7 +233,7 @@ void Group::close_all() {
   for (const auto& group : groups) group->close();
   for (const auto& group : groups) {
     Lock lock(group->mutex_);
-    group->changed_.wait(lock, [&] { return group->left_; });
+    group->changed_.wait(lock, [&] { return !group->transport_; });
   }
 }
 

@@ -8,7 +8,6 @@
 #include <mutex>
 #include <optional>
 #include <string>
-#include <thread>
 
 #include "engine/call.h"
 #include "kernels/kernels.h"
@@ -22,7 +21,7 @@ using Failure = std::optional<std::string>;
 // Runs one group's collectives one at a time, in the order of the calls. Any thread may call it.
 //
 // Its own thread starts with the first queued call, sleeps while there is none, and keeps the group
-// alive until close() has been called and the peers have left too. So nobody ever joins it.
+// alive until close() has been called and the queue is empty. So nobody ever joins it.
 class Group : public std::enable_shared_from_this<Group> {
  public:
   using Done = std::function<void(const Failure&)>;
@@ -33,10 +32,11 @@ class Group : public std::enable_shared_from_this<Group> {
   // Runs the call on this thread and returns true, unless other calls are ahead of it.
   bool try_run(Call& call, Failure& failure);
   // Queues the call, and returns its sequence number. `done` runs on the group's thread. If the
-  // transport allows no such thread, or this is that thread, the call is over on return.
+  // transport allows no such thread, or this is called from a `done`, the call is over on return.
   uint64_t submit(Call call, Done done);
-  // For a `done` that waits for a queued call, which would otherwise wait for it in turn.
-  void run_queue_if_own_thread();
+  // For a `done` that is about to wait for a queued call, whose thread may be this one, or may be
+  // waiting for this one. Elsewhere it does nothing.
+  void help_if_in_callback();
   // The number of calls so far.
   uint64_t sequence() const;
 
@@ -45,8 +45,10 @@ class Group : public std::enable_shared_from_this<Group> {
   // Also fails the calls that have not begun to move data, here and on the peers.
   void abort();
 
-  // For the end of the process, over all groups. Each wait is bounded by the calls' timeouts.
-  static void finish_all_calls(bool abort_first);
+  // For the end of the process, over all groups. stop_callbacks() gives queued calls a moment to
+  // finish. Those that finish later neither run nor destroy their `done`, which may need an
+  // interpreter that is gone. close_all() waits for them.
+  static void stop_callbacks();
   static void close_all();
 
  private:
@@ -64,7 +66,7 @@ class Group : public std::enable_shared_from_this<Group> {
   void run_queue(Lock& lock);
   void wake();
   void serve();
-  void leave();
+  void leave_if_closed();
 
   const Kernels& kernels_;
   const bool exact_;
@@ -72,20 +74,20 @@ class Group : public std::enable_shared_from_this<Group> {
   const unsigned forks_;                // How many forks had led to the process that made it.
   std::atomic<bool> cancelled_{false};  // Publishes nothing but itself.
 
-  // Only the thread that set running_ touches these.
+  // While running_ is set, only the thread that set it touches these.
   std::shared_ptr<Transport> transport_;
   Failure broken_;  // The error that left the ranks out of step.
-  Timeout longest_timeout_ = kLeavingTimeout;
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Job> queue_;
-  std::thread::id thread_;
+  bool has_thread_ = false;
   uint64_t sequence_ = 0;
   int unfinished_ = 0;  // Jobs whose `done` has not returned.
+  int in_callbacks_ = 0;
+  bool callbacks_stopped_ = false;
   bool running_ = false;
   bool closed_ = false;
-  bool left_ = false;
 };
 
 }  // namespace densecoll

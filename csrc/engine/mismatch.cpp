@@ -71,7 +71,6 @@ std::string explain_mismatch(const Call& call, Transport& transport) {
     const Record& record = party.record;
     const std::string operation(name(record.operation));
     if (record.refused) return "passed bad arguments to " + operation + " and raised the reason";
-    if (record.operation == Operation::kLeave) return "destroyed the group or exited";
     if (differ(&Record::sequence)) return "called " + operation + " #" + to_string(record.sequence);
     if (differ(&Record::operation)) return "called " + operation;
     if (record.operation == Operation::kBarrier) return "called " + operation;

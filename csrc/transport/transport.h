@@ -53,6 +53,7 @@ class Lane {
 };
 
 // Moves packed chunks between the ranks of one group. One thread at a time may use it.
+// Destroying it does not wait for the peers, and gives an error to those that carry on.
 class Transport {
  public:
   virtual ~Transport() = default;
@@ -73,11 +74,13 @@ class Transport {
   virtual Lane& lane(int index) = 0;
   // What each lane can lend: the same on all ranks, and at least 3 * size() aligned buffers.
   virtual int64_t lane_bytes() const = 0;
+  // The most bytes, in all, that one native all_gather moves without scratch of that size.
+  virtual int64_t largest_all_gather() const = 0;
   // Whether the native reduction is right for this type and operator, given any order of ranks.
   virtual bool reduces(Reduction reduction) const = 0;
 
-  // Tells the peers that this rank will never take part again. Does not wait for them.
-  virtual void abandon() noexcept = 0;
+  // Tells the peers that the group has failed, and why. Does not wait for them.
+  virtual void abandon(const std::string& reason) noexcept = 0;
 };
 
 }  // namespace densecoll

@@ -24,6 +24,13 @@ def create_backend(group: Any, options: _settings.Options | None) -> _C.Backend:
     return _C.Backend(transport, settings["isa"], settings["reduce"] == "exact", members.timeout)
 
 
+def before_exit() -> None:
+    """Runs as the interpreter shuts down. Groups outlive that, until the exit status is known."""
+    if _mpi.finalized_by_others():
+        _C.close_all_groups()  # No thread of ours may be inside MPI when they do.
+    _C.stop_callbacks()
+
+
 def _check_isa(isa: str) -> None:
     usable = ["auto", *_C.instruction_sets()]
     if isa not in usable:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
-from torch.distributed import DistBackendError, DistStoreError, Store
+from torch.distributed import DistBackendError, DistNetworkError, Store
 
 
 def ranks_in_words(ranks: list[int]) -> str:
@@ -37,7 +37,9 @@ class Members:
         keys = self._publish({"value": value})
         try:
             self._store.wait(keys, self.timeout)
-        except (DistStoreError, RuntimeError) as error:
+        except DistNetworkError:
+            raise
+        except RuntimeError as error:  # Each kind of store has its own error for a timeout.
             late = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
             raise self.error(
                 f"reached the timeout of {self.timeout.total_seconds():g} s waiting for "

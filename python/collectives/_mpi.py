@@ -22,6 +22,11 @@ def _is_running() -> bool:
     return mpi is not None and mpi.initialized
 
 
+def finalized_by_others() -> bool:
+    mpi = _libmpi.already_loaded()
+    return mpi is not None and mpi.initialized and not mpi.ours_to_finalize
+
+
 def start(libmpi: str, timeout: timedelta) -> _C.Mpi:
     """Initialises MPI unless that has been done. Every rank of the job must call it."""
     launcher = _launchers.detect()

@@ -1,5 +1,7 @@
 """torch's env:// rendezvous under a bare mpirun or srun, which set none of its variables."""
 
+import ctypes
+import itertools
 import os
 import socket
 from collections.abc import Callable, Iterator
@@ -7,11 +9,15 @@ from datetime import timedelta
 from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlparse
 
-from torch.distributed import DistBackendError, Store, TCPStore, default_pg_timeout
+from torch.distributed import DistBackendError, PrefixStore, Store, TCPStore, default_pg_timeout
 
 from collectives import _launchers, _settings
 
 Meeting = tuple[Store, int, int]
+
+# A default group that is made again gets the same store, under a new prefix.
+_stores: dict[object, Store] = {}
+_meetings = itertools.count()
 
 
 def rendezvous(
@@ -30,10 +36,19 @@ def rendezvous(
     size = int(query.get("world_size") or os.environ.get("WORLD_SIZE") or launcher.size)
     if size != launcher.size:
         raise missing
-    if os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT"):
-        query |= {"rank": str(rank), "world_size": str(size)}
-        return next(stock(f"env://?{urlencode(query)}", timeout=timeout, **kwargs))
-    return _open_store(rank, size, timeout), rank, size
+    address = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    if (rank, address) not in _stores:
+        if all(address):
+            query |= {"rank": str(rank), "world_size": str(size)}
+            store = next(stock(f"env://?{urlencode(query)}", timeout=timeout, **kwargs))[0]
+        else:
+            store = _open_store(rank, size, timeout)
+        # Rank 0 may finish while others are still making groups without it. It then waits for them
+        # after Python has shut down, so its store must outlive every Python object.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(store))
+        _stores[rank, address] = store
+    _stores[rank, address].set_timeout(timeout)
+    return PrefixStore(str(next(_meetings)), _stores[rank, address]), rank, size
 
 
 def _open_store(rank: int, size: int, timeout: timedelta) -> Store:

@@ -76,13 +76,14 @@ def with_mpi4py(order):
     # A receive of the user's that is pending meanwhile must not catch our messages.
     inbox = bytearray(1)
     request = MPI.COMM_WORLD.Irecv(inbox, MPI.ANY_SOURCE, MPI.ANY_TAG)
-    check_sum()
+    check_sum(dist.new_group())
     dist.all_reduce(torch.ones(50_000).half(), async_op=True).wait()
     MPI.COMM_WORLD.Send(b"x", 1 - MPI.COMM_WORLD.rank)
     request.Wait()
     assert inbox == b"x"
-    if order == "finalized by the user":
-        dist.all_reduce(torch.ones(1000), async_op=True)
+    if order != "finalized by the user":
+        dist.all_reduce(torch.ones(1 << 20), async_op=True)
+    else:
         dist.destroy_process_group()
         assert MPI.COMM_WORLD.allreduce(1) == 2
         MPI.Finalize()
@@ -111,12 +112,23 @@ def ends_with_work_pending():
 
 
 def one_rank_fails(how):
-    if start(600) == 0:
+    rank, other = start(600), dist.new_group()
+    if rank == 0:
         time.sleep(600) if how == "exit 3" else dist.barrier()
-    elif how == "raise":
+    if how != "exit 0":
+        dist.barrier(other, async_op=True)  # Which rank 0 never joins.
+    if how == "raise":
         raise KeyError("the cause")
-    else:
-        sys.exit(int(how[-1]))
+    sys.exit(int(how[-1]))
+
+
+def rank_0_finishes_first():
+    if start() > 0:
+        time.sleep(1.5)
+    group = dist.new_group([1, 2])
+    if dist.get_rank() > 0:
+        check_sum(group)
+    dist.destroy_process_group()
 
 
 def timeout_is_caught():

@@ -1,11 +1,29 @@
 #include "transport/mpi/communicator.h"
 
 #include <algorithm>
+#include <mutex>
 #include <stdexcept>
 
 #include "transport/mpi/watchdog.h"
 
 namespace densecoll::mpi {
+namespace {
+
+// The communicator that ours are made from. In Open MPI, making one sends ordinary messages on it,
+// which a user's wildcard receive on MPI_COMM_WORLD would take. So the first group of the whole job
+// makes a private copy, which lasts until MPI is finalized.
+Handle parent(const Library& mpi, bool whole_job) {
+  static std::mutex mutex;
+  static Handle copy = 0;
+  const std::lock_guard lock(mutex);
+  if (copy == 0 && whole_job) {
+    mpi.check(mpi.Comm_dup(mpi.world, &copy), "MPI_Comm_dup");
+    mpi.Comm_set_errhandler(copy, mpi.errors_return);
+  }
+  return copy != 0 ? copy : mpi.world;
+}
+
+}  // namespace
 
 Communicator::Communicator(const Runtime& runtime, const std::vector<int>& members, int tag,
                            Timeout timeout)
@@ -18,12 +36,14 @@ Communicator::Communicator(const Runtime& runtime, const std::vector<int>& membe
     throw std::runtime_error("the group's ranks are not distinct ranks of one MPI job");
   }
   const Library& mpi = library();
+  const Watch watch(runtime, timeout, [] { return "densecoll: creating a group: "; });
+  const Handle job = parent(mpi, size_ == runtime.size());
   Handle everyone = 0;
   Handle group = 0;
-  mpi.check(mpi.Comm_group(mpi.world, &everyone), "MPI_Comm_group");
+  // MVAPICH crashes unless the group comes from the very communicator that is passed with it.
+  mpi.check(mpi.Comm_group(job, &everyone), "MPI_Comm_group");
   mpi.check(mpi.Group_incl(everyone, size_, members.data(), &group), "MPI_Group_incl");
-  const Watch watch(runtime, timeout, [] { return "densecoll: creating a group: "; });
-  const int code = mpi.Comm_create_group(mpi.world, group, tag, &handle_);
+  const int code = mpi.Comm_create_group(job, group, tag, &handle_);
   mpi.Group_free(&group);
   mpi.Group_free(&everyone);
   mpi.check(code, "MPI_Comm_create_group");

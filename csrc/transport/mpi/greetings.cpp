@@ -1,91 +1,144 @@
 #include "transport/mpi/greetings.h"
 
 #include <stdexcept>
+#include <utility>
 
 #include "transport/backoff.h"
 
 namespace densecoll::mpi {
+namespace {
 
 using namespace std::chrono_literals;
 
-Greetings::Greetings(Communicator& communicator)
-    : communicator_(communicator),
-      slots_(std::make_unique<std::byte[]>(communicator.size() * kSlotBytes)) {}
+constexpr int kLongestReason = 255;
+
+}  // namespace
+
+Greetings::Greetings(std::unique_ptr<Communicator> communicator)
+    : communicator_(std::move(communicator)),
+      mpi_(communicator_->library()),
+      slots_(std::make_unique<Slot[]>(communicator_->size())) {
+  const int rank = communicator_->rank();
+  const int size = communicator_->size();
+  for (int held = 1; held < size; held *= 2) {
+    steps_.push_back({held, (rank + held) % size, (rank - held + size) % size});
+  }
+}
 
 Greetings::~Greetings() {
-  if (communicator_.retired()) slots_.release();  // MPI may still be sending from them.
+  if (communicator_->retired()) slots_.release();  // MPI may still be sending from them.
 }
 
 const std::byte* Greetings::from(int rank) const {
-  const int size = communicator_.size();
-  return &slots_[(rank - communicator_.rank() + size) % size * kSlotBytes];
+  const int size = communicator_->size();
+  return slots_[(rank - communicator_->rank() + size) % size].greeting;
 }
 
 void Greetings::exchange(const Task& task) {
-  const Library& mpi = communicator_.library();
-  const int rank = communicator_.rank();
-  const int size = communicator_.size();
-  for (int held = 1; held < size; held *= 2) {
-    const int bytes = std::min(held, size - held) * kSlotBytes;
-    const int source = (rank + held) % size;
-    const int target = (rank - held + size) % size;
-    mpi.check(mpi.Isend(slots_.get(), bytes, mpi.byte, target, kGreetingTag, communicator_.handle(),
-                        &sending_),
-              "MPI_Isend");
-    mpi.check(mpi.Irecv(&slots_[held * kSlotBytes], bytes, mpi.byte, source, kGreetingTag,
-                        communicator_.handle(), &receiving_),
-              "MPI_Irecv");
-    await(receiving_, source, task);
-    await(sending_, target, task);
+  const int size = communicator_->size();
+  for (Step& step : steps_) {
+    start(step, std::min(step.held, size - step.held));
+    await(step.receiving, step.source, task);
+    if (slots_[step.held].goodbye) throw std::runtime_error(has_left(step.source));
+    await(step.sending, step.target, task);
   }
   // A rank that comes late finds the greeting of one that has since given up. Going on would
-  // leave it alone in a transfer, which only the watchdog could end.
-  check_peers();
+  // leave it alone in a transfer, which only the watchdog could end. MPI works through a backlog a
+  // message or so per call, so after a pause it takes several looks to be sure.
+  const Clock::time_point now = Clock::now();
+  const bool paused = now - std::exchange(last_exchange_, now) > 1ms;
+  for (int looks = paused ? 8 + std::min(2 * size, 56) : 1; looks > 0; --looks) check_peers();
+}
+
+void Greetings::start(Step& step, int slots_to_send) {
+  const Handle comm = communicator_->handle();
+  const int slots_to_receive = std::min(step.held, communicator_->size() - step.held);
+  mpi_.check(mpi_.Isend(slots_.get(), slots_to_send * sizeof(Slot), mpi_.byte, step.target,
+                        kGreetingTag, comm, &step.sending),
+             "MPI_Isend");
+  mpi_.check(mpi_.Irecv(&slots_[step.held], slots_to_receive * sizeof(Slot), mpi_.byte, step.source,
+                        kGreetingTag, comm, &step.receiving),
+             "MPI_Irecv");
+}
+
+bool Greetings::done(Handle& request) const {
+  if (request != 0 && mpi_.test(request)) request = 0;
+  return request == 0;
 }
 
 void Greetings::await(Handle& request, int peer, const Task& task) {
-  for (Backoff backoff(2ms); !communicator_.library().test(request);) {
+  for (Backoff backoff(2ms); !done(request);) {
     const Clock::duration waited = backoff.pause();
     if (waited < 1ms) continue;
-    if (*task.cancelled) throw std::runtime_error("the group was aborted.");
     check_peers();
-    if (std::chrono::floor<Timeout>(waited) >= task.timeout) {
-      throw std::runtime_error("reached the timeout of " + in_words(task.timeout) + " on rank " +
-                               std::to_string(communicator_.rank()) +
-                               ", waiting to hear from rank " + std::to_string(peer) +
-                               ". Every rank must make the same calls.");
-    }
+    task.check(waited, communicator_->rank(), peer);
   }
-  request = 0;
 }
 
 void Greetings::check_peers() {
-  const Library& mpi = communicator_.library();
+  const Handle comm = communicator_->handle();
   int found = 0;
-  mpi.check(
-      mpi.Iprobe(mpi.any_source, kGaveUpTag, communicator_.handle(), &found, mpi.status_ignore),
-      "MPI_Iprobe");
+  mpi_.check(mpi_.Iprobe(mpi_.any_source, kGaveUpTag, comm, &found, mpi_.status_ignore),
+             "MPI_Iprobe");
   if (!found) return;
-  communicator_.retire();  // That rank has told the others itself.
-  throw std::runtime_error("another rank gave this group up, after a timeout or an abort.");
+  communicator_->retire();  // That rank has told the others itself.
+  // A message this short has arrived whole, so the receive does not wait.
+  char reason[kLongestReason + 1] = {};
+  mpi_.Recv(reason, kLongestReason, mpi_.byte, mpi_.any_source, kGaveUpTag, comm,
+            mpi_.status_ignore);
+  throw std::runtime_error(gave_up(reason));
 }
 
-void Greetings::give_up() noexcept {
-  const Library& mpi = communicator_.library();
-  if (receiving_ != 0) mpi.Cancel(&receiving_);
-  for (Handle* request : {&receiving_, &sending_}) {
-    if (*request != 0) mpi.Request_free(request);
-    *request = 0;
-  }
-  if (communicator_.retired()) return;
-  communicator_.retire();
-  for (int peer = 0; peer < communicator_.size(); ++peer) {
-    Handle request = 0;
-    if (peer != communicator_.rank() &&
-        mpi.Isend(nullptr, 0, mpi.byte, peer, kGaveUpTag, communicator_.handle(), &request) == 0) {
-      mpi.Request_free(&request);
+void Greetings::drop_requests() noexcept {
+  for (Step& step : steps_) {
+    if (step.receiving != 0) mpi_.Cancel(&step.receiving);
+    for (Handle* request : {&step.receiving, &step.sending}) {
+      if (*request != 0) mpi_.Request_free(request);
+      *request = 0;
     }
   }
+}
+
+void Greetings::give_up(const std::string& reason) noexcept {
+  drop_requests();
+  if (communicator_->retired()) return;
+  communicator_->retire();
+  const auto* const text = new std::string(reason, 0, kLongestReason);  // MPI keeps it for good.
+  for (int peer = 0; peer < communicator_->size(); ++peer) {
+    Handle request = 0;
+    if (peer != communicator_->rank() &&
+        mpi_.Isend(text->data(), text->size(), mpi_.byte, peer, kGaveUpTag, communicator_->handle(),
+                   &request) == 0) {
+      mpi_.Request_free(&request);
+    }
+  }
+}
+
+// A goodbye takes the place of the next greeting, in every step at once. Once the goodbyes of all
+// sources are in, no message is in flight.
+void Greetings::say_goodbye() noexcept {
+  if (communicator_->retired()) return;
+  slots_[0].goodbye = true;
+  try {
+    for (Step& step : steps_) start(step, 1);
+  } catch (const std::exception& error) {
+    give_up(error.what());
+  }
+}
+
+bool Greetings::settled() noexcept {
+  if (communicator_->retired()) return true;
+  try {
+    check_peers();
+    for (Step& step : steps_) {
+      if (!done(step.receiving) || !done(step.sending)) return false;
+      if (!slots_[step.held].goodbye) throw std::runtime_error("a peer carried on");
+    }
+  } catch (const std::exception&) {
+    drop_requests();
+    communicator_->retire();
+  }
+  return true;
 }
 
 }  // namespace densecoll::mpi

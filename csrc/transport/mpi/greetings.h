@@ -2,6 +2,8 @@
 
 #include <memory>
 #include <span>
+#include <string>
+#include <vector>
 
 #include "transport/mpi/communicator.h"
 #include "transport/transport.h"
@@ -12,26 +14,45 @@ namespace densecoll::mpi {
 // plain messages in our own memory, so unlike an MPI collective it can be given up.
 class Greetings {
  public:
-  explicit Greetings(Communicator& communicator);
+  explicit Greetings(std::unique_ptr<Communicator> communicator);
   ~Greetings();
 
-  std::span<std::byte> mine() { return {slots_.get(), kSlotBytes}; }
+  const Communicator& communicator() const { return *communicator_; }
+  std::span<std::byte> mine() { return slots_[0].greeting; }
   const std::byte* from(int rank) const;
   void exchange(const Task& task);
-  // Makes the peers' exchanges throw.
-  void give_up() noexcept;
+
+  // The two ways to end. Each makes the exchanges of peers that carry on throw, and neither waits.
+  void give_up(const std::string& reason) noexcept;
+  void say_goodbye() noexcept;
+  // After either: whether nothing more is to come, so that this can be destroyed.
+  bool settled() noexcept;
 
  private:
-  // A record and 64 bytes of data: a loss, a norm or a size needs no second exchange.
-  static constexpr size_t kSlotBytes = kRecordBytes + 64;
+  struct Slot {
+    // A record and 64 bytes of data: a loss, a norm or a size needs no second exchange.
+    std::byte greeting[kRecordBytes + 64];
+    bool goodbye;
+  };
+  struct Step {
+    int held;  // Slots that are filled before it.
+    int source;
+    int target;
+    Handle receiving = 0;
+    Handle sending = 0;
+  };
 
+  void start(Step& step, int slots_to_send);
+  bool done(Handle& request) const;
   void await(Handle& request, int peer, const Task& task);
   void check_peers();
+  void drop_requests() noexcept;
 
-  Communicator& communicator_;
-  std::unique_ptr<std::byte[]> slots_;  // Slot i is that of rank + i, modulo size.
-  Handle receiving_ = 0;
-  Handle sending_ = 0;
+  const std::unique_ptr<Communicator> communicator_;
+  const Library& mpi_;
+  std::unique_ptr<Slot[]> slots_;  // Slot i is that of rank + i, modulo size.
+  std::vector<Step> steps_;
+  Clock::time_point last_exchange_{};
 };
 
 }  // namespace densecoll::mpi

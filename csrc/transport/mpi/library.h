@@ -23,6 +23,7 @@ inline constexpr int kThreadMultiple = 3;
   X(Cancel, Handle*)                                                                 \
   X(Comm_create_group, Handle, Handle, int, Handle*)                                 \
   X(Comm_create_keyval, void*, int (*)(Handle, int, void*, void*), int*, void*)      \
+  X(Comm_dup, Handle, Handle*)                                                       \
   X(Comm_free, Handle*)                                                              \
   X(Comm_group, Handle, Handle*)                                                     \
   X(Comm_rank, Handle, int*)                                                         \
@@ -45,6 +46,7 @@ inline constexpr int kThreadMultiple = 3;
   X(Ireduce_scatter_block, const void*, void*, int, Handle, Handle, Handle, Handle*) \
   X(Isend, const void*, int, Handle, int, int, Handle, Handle*)                      \
   X(Query_thread, int*)                                                              \
+  X(Recv, void*, int, Handle, int, int, Handle, void*)                               \
   X(Reduce_scatter_block, const void*, void*, int, Handle, Handle, Handle)           \
   X(Request_free, Handle*)                                                           \
   X(Test, Handle*, int*, void*)

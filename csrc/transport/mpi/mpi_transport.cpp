@@ -1,6 +1,7 @@
 #include "transport/mpi/mpi_transport.h"
 
 #include <algorithm>
+#include <mutex>
 
 #include "transport/backoff.h"
 #include "transport/mpi/communicator.h"
@@ -111,28 +112,60 @@ class MpiLane final : public Lane {
   std::vector<Handle> requests_;
 };
 
+// Groups that this rank has left, until their peers have too. No thread polls them: MPICH stops
+// locking as soon as anyone enters MPI_Finalize, which the program may do at any time.
+class Departed {
+ public:
+  static Departed& get() {
+    static Departed* const departed = new Departed;
+    return *departed;
+  }
+
+  void add(std::unique_ptr<Greetings> greetings) {
+    greetings->say_goodbye();
+    const std::lock_guard lock(mutex_);
+    groups_.push_back(std::move(greetings));
+  }
+
+  // Frees the communicators that can be, and says whether that was all.
+  bool sweep() {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(groups_, [](const auto& greetings) { return greetings->settled(); });
+    return groups_.empty();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<Greetings>> groups_;
+};
+
 class MpiTransport final : public Transport {
  public:
-  MpiTransport(const Runtime& runtime, const Membership& membership, int64_t lane_bytes,
-               Timeout timeout)
-      : communicator_(runtime, membership.world_ranks, membership.tag, timeout),
-        threaded_(membership.threaded),
-        greetings_(communicator_),
+  MpiTransport(std::unique_ptr<Communicator> communicator, bool threaded, int64_t lane_bytes)
+      : greetings_(std::make_unique<Greetings>(std::move(communicator))),
+        communicator_(greetings_->communicator()),
+        threaded_(threaded),
         lanes_{{communicator_, task_, lane_bytes}, {communicator_, task_, lane_bytes}} {}
+  ~MpiTransport() override { Departed::get().add(std::move(greetings_)); }
 
   int rank() const override { return communicator_.rank(); }
   int size() const override { return communicator_.size(); }
   bool threaded() const override { return threaded_; }
 
-  std::span<std::byte> greeting() override { return greetings_.mine(); }
+  std::span<std::byte> greeting() override { return greetings_->mine(); }
   void agree(const Task& task) override {
     task_ = &task;
-    greetings_.exchange(task);
+    greetings_->exchange(task);
   }
-  const std::byte* greeting_from(int rank) const override { return greetings_.from(rank); }
+  const std::byte* greeting_from(int rank) const override { return greetings_->from(rank); }
 
   Lane& lane(int index) override { return lanes_[index]; }
   int64_t lane_bytes() const override { return lanes_[0].bytes(); }
+
+  // Open MPI picks Bruck's algorithm even for large blocks, and copies most of the output aside.
+  int64_t largest_all_gather() const override {
+    return communicator_.library().open_mpi && size() > 2 ? 4 << 20 : kLargestTransfer;
+  }
 
   // MPI's half types are missing or wrong, and its floating MIN and MAX lose NaNs. The library
   // lists only the types that all MPIs reduce alike.
@@ -144,13 +177,13 @@ class MpiTransport final : public Transport {
            !(floating && orders);
   }
 
-  void abandon() noexcept override { greetings_.give_up(); }
+  void abandon(const std::string& reason) noexcept override { greetings_->give_up(reason); }
 
  private:
-  Communicator communicator_;
+  std::unique_ptr<Greetings> greetings_;
+  const Communicator& communicator_;
   const bool threaded_;
   const Task* task_ = nullptr;
-  Greetings greetings_;
   MpiLane lanes_[2];
 };
 
@@ -159,8 +192,16 @@ class MpiTransport final : public Transport {
 std::shared_ptr<Transport> make_transport(const Runtime& runtime, const Membership& membership,
                                           int64_t workspace_bytes, Timeout timeout) {
   const int64_t least = 3 * std::ssize(membership.world_ranks) * kBufferAlignment;
-  return std::make_shared<MpiTransport>(runtime, membership, std::max(workspace_bytes / 2, least),
-                                        timeout);
+  Departed::get().sweep();
+  return std::make_shared<MpiTransport>(
+      std::make_unique<Communicator>(runtime, membership.world_ranks, membership.tag, timeout),
+      membership.threaded, std::max(workspace_bytes / 2, least));
+}
+
+void await_departures() {
+  Backoff backoff(2ms);
+  while (!Departed::get().sweep() && backoff.pause() < kLeavingTimeout) {
+  }
 }
 
 }  // namespace densecoll::mpi

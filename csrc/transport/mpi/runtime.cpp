@@ -44,6 +44,7 @@ void Runtime::start(Timeout timeout, std::function<void()> before_finalize) {
     });
     library_.check(library_.Init_thread(nullptr, nullptr, kThreadMultiple, &level),
                    "MPI_Init_thread");
+    ours_ = true;
     // Unlike atexit, this is told the exit status.
     on_exit([](int status, void* self) { static_cast<Runtime*>(self)->leave(status); }, this);
   }

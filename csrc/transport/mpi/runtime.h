@@ -30,6 +30,7 @@ class Runtime {
   int rank() const { return rank_; }
   int size() const { return size_; }
   bool threaded() const { return threaded_; }
+  bool ours_to_finalize() const { return ours_; }
   // One short text from each rank of the job, for the rendezvous.
   std::vector<std::string> all_gather(const std::string& text, Timeout timeout) const;
 
@@ -47,6 +48,7 @@ class Runtime {
   int rank_ = 0;
   int size_ = 0;
   bool threaded_ = false;
+  bool ours_ = false;
 };
 
 }  // namespace densecoll::mpi
