@@ -151,6 +151,18 @@ def test_several_chunks_of_the_default_workspace(ranks, form, dtype):
         ranks.run(run_case, Case(form, dtype, tuple(shapes), choices))
 
 
+@pytest.mark.parametrize("form", [form for form in FORMS if "stacked" not in form])
+def test_ranks_that_ask_for_different_wire_orders(ranks, form):
+    """Large planes, and in the uneven forms blocks whose first dimension is 1 or 0."""
+    shapes = [(2 - r % 3 * ("uneven" in form), 3, 129, 131) for r in range(ranks.size)]
+    channels_then_batch = Layout.dense(2, 3, 1, 0)
+    layouts = [CHANNELS_LAST, channels_then_batch, CONTIGUOUS, NARROWED]
+    for odd in ({}, {"in_place": True}, {"reshaped": True}):
+        choices = [Rank(layouts[r - 1], layout) for r, layout in enumerate(layouts)]
+        choices[ranks.size - 1] = replace(choices[ranks.size - 1], **odd)
+        ranks.run(run_case, Case(form, torch.float16, tuple(shapes), tuple(choices)))
+
+
 @pytest.mark.parametrize("dtype", tensors.DTYPES, ids=str)
 def test_every_dtype_and_operator(ranks, dtype):
     choices = (Rank(CHANNELS_LAST, NARROWED), Rank(CONTIGUOUS, CONTIGUOUS)) * 2

@@ -43,6 +43,16 @@ def test_users_own_variables_are_kept(any_mpi):
     assert any_mpi.run(2, *job(programs.plain), env=env).check().count("local 7") == 2
 
 
+def test_store_is_on_loopback_for_one_host(any_mpi):
+    lines = any_mpi.run(2, *job(programs.listening_addresses)).check().splitlines()
+    assert set(lines) == {"listening on 0100007F"}
+
+
+def test_store_is_at_master_addr_for_several_hosts(any_mpi):
+    program = job(programs.on_hosts_of_different_names)
+    any_mpi.run(2, *program, env={"MASTER_ADDR": "127.0.0.1"}).check()
+
+
 @pytest.mark.parametrize("fixed_port", [False, True])
 def test_default_group_can_be_made_again(mpi, fixed_port):
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()} if fixed_port else {}

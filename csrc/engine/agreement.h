@@ -14,7 +14,7 @@ struct Agreement {
   int64_t longest = 0;   // The largest count of a block.
   bool even = true;      // All blocks have that count.
   bool carried = false;  // Each rank's input came with its record, in logical order.
-  uint8_t traits = 0xFF;
+  uint8_t traits = 0;
   std::vector<double> factors;  // Of each rank, for PREMUL_SUM.
 
   bool all(Trait trait) const { return (traits & trait) != 0; }
@@ -25,8 +25,7 @@ struct Mismatch : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// Exchanges records, or throws. If all ranks hold the same shapes in the same dimension order, it
-// permutes the call's views so that storage order becomes the wire order.
+// Exchanges records, or throws. Permutes the call's views to the wire order that results.
 Agreement agree(Call& call, const Task& task, Transport& transport, const Kernels& kernels);
 
 // Where a rank's input is, if the agreement carried it.

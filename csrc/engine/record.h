@@ -22,7 +22,10 @@ struct Record {
   std::array<char, 16> dtype;
   int64_t count;    // Over all blocks.
   uint64_t splits;  // A digest of the blocks' counts, or 0 when they are equal.
-  uint64_t layout;  // A digest of the blocks' shapes and storage orders, or 0 for logical order.
+  // For WireOrder. Each is 0 where it does not apply.
+  uint64_t shapes;       // A digest of the blocks' shapes.
+  uint64_t orders;       // A digest of their storage orders.
+  uint64_t asked_order;  // An order of the dimensions that suits this rank.
   double factor;
   uint32_t sequence;
   int32_t root;

@@ -14,7 +14,7 @@ inline constexpr int64_t kBufferAlignment = 64;
 // The most that one native collective may move, in all.
 inline constexpr int64_t kLargestTransfer = int64_t{1} << 30;
 // Bytes of the record that every collective starts with.
-inline constexpr size_t kRecordBytes = 64;
+inline constexpr size_t kRecordBytes = 80;
 
 // Whether a native collective should return before it is done, so that packing can overlap it.
 // MPI does not match one kind with the other, so all ranks must choose alike.

@@ -1,11 +1,14 @@
 """Whole programs, for the tests of starting and ending. Each runs in fresh processes."""
 
 import datetime
+import glob
 import os
 import signal
+import socket
 import sys
 import time
 import warnings
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -31,6 +34,21 @@ def plain():
     rank = start()
     check_sum()
     say("rank", rank, "local", os.environ["LOCAL_RANK"])
+
+
+def on_hosts_of_different_names():
+    socket.gethostname = lambda: f"host-{os.getpid()}"
+    plain()
+
+
+def listening_addresses():
+    start()
+    sockets = {os.path.realpath(fd).rpartition("[")[2][:-1] for fd in glob.glob("/proc/self/fd/*")}
+    for table in glob.glob("/proc/self/net/tcp*"):
+        for line in Path(table).read_text().splitlines()[1:]:
+            _, local, _, state, *rest = line.split()
+            if state == "0A" and rest[5] in sockets:
+                say("listening on", local.split(":")[0])
 
 
 def restarts():

@@ -27,6 +27,8 @@ def microseconds(
     for index in range(rounds):
         calls = len(range(index, iterations, rounds))
         for name, run in runs.items():
+            if warmups:
+                run()  # The last turn has cooled this one's caches.
             align()
             start = time.perf_counter()
             for _ in range(calls):

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "engine/call.h"
+#include "engine/record.h"
+
+namespace densecoll {
+
+// Chooses the order in which elements travel. It is logical row-major order, unless all ranks hold
+// the same shapes. Then any order of the dimensions is right, and the first of these is taken:
+//
+// - the storage order, if all ranks share one. Nothing is transposed: the memory-dense path.
+// - the storage order of a rank that asks for it, because logical order would be slow there.
+class WireOrder {
+ public:
+  // Looks at this rank's views, of which one at least has elements, and fills in its part of the
+  // record.
+  WireOrder(const Call& call, int rank, Record& mine);
+
+  // For each rank's record, in rank order.
+  void consider(const Record& theirs);
+  // Permutes the call's views to the chosen order, and returns the traits that all ranks have in
+  // it.
+  uint8_t apply(Call& call) &&;
+
+ private:
+  const Record& mine_;
+  std::vector<Block> stored_blocks_;
+  Block stored_single_;
+
+  bool same_shapes_ = true;
+  bool same_orders_ = true;
+  uint64_t asked_ = 0;
+  uint8_t logical_traits_ = 0xFF;
+  uint8_t storage_traits_ = 0xFF;
+};
+
+}  // namespace densecoll
