@@ -50,10 +50,9 @@ def test_extra_memory_is_the_workspace_and_not_the_tensor(any_mpi, tmp_path):
         assert row["extra_bytes"] < 24 << 20 if ours else row["extra_bytes"] > 60 << 20
 
 
-def test_pack(tmp_path):
-    path = tmp_path / "pack.json"
-    assert main(["bench", "pack", "-e", "1M", "--channels", "3", *QUICK, "--json", str(path)]) == 0
-    rows = json.loads(path.read_text())["results"]
+def test_pack(capsys):
+    assert main(["bench", "pack", "-e", "1M", "--channels", "3", *QUICK, "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["results"]
     assert len(rows) == 14 and all(row["wrong"] == 0 for row in rows)
 
 

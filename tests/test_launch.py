@@ -44,7 +44,7 @@ def test_users_own_variables_are_kept(any_mpi):
 
 
 def test_store_is_on_loopback_for_one_host(any_mpi):
-    lines = any_mpi.run(2, *job(programs.listening_addresses)).check().splitlines()
+    lines = any_mpi.run(2, *job(programs.store_address)).check().splitlines()
     assert set(lines) == {"listening on 0100007F"}
 
 

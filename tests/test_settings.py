@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from collectives import Options, _launchers, _settings
+from collectives import Options, _extension, _launchers, _settings
 from support.launch import ROOT
 
 
@@ -54,6 +54,13 @@ def test_misspelt_variable(monkeypatch):
         UserWarning, match="DENSECOLL_WORKSPCE is not a setting.*DENSECOLL_WORKSPACE"
     ):
         _settings.resolve()
+
+
+def test_instruction_set_that_the_processor_lacks(monkeypatch):
+    monkeypatch.setattr(_extension._C, "instruction_sets", lambda: ["portable"])
+    assert _extension.instruction_set("auto") == "portable"
+    with pytest.raises(ValueError, match=r"cannot run the avx2 kernels.*one of auto, portable"):
+        _extension.instruction_set("avx2")
 
 
 def test_every_setting_is_documented():

@@ -30,4 +30,15 @@ try:
 except ImportError as error:
     raise ImportError(f"densecoll's extension does not load ({error}). {_REBUILD}") from error
 
-__all__ = ["_C"]
+__all__ = ["_C", "instruction_set"]
+
+
+def instruction_set(setting: str) -> str:
+    """The CPU kernels that the setting `isa` selects."""
+    usable = _C.instruction_sets()
+    if setting not in ("auto", *usable):
+        raise ValueError(
+            f"densecoll: this processor cannot run the {setting} kernels. Set DENSECOLL_ISA to one "
+            f"of auto, {', '.join(usable)}."
+        )
+    return usable[0] if setting == "auto" else setting

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from collectives import _mpi, _settings
-from collectives._extension import _C
+from collectives._extension import _C, instruction_set
 from collectives._members import Members, ranks_in_words
 
 # The values of the setting `cpu`.
@@ -18,10 +18,10 @@ def create_backend(group: Any, options: _settings.Options | None) -> _C.Backend:
     members = Members(group)
     with members.sharing_errors():
         settings = _settings.resolve(options)
-        _check_isa(settings["isa"])
+        isa = instruction_set(settings["isa"])
     _compare(members, _settings.shared(settings))
     transport = _TRANSPORTS[settings["cpu"]](members, settings)
-    return _C.Backend(transport, settings["isa"], settings["reduce"] == "exact", members.timeout)
+    return _C.Backend(transport, isa, settings["reduce"] == "exact", members.timeout)
 
 
 def before_exit() -> None:
@@ -29,15 +29,6 @@ def before_exit() -> None:
     if _mpi.finalized_by_others():
         _C.close_all_groups()  # No thread of ours may be inside MPI when they do.
     _C.stop_callbacks()
-
-
-def _check_isa(isa: str) -> None:
-    usable = ["auto", *_C.instruction_sets()]
-    if isa not in usable:
-        raise ValueError(
-            f"densecoll: this processor cannot run the {isa} kernels. Set DENSECOLL_ISA to one of "
-            f"{', '.join(usable)}."
-        )
 
 
 def _compare(members: Members, mine: dict[str, Any]) -> None:

@@ -1,7 +1,6 @@
 """Whole programs, for the tests of starting and ending. Each runs in fresh processes."""
 
 import datetime
-import glob
 import os
 import signal
 import socket
@@ -41,13 +40,14 @@ def on_hosts_of_different_names():
     plain()
 
 
-def listening_addresses():
+def store_address():
+    from collectives import _rendezvous
+
     start()
-    sockets = {os.path.realpath(fd).rpartition("[")[2][:-1] for fd in glob.glob("/proc/self/fd/*")}
-    for table in glob.glob("/proc/self/net/tcp*"):
-        for line in Path(table).read_text().splitlines()[1:]:
-            _, local, _, state, *rest = line.split()
-            if state == "0A" and rest[5] in sockets:
+    (store,) = _rendezvous._stores.values()
+    for table in Path("/proc/self/net").glob("tcp*"):
+        for _, local, _, state, *_ in map(str.split, table.read_text().splitlines()):
+            if state == "0A" and local.endswith(f":{store.port:04X}"):
                 say("listening on", local.split(":")[0])
 
 

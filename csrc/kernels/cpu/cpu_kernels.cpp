@@ -1,5 +1,9 @@
 #include "kernels/cpu/cpu_kernels.h"
 
+#ifdef DENSECOLL_HAS_AVX2
+#include <cpuid.h>
+#endif
+
 #include <algorithm>
 #include <stdexcept>
 
@@ -148,7 +152,10 @@ const std::vector<InstructionSet>& instruction_sets() {
   static const auto* const sets = [] {
     auto* found = new std::vector<InstructionSet>;
 #ifdef DENSECOLL_HAS_AVX2
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c")) {
+    // Clang's builtin does not know F16C.
+    unsigned a, b, features, d;
+    if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &features, &d) &&
+        (features & bit_F16C)) {
       found->push_back({"avx2", CpuKernels(kAvx2Loops)});
     }
 #endif
@@ -168,14 +175,10 @@ std::vector<std::string> cpu_instruction_sets() {
 }
 
 const Kernels& cpu_kernels(std::string_view instruction_set) {
-  std::string valid = "auto";
   for (const auto& set : cpu::instruction_sets()) {
-    if (instruction_set == "auto" || instruction_set == set.name) return set.kernels;
-    valid += ", " + set.name;
+    if (instruction_set == set.name) return set.kernels;
   }
-  throw std::invalid_argument("densecoll: this processor cannot run the " +
-                              std::string(instruction_set) +
-                              " kernels. Set DENSECOLL_ISA to one of: " + valid + ".");
+  throw std::invalid_argument("densecoll: no kernels named " + std::string(instruction_set));
 }
 
 }  // namespace densecoll

@@ -14,9 +14,9 @@ DENSECOLL_INLINE Wide combine(Wide a, Wide b) {
   if constexpr (Op == ReduceOp::kProduct) {
     return a * b;
   } else if constexpr (Op == ReduceOp::kMin) {
-    return (a < b) | (a != a) ? a : b;  // A NaN in b fails both tests, and so is taken too.
+    return ((a < b) | (a != a)) ? a : b;  // A NaN in b fails both tests, and so is taken too.
   } else if constexpr (Op == ReduceOp::kMax) {
-    return (a > b) | (a != a) ? a : b;
+    return ((a > b) | (a != a)) ? a : b;
   } else if constexpr (Op == ReduceOp::kAnd) {
     return a & b;
   } else if constexpr (Op == ReduceOp::kOr) {

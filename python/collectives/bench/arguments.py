@@ -15,6 +15,7 @@ from collectives.bench.tensors import LAYOUTS
 COLLECTIVES = ["all_gather", "reduce_scatter", "all_reduce", "broadcast"]
 DTYPES = ["int8", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
 OPS = ["sum", "prod", "min", "max", "avg"]
+STDOUT = Path("-")
 PEERS = ["gloo", "mpi4py"]
 _ALIASES = {"half": "float16", "float": "float32", "double": "float64", "product": "prod"}
 _ALIASES |= {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
@@ -94,7 +95,14 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
         help="C of the N x C x H x W tensors (default: 64)",
     )
     add("--compare", type=_names(PEERS), default=[], help=f"also time {', '.join(PEERS)}")
-    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    add(
+        "--json",
+        type=Path,
+        nargs="?",
+        const=STDOUT,
+        metavar="FILE",
+        help="also write the results as JSON; with no FILE, print that in place of the table",
+    )
     return parser
 
 
@@ -114,7 +122,9 @@ def plan_from(args: argparse.Namespace, parser: argparse.ArgumentParser) -> Plan
     layouts = args.layout or (list(LAYOUTS) if packs else ["contiguous"])
     if packs and (args.compare or layouts == ["mixed"]):
         parser.error("--compare and --layout mixed are for collectives, not for pack")
-    if args.json and (args.json.is_dir() or not os.access(args.json.parent, os.W_OK)):
+    if args.json not in (None, STDOUT) and (
+        args.json.is_dir() or not os.access(args.json.parent, os.W_OK)
+    ):
         parser.error(f"cannot write {args.json}")
     return Plan(
         targets=targets,

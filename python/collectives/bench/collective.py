@@ -182,7 +182,7 @@ def run(plan: Plan) -> int:
         "ranks": dist.get_world_size(),
         "iterations": plan.iterations,
     }
-    report = Report(_COLUMNS, setup, visible=dist.get_rank() == 0)
+    report = Report(_COLUMNS, setup, plan.json, visible=dist.get_rank() == 0)
     wrong = 0
     for collective in plan.targets:
         report.heading(collective)
@@ -194,7 +194,7 @@ def run(plan: Plan) -> int:
                 report.add(row)
     report.note("")
     report.note(f"Wrong elements from densecoll: {wrong if plan.check else 'not checked'}")
-    report.save(plan.json)
+    report.save()
     dist.barrier()  # A rank that left with an error would end the job before the report is saved.
     dist.destroy_process_group()
     return int(wrong > 0)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from collectives import _settings
-from collectives._extension import _C
+from collectives._extension import _C, instruction_set
 from collectives.bench import measure, tensors
 from collectives.bench.arguments import Plan
 from collectives.bench.report import Column, Report
@@ -72,14 +72,13 @@ def _rows(
 
 def run(plan: Plan) -> int:
     torch.set_num_threads(1)
-    isa = _settings.resolve()["isa"]
-    isa = _C.instruction_sets()[0] if isa == "auto" else isa
-    report = Report(_COLUMNS, {"kernels": isa, "iterations": plan.iterations})
+    isa = instruction_set(_settings.resolve()["isa"])
+    report = Report(_COLUMNS, {"kernels": isa, "iterations": plan.iterations}, plan.json)
     report.heading("pack and unpack, on one thread; a ratio under 1 is faster")
     wrong = 0
     for case in itertools.product(plan.dtypes, plan.channels, plan.layouts, plan.sizes):
         for row in _rows(plan, isa, *case):
             report.add(row)
             wrong += row["wrong"] or 0
-    report.save(plan.json)
+    report.save()
     return int(wrong > 0)

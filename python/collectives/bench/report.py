@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from collectives.bench.arguments import STDOUT
+
 JSON_VERSION = 1
 
 
@@ -32,9 +34,16 @@ def _processor() -> str:
 class Report:
     """Prints each row as it comes. A report that is not `visible` prints and writes nothing."""
 
-    def __init__(self, columns: list[Column], setup: dict[str, Any], visible: bool = True) -> None:
+    def __init__(
+        self,
+        columns: list[Column],
+        setup: dict[str, Any],
+        json_path: Path | None,
+        visible: bool = True,
+    ) -> None:
         self._columns = columns
-        self._visible = visible
+        self._json_path = json_path if visible else None
+        self._prints = visible and json_path != STDOUT
         self._rows: list[dict[str, Any]] = []
         self._setup = {
             "densecoll": version("densecoll"),
@@ -63,12 +72,15 @@ class Report:
             cells.append("N/A" if value is None else str(value))
         self._print(self._line(cells))
 
-    def save(self, path: Path | None) -> None:
-        if path is None or not self._visible:
+    def save(self) -> None:
+        if (path := self._json_path) is None:
             return
         document = {"version": JSON_VERSION, "setup": self._setup, "results": self._rows}
         text = json.dumps(document, indent=1) + "\n"
-        if path.exists() and not path.is_file():  # Such as /dev/stdout.
+        if path == STDOUT:
+            print(text, end="", flush=True)
+            return
+        if path.exists() and not path.is_file():  # A pipe or a device, which must not be replaced.
             path.write_text(text)
             return
         path = path.resolve()
@@ -84,5 +96,5 @@ class Report:
         return " ".join(padded).rstrip()
 
     def _print(self, line: str) -> None:
-        if self._visible:
+        if self._prints:
             print(line, flush=True)
