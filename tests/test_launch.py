@@ -142,6 +142,15 @@ def test_store_outlives_rank_0s_program(any_mpi):
     any_mpi.run(3, *job(programs.rank_0_finishes_first)).check()
 
 
+def test_exit_handler_that_runs_after_ours_can_use_the_group(any_mpi):
+    program = (
+        "import atexit;"
+        "atexit.register(lambda: p.dist.barrier(async_op=True).wait() and p.say('ok'));"
+        "import support.programs as p; p.start()"
+    )
+    assert any_mpi.run(2, "-c", program).check().split() == ["ok", "ok"]
+
+
 def test_exit_with_work_pending(mpi):
     assert mpi.run(2, *job(programs.ends_with_work_pending)).check().count("sum 2") == 2
 

@@ -12,6 +12,7 @@ namespace densecoll {
 namespace {
 
 thread_local int callback_depth = 0;
+thread_local bool is_group_thread = false;
 
 // The groups of this process. Never destroyed, since it is used while the process exits.
 struct Registry {
@@ -114,7 +115,7 @@ uint64_t Group::submit(Call call, Done done) {
   const uint64_t sequence = ++sequence_;
   queue_.push_back({std::move(call), sequence, std::move(done)});
   ++unfinished_;
-  if (!threaded_ || callback_depth > 0) {
+  if (!threaded_ || callback_depth > 0 || callbacks_stopped_) {
     run_queue(lock);
   } else {
     wake();
@@ -165,7 +166,7 @@ void Group::run_queue(Lock& lock) {
     auto job = std::make_unique<Job>(std::move(queue_.front()));
     queue_.pop_front();
     const Failure failure = run(job->call, job->sequence, lock);
-    if (callbacks_stopped_) {
+    if (callbacks_stopped_ && is_group_thread) {
       job.release();
     } else {
       // `done` runs the user's callbacks, and destroying it may need the GIL.
@@ -191,6 +192,7 @@ void Group::wake() {
 
 void Group::serve() {
   pthread_setname_np(pthread_self(), "densecoll");
+  is_group_thread = true;
   Lock lock(mutex_);
   while (transport_) {
     changed_.wait(lock, [&] { return !queue_.empty() || !transport_; });

@@ -1,5 +1,6 @@
 """Makes the backend of one process group. All set-up that needs every rank happens here."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,9 @@ def before_exit() -> None:
     if _mpi.finalized_by_others():
         _C.close_all_groups()  # No thread of ours may be inside MPI when they do.
     _C.stop_callbacks()
+    # The thread of a gloo group beside ours drops its last tensors a little after wait() returns,
+    # and aborts the process if the interpreter has gone by then. This gives it the GIL in time.
+    time.sleep(0.05)
 
 
 def _compare(members: Members, mine: dict[str, Any]) -> None:
