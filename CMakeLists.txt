@@ -21,20 +21,21 @@ if(DENSECOLL_NATIVE_TESTS)
 endif()
 include(cmake/Kernels.cmake)
 
+find_package(Threads REQUIRED)
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/engine/*.cpp csrc/transport/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "mpich_alias\\.cpp$|/c10d/")
+add_library(core STATIC ${core_sources})
+target_link_libraries(core PUBLIC kernels Threads::Threads ${CMAKE_DL_LIBS})
+
 if(DENSECOLL_NATIVE_TESTS)
   add_subdirectory(tests/native)
   return()
 endif()
 
-find_package(Threads REQUIRED)
-file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/engine/*.cpp csrc/transport/*.cpp)
-list(FILTER core_sources EXCLUDE REGEX "mpich_alias\\.cpp$")
-add_library(core STATIC ${core_sources})
-target_link_libraries(core PUBLIC kernels Threads::Threads ${CMAKE_DL_LIBS})
-
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 file(GLOB backend_sources CONFIGURE_DEPENDS csrc/backend/*.cpp)
-Python_add_library(_C MODULE WITH_SOABI ${backend_sources})
+file(GLOB c10d_sources CONFIGURE_DEPENDS csrc/transport/c10d/*.cpp)
+Python_add_library(_C MODULE WITH_SOABI ${backend_sources} ${c10d_sources})
 target_link_libraries(_C PRIVATE core torch_libraries)
 # One translation unit, since torch's headers take most of the time.
 set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

@@ -14,8 +14,13 @@ at::TensorList first_list(const std::vector<Backend::Tensors>& lists) {
 
 }  // namespace
 
-Backend::Backend(int rank, int size, std::shared_ptr<Group> group, Timeout timeout)
-    : c10d::Backend(rank, size), group_(std::move(group)), timeout_(timeout) {}
+Backend::Backend(std::shared_ptr<Transport> transport, Choice choice, const Kernels& kernels,
+                 bool exact, Timeout timeout)
+    : c10d::Backend(transport->rank(), transport->size()),
+      choice_(std::move(choice)),
+      traffic_(transport->traffic()),
+      group_(Group::create(std::move(transport), kernels, exact)),
+      timeout_(timeout) {}
 
 template <class CallOptions, class Describe>
 Backend::Handle Backend::launch(Operation operation, OpType type, const CallOptions& options,

@@ -14,8 +14,10 @@ class Backend final : public c10d::Backend {
  public:
   using Tensors = std::vector<at::Tensor>;
   using Handle = c10::intrusive_ptr<c10d::Work>;
+  using Choice = std::pair<std::string, std::string>;  // A transport's name, and why it is used.
 
-  Backend(int rank, int size, std::shared_ptr<Group> group, Timeout timeout);
+  Backend(std::shared_ptr<Transport> transport, Choice choice, const Kernels& kernels, bool exact,
+          Timeout timeout);
   ~Backend() override { group_->close(); }
 
   Handle allgather(std::vector<Tensors>& outputs, Tensors& inputs,
@@ -37,12 +39,17 @@ class Backend final : public c10d::Backend {
   void shutdown() override { group_->close(); }
   void abort() override { group_->abort(); }
 
+  const Choice& choice() const { return choice_; }
+  const Traffic& traffic() const { return *traffic_; }
+
  private:
   // `describe` adds the operands to the call, or throws Refusal.
   template <class CallOptions, class Describe>
   Handle launch(Operation operation, c10d::OpType type, const CallOptions& options,
                 at::TensorList outputs, at::TensorList inputs, Describe describe);
 
+  const Choice choice_;
+  const std::shared_ptr<const Traffic> traffic_;
   const std::shared_ptr<Group> group_;
   std::atomic<Timeout> timeout_;  // Publishes nothing but itself.
 };

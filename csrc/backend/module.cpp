@@ -9,7 +9,9 @@
 #include "kernels/cpu/cpu_kernels.h"
 #include "layout/overlap.h"
 #include "layout/plan.h"
+#include "transport/c10d/gloo_transport.h"
 #include "transport/mpi/mpi_transport.h"
+#include "transport/shm/shm_transport.h"
 
 namespace densecoll {
 namespace {
@@ -52,16 +54,36 @@ void bind_mpi(py::module_& module) {
           WithoutGil());
 }
 
+void bind_shm(py::module_& module) {
+  using shm::FloorPlan, shm::Segment, shm::ShmTransport;
+  py::class_<FloorPlan>(module, "FloorPlan").def(py::init<int, int64_t>());
+  py::class_<Segment, std::shared_ptr<Segment>>(module, "Segment")
+      .def(py::init([](const FloorPlan& plan) { return std::make_shared<Segment>(plan.bytes()); }))
+      .def(py::init([](const FloorPlan& plan, int descriptor) {
+        return std::make_shared<Segment>(descriptor, plan.bytes());
+      }))
+      .def_property_readonly("descriptor", &Segment::descriptor);
+  py::class_<ShmTransport, Transport, std::shared_ptr<ShmTransport>>(module, "ShmTransport")
+      .def(py::init<std::shared_ptr<Segment>, const FloorPlan&, int, int>())
+      .def("connect", &ShmTransport::connect, WithoutGil());
+}
+
 void bind_backend(py::module_& module) {
   py::module_::import("torch.distributed");  // Registers c10d::Backend.
-  py::class_<Transport, std::shared_ptr<Transport>>(module, "Transport");
+  py::class_<Transport, std::shared_ptr<Transport>>(module, "Transport")
+.def("synchronize", &Transport::synchronize, WithoutGil());
+  module.def("gloo_transport", &make_gloo_transport, WithoutGil());
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
-      .def(py::init([](std::shared_ptr<Transport> transport, const std::string& isa, bool exact,
-                       Timeout timeout) {
-        return c10::make_intrusive<Backend>(transport->rank(), transport->size(),
-                                            Group::create(transport, cpu_kernels(isa), exact),
-                                            timeout);
-      }));
+      .def(py::init([](std::shared_ptr<Transport> transport, Backend::Choice choice,
+                       const std::string& isa, bool exact, Timeout timeout) {
+        return c10::make_intrusive<Backend>(std::move(transport), std::move(choice),
+                                            cpu_kernels(isa), exact, timeout);
+      }))
+      .def("cpu_route", [](const Backend& self) {
+        const Traffic& traffic = self.traffic();
+        return std::tuple(self.choice().first, self.choice().second, traffic.packed.get(),
+                          traffic.passed_through.get(), traffic.staged.get());
+      });
   module.def("close_all_groups", &Group::close_all, WithoutGil());
   module.def("stop_callbacks", &Group::stop_callbacks, WithoutGil());
 }
@@ -123,5 +145,6 @@ void bind_kernels(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   densecoll::bind_backend(module);
   densecoll::bind_mpi(module);
+  densecoll::bind_shm(module);
   densecoll::bind_kernels(module);
 }

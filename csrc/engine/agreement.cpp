@@ -33,12 +33,16 @@ Record describe(const Call& call, uint64_t sequence, Agreement& agreement) {
   return record;
 }
 
-void pack_inputs(const Call& call, int rank, const Kernels& kernels, std::byte* to) {
+void pack_inputs(const Call& call, int rank, const Kernels& kernels, std::byte* to,
+                 Traffic& traffic) {
   if (call.operation == Operation::kBroadcast && rank != call.root) return;
   for (const Block& block : call.operation == Operation::kAllGather ? std::span(&call.single, 1)
                                                                     : std::span(call.blocks)) {
     kernels.pack(block.view, block.range, to);
-    to += block.count() * call.dtype.width;
+    const int64_t bytes = block.count() * call.dtype.width;
+    traffic.staged += bytes;
+    if (!block.view.contiguous()) traffic.packed += bytes;
+    to += bytes;
   }
 }
 
@@ -54,7 +58,7 @@ Agreement agree(Call& call, const Task& task, Transport& transport, const Kernel
   if (!agreement.carried) {
     order.emplace(call, transport.rank(), mine);
   } else if (input > 0) {
-    pack_inputs(call, transport.rank(), kernels, &greeting[kRecordBytes]);
+    pack_inputs(call, transport.rank(), kernels, &greeting[kRecordBytes], *transport.traffic());
   }
   std::memcpy(greeting.data(), &mine, sizeof mine);
 

@@ -43,14 +43,15 @@ void gather_staged(const Collective& c) {
 void gather_pairwise(const Collective& c) {
   const Block& own = c.call.blocks[c.rank];
   c.pipeline(
-      c.agreed.longest, c.chunk_for(c.agreed.all(kAdjacent) ? 1 : c.size),
+      c.agreed.longest, c.chunk_for(1, c.agreed.all(kContiguous) ? 0 : c.size - 1),
       [&](Lane& lane, Range range) {
-        std::byte* mine = c.call.single.direct(range);
-        if (!c.call.single.view.contiguous()) {
+        std::byte* mine = c.on_wire(c.call.single, range);
+        if (!mine) {
           mine = c.landing(lane, own, range);
           c.pack(c.call.single, range, mine);
         }
         c.start_gather(lane, mine, c.call.blocks, range);
+        lane.launch();
         if (!c.call.in_place) c.unpack(mine, own, range);
       },
       [&](Lane& lane, Range range) { c.finish_gather(lane, c.call.blocks, range); });
@@ -65,9 +66,9 @@ void all_gather(const Collective& c) {
       c.unpack(carried_from(c.transport, peer), c.call.blocks[peer], {0, agreed.longest});
     }
   } else if (agreed.even && agreed.all(kAdjacent) &&
-             agreed.longest * c.width * c.size <= c.transport.largest_all_gather()) {
+             agreed.longest * c.width * c.size <= c.profile.largest_all_gather) {
     gather_adjacent(c);
-  } else if (agreed.even && (agreed.all(kStrided) || c.is_small())) {
+  } else if (c.has_native() && agreed.even && (agreed.all(kStrided) || c.is_small())) {
     gather_staged(c);
   } else {
     gather_pairwise(c);

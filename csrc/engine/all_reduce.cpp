@@ -20,31 +20,39 @@ void reduce_everywhere(const Collective& c, const Block& tensor) {
   const Range all{0, tensor.count()};
   const int64_t bytes = tensor.bytes(all);
   Lane& lane = c.transport.lane(0);
-  std::byte* const staged = lane.borrow(c.size * bytes);
-  c.pack(tensor, all, staged + c.rank * bytes);
-  lane.all_gather(nullptr, staged, bytes, Overlapped::kNo);
-  lane.wait();
-  c.reduce([&](int peer) { return staged + peer * bytes; }, tensor, all);
+  if (c.has_native()) {
+    std::byte* const staged = lane.borrow(c.size * bytes);
+    c.pack(tensor, all, staged + c.rank * bytes);
+    lane.all_gather(nullptr, staged, bytes, Overlapped::kNo);
+    lane.wait();
+    c.reduce([&](int peer) { return staged + peer * bytes; }, tensor, all);
+  } else {
+    std::byte* const mine = lane.borrow(bytes);
+    c.pack(tensor, all, mine);
+    for (int step = 1; step < c.size; ++step) {
+      lane.send((c.rank + step) % c.size, mine, bytes);
+      lane.receive((c.rank - step + c.size) % c.size, nullptr, bytes);
+    }
+    lane.wait();
+    c.reduce([&](int peer) { return peer == c.rank ? mine : lane.received(peer); }, tensor, all);
+  }
   lane.release();
 }
 
 // Two exchanges: each rank reduces a share, in rank order, and sends the result to all.
 void reduce_in_shares(const Collective& c, const Block& tensor) {
-  const int64_t share = (tensor.count() + c.size - 1) / c.size;
-  std::vector<Block> shares;
-  shares.reserve(c.size);
-  for (int peer = 0; peer < c.size; ++peer) {
-    shares.emplace_back(tensor.view, tensor.locate({peer * share, (peer + 1) * share}));
-  }
+  const std::vector<Block> shares = c.shares_of(tensor);
   const Block& own = shares[c.rank];
   c.pipeline(
-      share, c.chunk_for(3 * c.size - 1),
+      shares.front().count(),
+ c.chunk_for(c.size + 1, (c.agreed.all(kContiguous) ? 1 : 2) * (c.size - 1)),
       [&](Lane& lane, Range range) { c.start_scatter(lane, shares, range); },
       [&](Lane& lane, Range range) {
         std::byte* const result = c.landing(lane, own, range);
         const Block reduced(View::flat(result, c.width, own.locate(range).size()));
         c.finish_scatter(lane, own, range, reduced, reduced.range);
         c.start_gather(lane, result, shares, range);
+        lane.launch();
         c.unpack(result, own, range);
         lane.wait();
         c.finish_gather(lane, shares, range);

@@ -5,10 +5,6 @@
 namespace densecoll {
 namespace {
 
-// Large enough to hide a message's latency, and small enough to be still in cache when it is used.
-constexpr int64_t kChunkBytes = 1 << 20;
-// Native reductions allocate scratch in proportion to the call.
-constexpr int64_t kNativeBytes = 2 << 20;
 constexpr int64_t kSmallBlockBytes = 8 << 10;
 
 int64_t aligned_down(int64_t bytes) {
@@ -22,23 +18,30 @@ Collective::Collective(const Call& call, const Agreement& agreed, Transport& tra
     : call(call),
       agreed(agreed),
       transport(transport),
+      profile(transport.profile()),
       rank(transport.rank()),
       size(transport.size()),
       width(call.dtype.width),
+      // Over shared lanes it saves nothing unless both sides are contiguous.
+      uncopied(!profile.shared_lanes ||
+               (agreed.all(kContiguous) && agreed.longest * width >= profile.least_uncopied)),
       kernels_(kernels),
       exact_(exact) {}
 
-int64_t Collective::chunk_for(int buffers) const {
-  return aligned_down(std::min(transport.lane_bytes() / buffers, kChunkBytes)) / width;
+int64_t Collective::chunk_for(int packed, int received) const {
+  const int buffers = (agreed.all(kContiguous) && uncopied ? 0 : packed) + (uncopied ? received : 0);
+  const int64_t room = buffers > 0 ? profile.lane_bytes / buffers : profile.chunk_bytes;
+  return aligned_down(std::min(room, profile.chunk_bytes)) / width;
 }
 
 int64_t Collective::native_chunk_for(int buffers) const {
   // Half of the lane at most, which leaves room for a result.
-  return aligned_down(std::min(transport.lane_bytes() / 2, kNativeBytes) / buffers) / width;
+  return aligned_down(std::min(profile.lane_bytes / 2, profile.native_bytes) / buffers) / width;
 }
 
 bool Collective::is_small() const {
-  return agreed.longest * width <= kSmallBlockBytes && agreed.longest <= native_chunk_for(size);
+  return agreed.longest * width <= kSmallBlockBytes &&
+         agreed.longest <= (has_native() ? native_chunk_for(size) : profile.lane_bytes / 2 / size / width);
 }
 
 std::optional<Reduction> Collective::native_reduction() const {
@@ -55,26 +58,33 @@ Overlapped Collective::overlap(int64_t chunk) const {
   return Overlapped{agreed.longest > chunk && !agreed.all(kAdjacent)};
 }
 
+void Collective::count(const Block& block, Range chunk) const {
+  if (!block.view.contiguous()) transport.traffic()->packed += block.bytes(chunk);
+}
+
 void Collective::pack(const Block& block, Range chunk, std::byte* to) const {
+  count(block, chunk);
   kernels_.pack(block.view, block.locate(chunk), to);
 }
 
 std::byte* Collective::packed(Lane& lane, const Block& block, Range chunk) const {
   std::byte* const data = landing(lane, block, chunk);
-  if (!block.view.contiguous()) pack(block, chunk, data);
+  if (data != block.direct(chunk)) pack(block, chunk, data);
   return data;
 }
 
 std::byte* Collective::landing(Lane& lane, const Block& block, Range chunk) const {
-  return block.view.contiguous() ? block.direct(chunk) : lane.borrow(block.bytes(chunk));
+  return uncopied && block.view.contiguous() ? block.direct(chunk) : lane.borrow(block.bytes(chunk));
 }
 
 void Collective::unpack(const std::byte* from, const Block& block, Range chunk) const {
+  count(block, chunk);
   if (from != block.direct(chunk)) kernels_.unpack(from, block.view, block.locate(chunk));
 }
 
 void Collective::reduce_sources(std::span<const std::byte* const> sources, const Block& block,
                                 Range chunk) const {
+  count(block, chunk);
   kernels_.reduce(call.reduction(), {sources, agreed.factors, size}, block.view,
                   block.locate(chunk));
 }
@@ -82,6 +92,17 @@ void Collective::reduce_sources(std::span<const std::byte* const> sources, const
 void Collective::finish_native(const std::byte* from, const Block& block, Range chunk) const {
   if (call.op == ReduceOp::kAvg) return reduce_sources({&from, 1}, block, chunk);
   unpack(from, block, chunk);
+}
+
+std::vector<Block> Collective::shares_of(const Block& block) const {
+  // Whole cache lines, so that every share is as well aligned as the first.
+  const int64_t share = aligned_up((block.count() + size - 1) / size * width) / width;
+  std::vector<Block> shares;
+  shares.reserve(size);
+  for (int peer = 0; peer < size; ++peer) {
+    shares.emplace_back(block.view, block.locate({peer * share, (peer + 1) * share}));
+  }
+  return shares;
 }
 
 // In both steps each rank starts with its neighbour, so that no rank is everyone's first target.
@@ -93,7 +114,7 @@ void Collective::start_gather(Lane& lane, const std::byte* mine, std::span<const
     if (own_bytes > 0) lane.send((rank + step) % size, mine, own_bytes);
     const int source = (rank - step + size) % size;
     const int64_t bytes = blocks[source].bytes(chunk);
-    if (bytes > 0) lane.receive(source, blocks[source].direct(chunk), bytes);
+    if (bytes > 0) lane.receive(source, on_wire(blocks[source], chunk), bytes);
   }
 }
 
@@ -115,7 +136,7 @@ void Collective::start_scatter(Lane& lane, std::span<const Block> blocks, Range 
 
 void Collective::finish_scatter(Lane& lane, const Block& own, Range chunk, const Block& to,
                                 Range to_chunk) const {
-  const std::byte* const mine = packed(lane, own, chunk);
+  const std::byte* const mine = own.view.contiguous() ? own.direct(chunk) : packed(lane, own, chunk);
   reduce([&](int peer) { return peer == rank ? mine : lane.received(peer); }, to, to_chunk);
 }
 

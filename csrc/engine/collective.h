@@ -19,16 +19,20 @@ class Collective {
   const Call& call;
   const Agreement& agreed;
   Transport& transport;
+  const Profile& profile;
   const int rank;
   const int size;
   const int64_t width;
 
   // ---- Schedules. These depend only on what all ranks share.
 
-  // Elements in a chunk of which a lane holds `buffers`.
-  int64_t chunk_for(int buffers) const;
+  // Whether contiguous memory may be sent from where it lies.
+  const bool uncopied;
+  // Elements in a chunk, if a lane holds `packed` of them from this rank, and `received` from peers.
+  int64_t chunk_for(int packed, int received) const;
   // The same for a native collective that takes `buffers` chunks as one.
   int64_t native_chunk_for(int buffers) const;
+  bool has_native() const { return profile.native_bytes > 0; }
   // Whether a block from every rank is so little that latency counts for more than copies.
   bool is_small() const;
   // What to ask of the transport's own reduction, if that meets the contract.
@@ -40,9 +44,13 @@ class Collective {
   // has arrived. The next chunk is started first, so kernels run while the transport works.
   void pipeline(int64_t count, int64_t chunk, auto start, auto finish) const {
     const auto range = [&](int64_t i) { return Range{i * chunk, (i + 1) * chunk}.clipped(count); };
-    start(transport.lane(0), range(0));
+    const auto launch = [&](int64_t i) {
+      start(transport.lane(i % 2), range(i));
+      transport.lane(i % 2).launch();
+    };
+    launch(0);
     for (int64_t i = 0; !range(i).empty(); ++i) {
-      if (!range(i + 1).empty()) start(transport.lane((i + 1) % 2), range(i + 1));
+      if (!range(i + 1).empty()) launch(i + 1);
       Lane& lane = transport.lane(i % 2);
       lane.wait();
       finish(lane, range(i));
@@ -53,9 +61,13 @@ class Collective {
   // ---- Kernels, on a chunk of a block.
 
   void pack(const Block& block, Range chunk, std::byte* to) const;
-  // The chunk in wire order: the block's own memory, or else a copy in the lane.
+  // The chunk's own memory, if that can be sent or received into; or else null.
+  std::byte* on_wire(const Block& block, Range chunk) const {
+    return uncopied ? block.direct(chunk) : nullptr;
+  }
+  // The chunk, ready to send: the block's own memory, or else a copy in the lane.
   std::byte* packed(Lane& lane, const Block& block, Range chunk) const;
-  // Where a result for the chunk can land: the block's own memory, or else a buffer in the lane.
+  // Where a result for the chunk can land, and be sent on from.
   std::byte* landing(Lane& lane, const Block& block, Range chunk) const;
   // Does nothing if `from` is the block's own memory.
   void unpack(const std::byte* from, const Block& block, Range chunk) const;
@@ -70,6 +82,8 @@ class Collective {
 
   // ---- Pairwise steps, on a chunk of each rank's block.
 
+  // A block, cut into one share for each rank.
+  std::vector<Block> shares_of(const Block& block) const;
   // Sends `mine` to every peer and receives theirs. finish_gather() completes their blocks.
   void start_gather(Lane& lane, const std::byte* mine, std::span<const Block> blocks,
                     Range chunk) const;
@@ -80,6 +94,7 @@ class Collective {
                       Range to_chunk) const;
 
  private:
+  void count(const Block& block, Range chunk) const;
   void reduce_sources(std::span<const std::byte* const> sources, const Block& block,
                       Range chunk) const;
 

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <cstdlib>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -28,6 +29,8 @@ struct Registry {
                        get().groups.clear();
                        get().mutex.unlock();
                      });
+      // A process that is failing does not wait for its peers.
+      on_exit([](int status, void*) { status == 0 ? Group::close_all() : void(); }, nullptr);
       return new Registry;
     }();
     return *registry;
@@ -66,7 +69,7 @@ void execute(Call& call, const Task& task, Transport& transport, const Kernels& 
 Group::Group(std::shared_ptr<Transport> transport, const Kernels& kernels, bool exact)
     : kernels_(kernels),
       exact_(exact),
-      threaded_(transport->threaded()),
+      threaded_(transport->profile().threaded),
       forks_(Registry::get().forks),
       transport_(std::move(transport)) {}
 
@@ -145,7 +148,9 @@ Failure Group::run(Call& call, uint64_t sequence, Lock& lock) {
     try {
       if (cancelled_) throw std::runtime_error(kAborted);
       execute(call, task, *transport_, kernels_, exact_);
+      transport_->finish();
     } catch (const Mismatch& mismatch) {
+      transport_->finish();
       failure = task.prefix() + mismatch.what();
     } catch (const std::exception& error) {
       failure = broken_ = task.prefix() + error.what();

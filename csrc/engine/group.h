@@ -47,7 +47,8 @@ class Group : public std::enable_shared_from_this<Group> {
 
   // For the end of the process, over all groups. stop_callbacks() gives queued calls a moment to
   // finish. Those that finish later neither run nor destroy their `done`, which may need an
-  // interpreter that is gone. close_all() waits for them. New calls run on the caller's thread.
+  // interpreter that is gone. close_all() waits for them, and runs when the process exits with
+  // status 0. New calls run on the caller's thread.
   static void stop_callbacks();
   static void close_all();
 

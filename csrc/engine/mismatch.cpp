@@ -47,9 +47,17 @@ std::string in_words(const std::vector<int>& ranks) {
 std::string fetch_counts(const Call& call, Transport& transport, int from) {
   std::vector<int64_t> counts(transport.size());
   for (size_t i = 0; i < call.blocks.size(); ++i) counts[i] = call.blocks[i].count();
+  const int64_t bytes = counts.size() * sizeof(int64_t);
   Lane& lane = transport.lane(0);
-  lane.broadcast(reinterpret_cast<std::byte*>(counts.data()), counts.size() * sizeof(int64_t), from,
-                 Overlapped::kNo);
+  if (transport.rank() == from) {
+    std::byte* const staged = lane.borrow(bytes);
+    std::memcpy(staged, counts.data(), bytes);
+    for (int peer = 0; peer < transport.size(); ++peer) {
+      if (peer != from) lane.send(peer, staged, bytes);
+    }
+  } else {
+    lane.receive(from, reinterpret_cast<std::byte*>(counts.data()), bytes);
+  }
   lane.wait();
   lane.release();
   std::string list;

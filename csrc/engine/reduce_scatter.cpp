@@ -34,7 +34,7 @@ void reduce_natively(const Collective& c, Reduction reduction, int64_t chunk) {
 // Each rank collects its block from all, at the data's own width, and reduces in rank order.
 void reduce_pairwise(const Collective& c) {
   c.pipeline(
-      c.agreed.longest, c.chunk_for(2 * c.size - 1),
+      c.agreed.longest, c.chunk_for(c.size, c.size - 1),
       [&](Lane& lane, Range range) { c.start_scatter(lane, c.call.blocks, range); },
       [&](Lane& lane, Range range) {
         c.finish_scatter(lane, c.call.blocks[c.rank], range, c.call.single, range);

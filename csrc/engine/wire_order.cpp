@@ -15,10 +15,10 @@ constexpr size_t kMostSpelledDims = 16;
 constexpr int64_t kTooFarApart = 16 << 10;
 
 uint8_t traits_of(std::span<const Block> blocks, const Block& single, bool in_place) {
-  uint8_t traits = kAdjacent | kStrided;
+  uint8_t traits = kAdjacent | kStrided | (single.view.contiguous() ? kContiguous : 0);
   const std::byte* next = blocks.front().view.data();
   for (const Block& block : blocks) {
-    if (block.view.contiguous()) traits &= ~kStrided;
+    traits &= block.view.contiguous() ? ~kStrided : ~kContiguous;
     if (!block.view.contiguous() || block.view.data() != next) traits &= ~kAdjacent;
     next = block.view.data() + block.view.extent();
   }

@@ -38,6 +38,9 @@ struct Reduction {
   ReduceOp op = ReduceOp::kSum;
 };
 
+// Bytes of an element, or 0 for kOpaque.
+int width(Scalar scalar);
+
 // Whether the operator means something on the element type. Kernels cover exactly these.
 bool meaningful(Reduction reduction);
 

@@ -2,10 +2,13 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
+#include <stdexcept>
 
 #include "kernels/reduction.h"
 #include "transport/task.h"
+#include "transport/traffic.h"
 
 namespace densecoll {
 
@@ -16,13 +19,23 @@ inline constexpr int64_t kLargestTransfer = int64_t{1} << 30;
 // Bytes of the record that every collective starts with.
 inline constexpr size_t kRecordBytes = 80;
 
+constexpr int64_t aligned_up(int64_t bytes) {
+  return (bytes + kBufferAlignment - 1) / kBufferAlignment * kBufferAlignment;
+}
+// Recipes need a lane to hold three buffers per rank.
+constexpr int64_t least_lane_bytes(int64_t ranks) {
+  return 3 * ranks * kBufferAlignment;
+}
+
 // Whether a native collective should return before it is done, so that packing can overlap it.
 // MPI does not match one kind with the other, so all ranks must choose alike.
 enum class Overlapped : bool { kNo, kYes };
 
 // Carries one chunk at a time: borrow and start, wait(), read what arrived, release(). A transport
-// has two, so that one chunk is packed or unpacked while another travels. All ranks make the same
-// native calls, and matching sends and receives, in the same order.
+// has two, so that one chunk is packed or unpacked while another travels.
+//
+// What is started before a wait() is one step. All ranks take the same steps, with the same native
+// calls and with matching sends and receives: at most one of each per peer.
 class Lane {
  public:
   virtual ~Lane() = default;
@@ -31,25 +44,60 @@ class Lane {
   virtual std::byte* borrow(int64_t bytes) = 0;
 
   virtual void send(int peer, const std::byte* data, int64_t bytes) = 0;
-  // With a null `into`, the transport lends the buffer, which counts as borrowed.
+  // With a null `into`, the transport lends the buffer. That counts as borrowed, unless the lanes
+  // are shared and the peer sent from its own.
   virtual void receive(int peer, std::byte* into, int64_t bytes) = 0;
   // Where the last message from the peer is, between wait() and release().
   virtual const std::byte* received(int peer) const = 0;
 
+  // These are for a transport whose profile has native collectives.
   // `mine` is null on all ranks or on none. Null means that it is already in its place in `all`.
-  virtual void all_gather(const std::byte* mine, std::byte* all, int64_t bytes_each,
-                          Overlapped overlapped) = 0;
-  virtual void broadcast(std::byte* data, int64_t bytes, int root, Overlapped overlapped) = 0;
+  virtual void all_gather(const std::byte* /*mine*/, std::byte* /*all*/, int64_t /*bytes_each*/,
+                          Overlapped) {
+    not_native();
+  }
+  virtual void broadcast(std::byte* /*data*/, int64_t /*bytes*/, int /*root*/, Overlapped) {
+    not_native();
+  }
   // These two take only what Transport::reduces() accepts.
-  virtual void reduce_scatter(const std::byte* all, std::byte* mine, int64_t count_each,
-                              Reduction reduction, Overlapped overlapped) = 0;
-  virtual void all_reduce(std::byte* data, int64_t count, Reduction reduction,
-                          Overlapped overlapped) = 0;
+  virtual void reduce_scatter(const std::byte* /*all*/, std::byte* /*mine*/, int64_t /*count_each*/,
+                              Reduction, Overlapped) {
+    not_native();
+  }
+  virtual void all_reduce(std::byte* /*data*/, int64_t /*count*/, Reduction, Overlapped) {
+    not_native();
+  }
 
+  // Says that the step is complete, so that it can travel meanwhile. wait() implies it.
+  virtual void launch() {}
   // Kernels called after this see all that was started before it. A host transport blocks here;
   // one that works on a stream need only order that stream.
   virtual void wait() = 0;
   virtual void release() = 0;
+
+ private:
+  [[noreturn]] static void not_native() {
+    throw std::logic_error("the transport has no such collective");
+  }
+};
+
+// What a transport is like. Recipes steer by it, so all but `rank` is the same on all ranks.
+struct Profile {
+  int rank = 0;
+  int size = 1;
+  bool threaded = true;  // A thread of ours may use the transport, beside the program's own.
+
+  int64_t lane_bytes = 0;   // What each lane can lend: least_lane_bytes() or more.
+  int64_t chunk_bytes = 0;  // The best size for a message.
+  // The best size for a native collective that is staged, or 0 if there are no native collectives.
+  int64_t native_bytes = 0;
+  // The most bytes, in all, that one native all_gather moves without scratch of that size.
+  int64_t largest_all_gather = 0;
+
+  // Peers read a lane where it lies, so that what is sent from it takes no room in theirs. Sending
+  // from a tensor's own memory is then the exception, for blocks of least_uncopied bytes or more.
+  bool shared_lanes = false;
+  int64_t least_uncopied = 0;
 };
 
 // Moves packed chunks between the ranks of one group. One thread at a time may use it.
@@ -58,10 +106,10 @@ class Transport {
  public:
   virtual ~Transport() = default;
 
-  virtual int rank() const = 0;
-  virtual int size() const = 0;
-  // Whether a thread of ours may use it, beside the program's own. The same on all ranks.
-  virtual bool threaded() const = 0;
+  const Profile& profile() const { return profile_; }
+  int rank() const { return profile_.rank; }
+  int size() const { return profile_.size; }
+  const std::shared_ptr<Traffic>& traffic() const { return traffic_; }
 
   // Where this rank writes its next greeting: a record, and after it the data of a collective
   // that is small enough to travel with the agreement. The same size on all ranks.
@@ -70,17 +118,29 @@ class Transport {
   // the transfers that follow, and must outlive them.
   virtual void agree(const Task& task) = 0;
   virtual const std::byte* greeting_from(int rank) const = 0;
+  // Says that this rank has completed the collective.
+  virtual void finish() {}
+  // A whole collective of greetings alone, for set-up.
+  void synchronize(Timeout timeout) {
+    const std::atomic<bool> cancelled{false};
+    agree({"set-up", 0, "", timeout, &cancelled});
+    finish();
+  }
 
   virtual Lane& lane(int index) = 0;
-  // What each lane can lend: the same on all ranks, and at least 3 * size() aligned buffers.
-  virtual int64_t lane_bytes() const = 0;
-  // The most bytes, in all, that one native all_gather moves without scratch of that size.
-  virtual int64_t largest_all_gather() const = 0;
   // Whether the native reduction is right for this type and operator, given any order of ranks.
-  virtual bool reduces(Reduction reduction) const = 0;
+  virtual bool reduces(Reduction) const { return false; }
 
-  // Tells the peers that the group has failed, and why. Does not wait for them.
+  // Tells the peers that the group has failed, and why. Afterwards it touches no tensor.
   virtual void abandon(const std::string& reason) noexcept = 0;
+
+ protected:
+  explicit Transport(const Profile& profile) : profile_(profile) {}
+
+  Profile profile_;  // Fixed once the transport is made.
+
+ private:
+  const std::shared_ptr<Traffic> traffic_ = std::make_shared<Traffic>();
 };
 
 }  // namespace densecoll

@@ -30,7 +30,8 @@ std::byte* Workspace::borrow(int64_t bytes) {
     data_ = static_cast<std::byte*>(mapped);
   }
   std::byte* const buffer = data_ + lent_;
-  lent_ += (bytes + kBufferAlignment - 1) / kBufferAlignment * kBufferAlignment;
+  lent_ += aligned_up(bytes);
+  traffic_.staged += bytes;
   return buffer;
 }
 

@@ -1,18 +1,11 @@
 """Makes the backend of one process group. All set-up that needs every rank happens here."""
 
 import time
-from collections.abc import Callable
 from typing import Any
 
-from collectives import _mpi, _settings
+from collectives import _launchers, _mpi, _settings, _transports
 from collectives._extension import _C, instruction_set
 from collectives._members import Members, ranks_in_words
-
-# The values of the setting `cpu`.
-_TRANSPORTS: dict[str, Callable[[Members, dict[str, Any]], _C.Transport]] = {
-    "auto": _mpi.connect,
-    "mpi": _mpi.connect,
-}
 
 
 def create_backend(group: Any, options: _settings.Options | None) -> _C.Backend:
@@ -21,8 +14,10 @@ def create_backend(group: Any, options: _settings.Options | None) -> _C.Backend:
         settings = _settings.resolve(options)
         isa = instruction_set(settings["isa"])
     _compare(members, _settings.shared(settings))
-    transport = _TRANSPORTS[settings["cpu"]](members, settings)
-    return _C.Backend(transport, isa, settings["reduce"] == "exact", members.timeout)
+    _launchers.export_local_rank()
+    transport, name, reason = _transports.connect_cpu(members, settings)
+    exact = settings["reduce"] == "exact"
+    return _C.Backend(transport, (name, reason), isa, exact, members.timeout)
 
 
 def before_exit() -> None:
@@ -36,7 +31,7 @@ def before_exit() -> None:
 
 
 def _compare(members: Members, mine: dict[str, Any]) -> None:
-    everyones = members.exchange(mine)
+    everyones = members.introduce(mine)
     for name in mine:
         holders: dict[Any, list[int]] = {}
         for rank, theirs in enumerate(everyones):

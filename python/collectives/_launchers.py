@@ -56,6 +56,7 @@ class Launcher:
     rank: int
     size: int
     local_rank: int | None
+    speaks_pmi: bool  # Without this, MPI_Init would abort, or start jobs of one rank.
 
 
 def detect(env: Mapping[str, str] = os.environ) -> Launcher | None:
@@ -69,8 +70,16 @@ def detect(env: Mapping[str, str] = os.environ) -> Launcher | None:
     for kind in _KINDS:
         rank, size, local = (env.get(name, "") for name in (kind.rank, kind.size, kind.local_rank))
         if rank.isdigit() and size.isdigit() and (local.isdigit() or not kind.marked):
-            return Launcher(kind, int(rank), int(size), int(local) if local.isdigit() else None)
+            pmi = kind.name != "srun" or "PMI_RANK" in env or "PMIX_RANK" in env
+            local_rank = int(local) if local.isdigit() else None
+            return Launcher(kind, int(rank), int(size), local_rank, pmi)
     return None
+
+
+def export_local_rank() -> None:
+    """Sets LOCAL_RANK as torchrun does, unless it is set."""
+    if (launcher := detect()) and launcher.local_rank is not None:
+        os.environ.setdefault("LOCAL_RANK", str(launcher.local_rank))
 
 
 def _ancestors() -> Iterator[int]:

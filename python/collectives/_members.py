@@ -3,11 +3,29 @@
 import contextlib
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from torch.distributed import DistBackendError, DistNetworkError, Store
+from torch.distributed import DistBackendError, DistNetworkError, PrefixStore, Store
+
+from collectives import _hosts
+from collectives._extension import _C
+
+
+class Unavailable(Exception):
+    """Why a transport cannot work, to follow "since". All ranks raise it together, and alike."""
+
+    def __init__(self, reason: str, expected: bool = False) -> None:
+        super().__init__(reason)
+        self.expected = expected  # It is in the nature of the job, and so no cause for a warning.
+
+
+@dataclass(frozen=True)
+class Connected:
+    transport: _C.Transport
+    detail: str = ""
 
 
 def ranks_in_words(ranks: list[int]) -> str:
@@ -28,6 +46,16 @@ class Members:
         generation = self._store.add(f"densecoll/{membership}/joined/{self.rank}", 1)
         self._prefix = f"densecoll/{membership}/{generation}"
         self._round = 0
+        self.hosts = 1
+
+    def introduce(self, value: Any) -> list[Any]:
+        """The first exchange, which also counts the hosts."""
+        hosts, values = zip(*self.exchange([_hosts.identity(), value]), strict=True)
+        self.hosts = len(set(hosts))
+        return list(values)
+
+    def store_for(self, purpose: str) -> Store:
+        return PrefixStore(f"{self._prefix}/{purpose}", self._store)
 
     def error(self, problem: str) -> DistBackendError:
         return DistBackendError(f'densecoll: creating group "{self.name}": {problem}')
@@ -50,6 +78,19 @@ class Members:
             if "error" in entry:
                 raise self.error(f"rank {rank} failed: {entry['error']}")
         return [entry["value"] for entry in entries]
+
+    def attempt(self, action: Callable[[], Any]) -> list[Any]:
+        """Exchanges the results of a local action. If it fails anywhere, all raise Unavailable."""
+        with self.sharing_errors():
+            try:
+                mine = {"result": action()}
+            except (OSError, RuntimeError) as error:
+                mine = {"failure": str(error).removeprefix("densecoll: ").rstrip(".")}
+        entries = self.exchange(mine)
+        for rank, entry in enumerate(entries):
+            if "failure" in entry:
+                raise Unavailable(f"rank {rank} failed: {entry['failure']}")
+        return [entry["result"] for entry in entries]
 
     @contextlib.contextmanager
     def sharing_errors(self) -> Iterator[None]:

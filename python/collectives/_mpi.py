@@ -12,7 +12,7 @@ from torch.distributed import DistBackendError
 
 from collectives import _launchers, _libmpi
 from collectives._extension import _C
-from collectives._members import Members
+from collectives._members import Connected, Members, Unavailable
 
 _starting = threading.Lock()
 
@@ -27,24 +27,28 @@ def finalized_by_others() -> bool:
     return mpi is not None and mpi.initialized and not mpi.ours_to_finalize
 
 
-def start(libmpi: str, timeout: timedelta) -> _C.Mpi:
-    """Initialises MPI unless that has been done. Every rank of the job must call it."""
+def _load(libmpi: str) -> _C.Mpi:
     launcher = _launchers.detect()
     with _starting:
         mpi = _libmpi.load(launcher, libmpi)
+    # Some mismatches abort in MPI_Init. The others start jobs of one rank, which start() sees.
+    if launcher and not mpi.initialized and launcher.kind.open_mpi not in (None, mpi.is_open_mpi):
+        raise _mismatch(launcher, mpi, "is of another family")
+    return mpi
+
+
+def start(libmpi: str, timeout: timedelta) -> _C.Mpi:
+    """Initialises MPI unless that has been done. Every rank of the job must call it."""
+    mpi = _load(libmpi)
+    with _starting:
         if not mpi.initialized:
-            # Some mismatches abort in MPI_Init. The others start jobs of one rank, as seen below.
-            if launcher and launcher.kind.open_mpi not in (None, mpi.is_open_mpi):
-                raise _mismatch(launcher, mpi, "is of another family")
             _yield_if_crowded()
         try:
             mpi.start(timeout)
         except RuntimeError as error:
             raise DistBackendError(f"densecoll: {error}.") from None
-    if launcher and mpi.size != launcher.size:
+    if (launcher := _launchers.detect()) and mpi.size != launcher.size:
         raise _mismatch(launcher, mpi, f"sees {mpi.size}")
-    if launcher and launcher.local_rank is not None:
-        os.environ.setdefault("LOCAL_RANK", str(launcher.local_rank))
     return mpi
 
 
@@ -69,44 +73,66 @@ def _mismatch(launcher: _launchers.Launcher, mpi: _C.Mpi, symptom: str) -> DistB
     )
 
 
-def connect(members: Members, settings: dict[str, Any]) -> _C.Transport:
+def connect(members: Members, settings: dict[str, Any]) -> Connected:
     """Collective over the group's members."""
-    # MPI_Init can abort or hang, so all ranks first make sure together that it will do neither.
-    launcher = _launchers.detect()
-    running = _is_running()
-    offers = members.exchange(
-        {"running": running, "place": launcher and (launcher.rank, launcher.size)}
-    )
-    if not all(offer["running"] for offer in offers):
-        _check_launch(members, [offer["place"] for offer in offers])
-
-    with members.sharing_errors():
-        mpi = start(settings["libmpi"], members.timeout)
-    ranks = members.exchange({"rank": mpi.rank, "threaded": mpi.threaded})
+    ranks = _start_together(members, settings)
     world_ranks = [entry["rank"] for entry in ranks]
     if len(set(world_ranks)) < members.size:
-        raise members.error(_NOT_LAUNCHED)
+        raise Unavailable(_NOT_LAUNCHED, expected=True)
     threaded = all(entry["threaded"] for entry in ranks)
     if not threaded:
         _warn_single_threaded()
     tag = zlib.crc32(members.name.encode()) % 32768  # The largest that MPI guarantees is 32767.
-    return mpi.transport(world_ranks, tag, threaded, settings["workspace"], members.timeout)
+    mpi = _load(settings["libmpi"])
+    transport = mpi.transport(world_ranks, tag, threaded, settings["workspace"], members.timeout)
+    return Connected(transport, mpi.version)
+
+
+def start_beside_shm(members: Members, settings: dict[str, Any]) -> None:
+    """Starts MPI under an mpirun, even though this group will not use it.
+
+    A later subgroup may ask for MPI but could not start it, and mpi4py finds MVAPICH only if it is
+    loaded. Programs that srun starts often have no MPI that suits it, and are left alone.
+    """
+    if members.size > 1:
+        _start_together(members, settings, under_srun=False)
+
+
+def _start_together(
+    members: Members, settings: dict[str, Any], under_srun: bool = True
+) -> list[dict[str, Any]]:
+    # MPI_Init can abort or hang, so all ranks first make sure together that it will do neither.
+    launcher = _launchers.detect()
+    if launcher and launcher.kind.name == "srun" and settings["cpu"] == "auto":
+        launcher = launcher if under_srun and launcher.speaks_pmi else None
+    offers = members.exchange(
+        {"running": _is_running(), "place": launcher and (launcher.rank, launcher.size)}
+    )
+    if not all(offer["running"] for offer in offers):
+        _check_launch(members, [offer["place"] for offer in offers])
+        members.attempt(lambda: _load(settings["libmpi"]).path)
+
+    def join() -> dict[str, Any]:
+        mpi = start(settings["libmpi"], members.timeout)
+        return {"rank": mpi.rank, "threaded": mpi.threaded}
+
+    return members.attempt(join)
 
 
 _NOT_LAUNCHED = (
-    "the ranks must be started directly by mpirun or srun, as in `mpirun -n 2 python train.py`. "
-    "Workers of torchrun or multiprocessing are not MPI ranks."
+    "the ranks must be started directly by mpirun or `srun --mpi=...`, and workers of torchrun or "
+    "multiprocessing are not MPI ranks"
 )
 
 
 def _check_launch(members: Members, places: list[list[int] | None]) -> None:
     launched = [place for place in places if place]
     if len({rank for rank, _ in launched}) < members.size:
-        raise members.error(_NOT_LAUNCHED)
+        raise Unavailable(_NOT_LAUNCHED, expected=True)
     if any(size != members.size for _, size in launched):
-        raise members.error(
+        raise Unavailable(
             f"starting MPI needs all {launched[0][1]} ranks that the launcher started, but the "
-            f"group has {members.size}. First make a densecoll group of all ranks."
+            f"group has {members.size}. First make a densecoll group of all ranks"
         )
 
 

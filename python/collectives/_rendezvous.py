@@ -1,17 +1,20 @@
-"""torch's env:// rendezvous under a bare mpirun or srun, which set none of its variables."""
+"""torch's env:// rendezvous without its variables: under a bare mpirun or srun, or alone."""
 
 import ctypes
 import itertools
+import multiprocessing
 import os
 import socket
+import traceback
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlparse
 
-from torch.distributed import DistBackendError, PrefixStore, Store, TCPStore, default_pg_timeout
+from torch.distributed import DistBackendError, HashStore, PrefixStore, Store, TCPStore, default_pg_timeout
+from torch.distributed import distributed_c10d as c10d
 
-from collectives import _launchers, _settings
+from collectives import _hosts, _launchers, _settings
 
 Meeting = tuple[Store, int, int]
 
@@ -29,9 +32,12 @@ def rendezvous(
 ) -> Meeting:
     """Takes over after torch's own handler has raised `missing`. Returns store, rank and size."""
     launcher = _launchers.detect()
-    if launcher is None:
-        raise missing
     query = dict(parse_qsl(urlparse(url).query))
+    if launcher is None:
+        if not _is_alone(query) or not _asks_for_densecoll():
+            raise missing
+        return HashStore(), 0, 1
+    _launchers.export_local_rank()
     rank = int(query.get("rank") or os.environ.get("RANK") or launcher.rank)
     size = int(query.get("world_size") or os.environ.get("WORLD_SIZE") or launcher.size)
     if size != launcher.size:
@@ -51,11 +57,36 @@ def rendezvous(
     return PrefixStore(str(next(_meetings)), _stores[rank, address]), rank, size
 
 
+def _is_alone(query: dict[str, str]) -> bool:
+    """Whether nothing suggests that other ranks exist. Each would train by itself, unnoticed."""
+    size = query.get("world_size") or os.environ.get("WORLD_SIZE")
+    if (query.get("rank") or os.environ.get("RANK") or "0") != "0":
+        return False
+    if size:
+        return size == "1"
+    hints = ("RANK", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT", "PMIX_RANK", "PALS_RANKID")
+    hinted = "rank" in query or any(os.environ.get(name) for name in hints)
+    return not hinted and multiprocessing.parent_process() is None
+
+
+def _asks_for_densecoll() -> bool:
+    """torch does not tell a handler the backend, and for other backends it must still raise."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "init_process_group" and frame.f_globals is vars(c10d):
+            return "densecoll" in str(frame.f_locals.get("backend")).lower()
+    return False
+
+
 def _open_store(rank: int, size: int, timeout: timedelta) -> Store:
     """Rank 0 opens a store on a free port, and tells the others over MPI."""
     from collectives import _mpi
 
-    mpi = _mpi.start(_settings.resolve()["libmpi"], timeout)
+    try:
+        mpi = _mpi.start(_settings.resolve()["libmpi"], timeout)
+    except DistBackendError as error:
+        raise DistBackendError(
+            f"{error} To do without MPI, set MASTER_ADDR and MASTER_PORT."
+        ) from None
 
     def all_gather(text: str) -> list[str]:
         try:
@@ -63,8 +94,9 @@ def _open_store(rank: int, size: int, timeout: timedelta) -> Store:
         except RuntimeError as error:
             raise DistBackendError(f"densecoll: {error}.") from None
 
-    own_host = socket.gethostname()
-    ranks, hosts = zip(*(entry.split() for entry in all_gather(f"{rank} {own_host}")), strict=True)
+    own_host = f"{socket.gethostname()} {_hosts.network()}"
+    entries = all_gather(f"{rank} {own_host}")
+    ranks, hosts = zip(*(entry.split(maxsplit=1) for entry in entries), strict=True)
     if sorted(map(int, ranks)) != list(range(size)):
         raise DistBackendError(f"densecoll: the processes claim ranks {', '.join(ranks)}.")
     os.environ.setdefault("LOCAL_RANK", str(hosts[: mpi.rank].count(own_host)))

@@ -51,10 +51,11 @@ class Options:
     docs/settings.md describes each.
     """
 
-    cpu: str | None = _setting("auto", _one_of("auto", "mpi"), shared=True)
+    cpu: str | None = _setting("auto", _one_of("auto", "shm", "mpi", "gloo"), shared=True)
     reduce: str | None = _setting("auto", _one_of("auto", "exact"), shared=True)
     workspace: int | str | None = _setting("16MiB", _workspace, shared=True)
     isa: str | None = _setting("auto", _one_of("auto", "avx2", "portable"), shared=False)
+    shm_read: str | None = _setting("auto", _one_of("auto", "off"), shared=False)
     libmpi: str | None = _setting("", _path, shared=False)
 
     def __post_init__(self) -> None:

@@ -45,16 +45,10 @@ void unpacks(const Kernels& kernels, Random random) {
   CHECK(memory == want);
 }
 
-int width_of(Scalar scalar) {
-  static constexpr int kWidths[] = {0, 1, 1, 2, 4, 8, 1, 2, 4, 8, 1,
-                                    1, 1, 1, 1, 2, 2, 4, 8, 4, 8, 16};
-  return kWidths[static_cast<int>(scalar)];
-}
-
 // A strided reduction must give what reducing each element by itself gives. Whether that arithmetic
 // is right is for the Python tests, which have torch to compare with.
 void reduces(const Kernels& kernels, Reduction reduction, Random random) {
-  const int width = width_of(reduction.scalar);
+  const int width = densecoll::width(reduction.scalar);
   const Layout layout = random_layout(random, width, false);
   const Range range = random.range_of(layout.at(nullptr).count());
   const int count = random.one_of({1, 2, 3, 7});

@@ -18,15 +18,13 @@ using namespace std::chrono_literals;
 // transfer has begun: an error or a timeout ends the job.
 class MpiLane final : public Lane {
  public:
-  MpiLane(const Communicator& communicator, const Task* const& task, int64_t bytes)
+  MpiLane(const Communicator& communicator, const Task* const& task, const Transport& transport)
       : runtime_(communicator.runtime()),
         mpi_(communicator.library()),
         comm_(communicator.handle()),
         task_(task),
-        workspace_(bytes),
+        workspace_(transport.profile().lane_bytes, *transport.traffic()),
         received_(communicator.size()) {}
-
-  int64_t bytes() const { return workspace_.bytes(); }
 
   std::byte* borrow(int64_t bytes) override {
     try {
@@ -37,11 +35,13 @@ class MpiLane final : public Lane {
   }
 
   void send(int peer, const std::byte* data, int64_t bytes) override {
+    workspace_.note_transfer(data, bytes);
     start(mpi_.Isend, data, bytes, mpi_.byte, peer, kChunkTag);
   }
 
   void receive(int peer, std::byte* into, int64_t bytes) override {
     received_[peer] = into ? into : borrow(bytes);
+    workspace_.note_transfer(received_[peer], bytes);
     start(mpi_.Irecv, received_[peer], bytes, mpi_.byte, peer, kChunkTag);
   }
 
@@ -49,22 +49,26 @@ class MpiLane final : public Lane {
 
   void all_gather(const std::byte* mine, std::byte* all, int64_t bytes_each,
                   Overlapped overlapped) override {
+    workspace_.note_transfer(all, bytes_each * std::ssize(received_));
     collective(overlapped, mpi_.Allgather, mpi_.Iallgather, mine ? mine : mpi_.in_place, bytes_each,
                mpi_.byte, all, bytes_each, mpi_.byte);
   }
 
   void broadcast(std::byte* data, int64_t bytes, int root, Overlapped overlapped) override {
+    workspace_.note_transfer(data, bytes);
     collective(overlapped, mpi_.Bcast, mpi_.Ibcast, data, bytes, mpi_.byte, root);
   }
 
   void reduce_scatter(const std::byte* all, std::byte* mine, int64_t count_each,
                       Reduction reduction, Overlapped overlapped) override {
+    workspace_.note_transfer(all, count_each * std::ssize(received_) * width(reduction.scalar));
     collective(overlapped, mpi_.Reduce_scatter_block, mpi_.Ireduce_scatter_block, all, mine,
                count_each, mpi_.datatype(reduction.scalar), mpi_.op(reduction.op));
   }
 
   void all_reduce(std::byte* data, int64_t count, Reduction reduction,
                   Overlapped overlapped) override {
+    workspace_.note_transfer(data, count * width(reduction.scalar));
     collective(overlapped, mpi_.Allreduce, mpi_.Iallreduce, mpi_.in_place, data, count,
                mpi_.datatype(reduction.scalar), mpi_.op(reduction.op));
   }
@@ -141,16 +145,12 @@ class Departed {
 
 class MpiTransport final : public Transport {
  public:
-  MpiTransport(std::unique_ptr<Communicator> communicator, bool threaded, int64_t lane_bytes)
-      : greetings_(std::make_unique<Greetings>(std::move(communicator))),
+  MpiTransport(const Profile& profile, std::unique_ptr<Communicator> communicator)
+      : Transport(profile),
+        greetings_(std::make_unique<Greetings>(std::move(communicator))),
         communicator_(greetings_->communicator()),
-        threaded_(threaded),
-        lanes_{{communicator_, task_, lane_bytes}, {communicator_, task_, lane_bytes}} {}
+        lanes_{{communicator_, task_, *this}, {communicator_, task_, *this}} {}
   ~MpiTransport() override { Departed::get().add(std::move(greetings_)); }
-
-  int rank() const override { return communicator_.rank(); }
-  int size() const override { return communicator_.size(); }
-  bool threaded() const override { return threaded_; }
 
   std::span<std::byte> greeting() override { return greetings_->mine(); }
   void agree(const Task& task) override {
@@ -160,12 +160,6 @@ class MpiTransport final : public Transport {
   const std::byte* greeting_from(int rank) const override { return greetings_->from(rank); }
 
   Lane& lane(int index) override { return lanes_[index]; }
-  int64_t lane_bytes() const override { return lanes_[0].bytes(); }
-
-  // Open MPI picks Bruck's algorithm even for large blocks, and copies most of the output aside.
-  int64_t largest_all_gather() const override {
-    return communicator_.library().open_mpi && size() > 2 ? 4 << 20 : kLargestTransfer;
-  }
 
   // MPI's half types are missing or wrong, and its floating MIN and MAX lose NaNs. The library
   // lists only the types that all MPIs reduce alike.
@@ -182,7 +176,6 @@ class MpiTransport final : public Transport {
  private:
   std::unique_ptr<Greetings> greetings_;
   const Communicator& communicator_;
-  const bool threaded_;
   const Task* task_ = nullptr;
   MpiLane lanes_[2];
 };
@@ -191,11 +184,23 @@ class MpiTransport final : public Transport {
 
 std::shared_ptr<Transport> make_transport(const Runtime& runtime, const Membership& membership,
                                           int64_t workspace_bytes, Timeout timeout) {
-  const int64_t least = 3 * std::ssize(membership.world_ranks) * kBufferAlignment;
   Departed::get().sweep();
-  return std::make_shared<MpiTransport>(
-      std::make_unique<Communicator>(runtime, membership.world_ranks, membership.tag, timeout),
-      membership.threaded, std::max(workspace_bytes / 2, least));
+  auto communicator =
+      std::make_unique<Communicator>(runtime, membership.world_ranks, membership.tag, timeout);
+  const int size = communicator->size();
+  const Profile profile{
+      .rank = communicator->rank(),
+      .size = size,
+      .threaded = membership.threaded,
+      .lane_bytes = std::max(workspace_bytes / 2, least_lane_bytes(size)),
+      // Large enough to hide a message's latency, and small enough to be in cache when it is used.
+      .chunk_bytes = 1 << 20,
+      // Native reductions allocate scratch in proportion to the call.
+      .native_bytes = 2 << 20,
+      // Open MPI picks Bruck's algorithm even for large blocks, and copies most of the output aside.
+      .largest_all_gather = runtime.library().open_mpi && size > 2 ? 4 << 20 : kLargestTransfer,
+  };
+  return std::make_shared<MpiTransport>(profile, std::move(communicator));
 }
 
 void await_departures() {

@@ -1,0 +1,96 @@
+#include "transport/c10d/gloo_link.h"
+
+#include <atomic>
+#include <cstring>
+
+namespace densecoll {
+namespace {
+
+constexpr int kNoticeTag = 1;
+
+}  // namespace
+
+GlooLink::GlooLink(c10::intrusive_ptr<c10d::Backend> gloo)
+    : rank_(gloo->getRank()), notices_(gloo->getSize()), channel_({std::move(gloo), c10::kCPU}) {
+  for (int peer = 0; peer < std::ssize(notices_); ++peer) {
+    if (peer == rank_) continue;
+    auto* const notice = reinterpret_cast<std::byte*>(&notices_[peer]);
+    listening_.push_back(channel_->receive(peer, notice, sizeof(Notice), kNoticeTag));
+  }
+}
+
+GlooLink::Transfer GlooLink::send(int peer, const std::byte* data, int64_t bytes) {
+  try {
+    return {channel_->send(peer, data, bytes), peer};
+  } catch (const std::exception& error) {
+    explain(peer, error.what());
+  }
+}
+
+GlooLink::Transfer GlooLink::receive(int peer, std::byte* into, int64_t bytes) {
+  try {
+    return {channel_->receive(peer, into, bytes), peer};
+  } catch (const std::exception& error) {
+    explain(peer, error.what());
+  }
+}
+
+void GlooLink::wait(std::vector<Transfer>& transfers) {
+  for (const Transfer& transfer : transfers) {
+    const Interrupter::Check check = [&](Clock::duration waited) {
+      // Not at once: the sender may have completed this collective, and been aborted since.
+      if (waited > std::chrono::milliseconds(100)) check_notices();
+      task_->check(waited, rank_, transfer.peer);
+    };
+    std::string failure;
+    if (!interrupter_.wait(*transfer.work, check, failure)) explain(transfer.peer, failure);
+  }
+  transfers.clear();
+}
+
+void GlooLink::check_notices() {
+  for (Notice& notice : notices_) {
+    if (!std::atomic_ref(notice.arrived).load()) continue;
+    told_ = true;
+    throw std::runtime_error(
+        gave_up({notice.reason, strnlen(notice.reason, sizeof notice.reason)}));
+  }
+}
+
+void GlooLink::explain(int peer, const std::string& failure) {
+  check_notices();
+  const auto mentions = [&](const char* words) { return failure.find(words) != failure.npos; };
+  if (mentions("by peer") || mentions("Broken pipe")) throw std::runtime_error(has_left(peer));
+  throw std::runtime_error("gloo lost the connection to rank " + std::to_string(peer) + ": " +
+                           failure);
+}
+
+void GlooLink::tell_peers(const std::string& reason) noexcept {
+  using namespace std::chrono_literals;
+  if (std::exchange(told_, true) || !channel_) return;
+  Notice notice{{}, 1};
+  reason.copy(notice.reason, sizeof notice.reason);
+  const auto ignoring_errors = [](auto action) {
+    try {
+      action();
+    } catch (const std::exception&) {  // That peer is gone, or learns from the closed connection.
+    }
+  };
+  std::vector<Channel::Handle> sends;
+  for (int peer = 0; peer < std::ssize(notices_); ++peer) {
+    if (peer == rank_) continue;
+    ignoring_errors([&] {
+      const auto* const data = reinterpret_cast<const std::byte*>(&notice);
+      sends.push_back(channel_->send(peer, data, sizeof notice, kNoticeTag));
+    });
+  }
+  // After one timeout, gloo fails all the others at once.
+  for (const Channel::Handle& send : sends) ignoring_errors([&] { send->wait(200ms); });
+}
+
+void GlooLink::close() noexcept {
+  listening_.clear();
+  channel_.reset();
+}
+
+}  // namespace densecoll

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "transport/c10d/channel.h"
+#include "transport/c10d/interrupter.h"
+
+namespace densecoll {
+
+// Messages over a gloo backend that nobody else uses, with waits that obey a task, and errors that
+// say which rank left or why one gave up. One thread at a time may use it.
+class GlooLink {
+ public:
+  struct Transfer {
+    Channel::Handle work;
+    int peer;
+  };
+
+  explicit GlooLink(c10::intrusive_ptr<c10d::Backend> gloo);
+
+  void begin(const Task& task) { task_ = &task; }
+  Transfer send(int peer, const std::byte* data, int64_t bytes);
+  Transfer receive(int peer, std::byte* into, int64_t bytes);
+  // Waits for them in order, and empties the list.
+  void wait(std::vector<Transfer>& transfers);
+
+  void tell_peers(const std::string& reason) noexcept;
+  // The connections close once this is called and no Transfer is left.
+  void close() noexcept;
+
+ private:
+  // A receive for each peer's notice is always posted, so that sending one never has to wait.
+  struct Notice {
+    char reason[255];
+    char arrived;  // Set by gloo's thread, after the reason.
+  };
+
+  void check_notices();
+  [[noreturn]] void explain(int peer, const std::string& failure);
+
+  const int rank_;
+  std::vector<Notice> notices_;
+  std::optional<Channel> channel_;
+  std::vector<Channel::Handle> listening_;
+  const Task* task_ = nullptr;
+  bool told_ = false;  // Some rank has told all the others.
+  Interrupter interrupter_;
+};
+
+}  // namespace densecoll

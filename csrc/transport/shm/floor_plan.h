@@ -1,0 +1,109 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+#include "transport/transport.h"
+
+namespace densecoll::shm {
+
+// Only ever raised, and only by the rank that owns it. It publishes all that the rank wrote, and
+// says that it has finished all that it read, before raising it.
+using Counter = std::atomic<uint64_t>;
+static_assert(Counter::is_always_lock_free);
+
+// Fields that different ranks write, or that are polled at different times, lie this far apart.
+// Processors fetch cache lines in pairs.
+inline constexpr size_t kApart = 128;
+
+// One per segment.
+struct alignas(kApart) Notice {
+  std::atomic<uint32_t> gave_up;  // 1 + the first rank that gave up. Publishes its Seat::reason.
+};
+
+// What one rank shows the others.
+struct Seat {
+  struct alignas(kApart) {
+    Counter posted;  // Steps whose parcels are ready.
+    Counter taken;   // Steps whose parcels it has read.
+  } lanes[2];
+
+  // The futex on which ranks sleep while they wait for this one, and how many may be doing so.
+  alignas(kApart) std::atomic<uint32_t> bell;
+  std::atomic<uint32_t> sleepers;
+
+  // The first collective that it will not complete, or 0 while it stays. Publishes `reason`.
+  alignas(kApart) Counter gone_from;
+  char reason[256];  // Empty if it left in good order.
+
+  // Written before the first greeting: a word of its private memory, for peers to try reading.
+  uint64_t probe_address;
+  uint64_t probe_value;
+};
+
+// The header of a greeting, which the greeting's data follows on the next cache line.
+struct alignas(kApart) Greeting {
+  Counter number;
+  alignas(16) std::byte unused[kApart - kRecordBytes - 16];
+  std::byte record[kRecordBytes];
+};
+static_assert(sizeof(Greeting) == kApart && offsetof(Greeting, record) + kRecordBytes == kApart);
+
+// Where one message of a step is.
+struct Parcel {
+  uint64_t place;  // An offset in the sender's slot, or an address in the sender's process.
+  uint64_t bytes : 63;
+  uint64_t in_slot : 1;
+};
+
+// Divides a segment among the ranks. Nothing in it is read from the segment, so no peer can move
+// a boundary.
+//
+// Greetings, lists of parcels and each lane's slot all come in pairs that are used in turn. A rank
+// that has heard from all others in turn n + 1 knows that they are done with turn n, so it reuses
+// that memory in turn n + 2 without anyone having to say so.
+class FloorPlan {
+ public:
+  FloorPlan(int ranks, int64_t workspace) : ranks_(ranks) {
+    const int64_t share = (workspace - rooms()) / ranks;
+    carried_ = std::clamp<int64_t>(rounded_down(share / 16), kApart, kMostCarried);
+    slot_ = std::max(rounded_down((share - lobby_bytes()) / 4), rounded_up(least_lane_bytes(ranks)));
+  }
+
+  int64_t bytes() const { return rooms() + ranks_ * (lobby_bytes() + 4 * slot_); }
+  int64_t carried_bytes() const { return carried_; }
+  int64_t slot_bytes() const { return slot_; }
+
+  // Offsets. The notice is at 0, the seats follow, and then each rank has a room: a lobby with its
+  // greetings and parcels, and four slots.
+  int64_t seat(int rank) const { return sizeof(Notice) + rank * sizeof(Seat); }
+  int64_t rooms() const { return seat(ranks_); }
+  int64_t lobby_bytes() const { return 2 * greeting_bytes() + 4 * parcels_bytes(); }
+  int64_t greeting(int rank, uint64_t turn) const {
+    return room(rank) + turn % 2 * greeting_bytes();
+  }
+  int64_t parcels(int rank, int lane, uint64_t turn) const {
+    return room(rank) + 2 * greeting_bytes() + (2 * lane + turn % 2) * parcels_bytes();
+  }
+  int64_t slot(int rank, int lane, uint64_t turn) const {
+    return room(rank) + lobby_bytes() + (2 * lane + turn % 2) * slot_;
+  }
+
+ private:
+  // Beyond this, a second exchange costs less than every rank reducing everything.
+  static constexpr int64_t kMostCarried = 8 << 10;
+
+  static int64_t rounded_down(int64_t bytes) { return bytes / int64_t{kApart} * int64_t{kApart}; }
+  static int64_t rounded_up(int64_t bytes) { return rounded_down(bytes + kApart - 1); }
+  int64_t room(int rank) const { return rooms() + rank * (lobby_bytes() + 4 * slot_); }
+  int64_t greeting_bytes() const { return sizeof(Greeting) + carried_; }
+  int64_t parcels_bytes() const { return rounded_up(ranks_ * sizeof(Parcel)); }
+
+  int ranks_;
+  int64_t carried_;
+  int64_t slot_;
+};
+
+}  // namespace densecoll::shm

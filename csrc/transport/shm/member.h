@@ -1,0 +1,80 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "transport/shm/floor_plan.h"
+#include "transport/shm/segment.h"
+#include "transport/task.h"
+
+namespace densecoll::shm {
+
+// One rank's dealings with the others in a segment: it signals them, waits for them, reads their
+// memory, and learns when one will never come. One thread at a time may use it.
+class Member {
+ public:
+  Member(std::shared_ptr<const Segment> segment, const FloorPlan& plan, int rank, int size);
+  Member(const Member&) = delete;
+  Member& operator=(const Member&) = delete;
+  ~Member();
+
+  const Segment& segment() const { return *segment_; }
+  const FloorPlan& plan() const { return plan_; }
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+
+  template <class T>
+  T* at(int64_t offset) const {
+    return reinterpret_cast<T*>(segment_->data() + offset);
+  }
+  Seat& seat(int rank) const { return *at<Seat>(plan_.seat(rank)); }
+
+  // Starts the next collective, whose task governs the waits, and returns its number.
+  uint64_t begin(const Task& task);
+  void end() { completed_ = true; }
+  // The number of the current collective.
+  uint64_t number() const { return number_; }
+
+  // Raises a counter of this rank's, and wakes those who wait for it.
+  void publish(Counter& counter, uint64_t value) const;
+  // Returns once a counter of the peer's has reached the value, or throws.
+  void await(int peer, const Counter& counter, uint64_t value) {
+    if (counter.load(std::memory_order_acquire) < value) await_slowly(peer, counter, value);
+  }
+  // Throws if a rank has given up on this collective or an earlier one.
+  void check_group();
+
+  // Once all have arrived: notes their processes. With `try_reads`, it also tries to read their
+  // private memory, and says whether that worked.
+  bool meet_peers(bool try_reads);
+  // Copies from a peer's private memory. Call check_peer() before trusting the result.
+  void read(int peer, uint64_t address, std::byte* into, int64_t bytes);
+  // Throws if the peer has abandoned this collective, and so may have reused its memory.
+  void check_peer(int peer);
+
+  void give_up(const std::string& reason) noexcept;
+
+ private:
+  struct Process {
+    pid_t id = 0;
+    bool watched = false;  // It is another process, whose claim ends with it.
+  };
+
+  void await_slowly(int peer, const Counter& counter, uint64_t value);
+  bool has_died(int peer) const;
+  std::string fate_of(int peer) const;
+  void ring(int rank) const;
+
+  const std::shared_ptr<const Segment> segment_;
+  const FloorPlan plan_;
+  const int rank_;
+  const int size_;
+  const uint64_t probe_;
+  std::vector<Process> processes_;
+  const Task* task_ = nullptr;
+  uint64_t number_ = 0;
+  bool completed_ = true;
+};
+
+}  // namespace densecoll::shm

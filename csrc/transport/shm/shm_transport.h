@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+
+#include "transport/shm/shm_lane.h"
+
+namespace densecoll::shm {
+
+// Moves chunks through a segment that all ranks of the group have mapped.
+class ShmTransport final : public Transport {
+ public:
+  // The segment must be new, and have the plan's size. Does not wait for the peers.
+  ShmTransport(std::shared_ptr<const Segment> segment, const FloorPlan& plan, int rank, int size);
+
+  // Collective, and before all else. Returns whether the ranks will read each other's tensors,
+  // which they do if all want to and the kernel lets them.
+  bool connect(bool want_reads, Timeout timeout);
+
+  std::span<std::byte> greeting() override;
+  void agree(const Task& task) override;
+  const std::byte* greeting_from(int rank) const override;
+  void finish() override { member_.end(); }
+  Lane& lane(int index) override { return lanes_[index]; }
+  void abandon(const std::string& reason) noexcept override { member_.give_up(reason); }
+
+ private:
+  Greeting& greeting_of(int rank, uint64_t number) const;
+
+  Member member_;
+  ShmLane lanes_[2];
+};
+
+}  // namespace densecoll::shm

@@ -1,0 +1,29 @@
+"""Tells hosts apart."""
+
+import os
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+
+def network() -> str:
+    """The same for processes that share a loopback interface."""
+    boot = _or_name(lambda: Path("/proc/sys/kernel/random/boot_id").read_text().strip())
+    return f"{boot} {_or_name(lambda: os.readlink('/proc/self/ns/net'))}"
+
+
+def identity() -> str:
+    """The same for processes that count as being on one host.
+
+    Containers often share a host name. Those with a /dev/shm, an IPC namespace or a network of
+    their own were not meant to share memory, and count as different hosts.
+    """
+    ipc = _or_name(lambda: os.readlink("/proc/self/ns/ipc"))
+    return f"{network()} {ipc} {_or_name(lambda: str(os.stat('/dev/shm').st_dev))}"
+
+
+def _or_name(read: Callable[[], str]) -> str:
+    try:
+        return read()
+    except OSError:
+        return socket.gethostname()

@@ -1,0 +1,114 @@
+"""Makes a group's shared-memory transport.
+
+Rank 0 makes the segment, and hands its descriptor to the others over a Unix socket. Neither has a
+name in any file system, so nothing can be left behind.
+"""
+
+import contextlib
+import os
+import secrets
+import socket
+import struct
+from typing import Any
+
+from collectives._extension import _C
+from collectives._members import Connected, Members, Unavailable
+
+_TOKEN_BYTES = 16
+
+
+def connect(members: Members, settings: dict[str, Any]) -> Connected:
+    """Collective over the group's members."""
+    if members.hosts > 1:
+        raise Unavailable(f"the ranks are on {members.hosts} hosts", expected=True)
+    plan = _C.FloorPlan(members.size, settings["workspace"])
+    with contextlib.ExitStack() as stack:
+        side = (_Giving if members.rank == 0 else _Taking)(members, plan, stack)
+        invitation = members.attempt(side.invite)[0]
+        members.attempt(lambda: side.call(invitation))
+        made: list[_C.ShmTransport] = []
+        members.attempt(
+            lambda: made.append(_C.ShmTransport(side.segment(), plan, members.rank, members.size))
+        )
+    wanted = settings["shm_read"] == "auto"
+    try:
+        reads = made[0].connect(wanted, members.timeout)
+    except RuntimeError as error:
+        raise members.error(str(error)) from None
+    if reads:
+        return Connected(made[0], "ranks read large blocks from each other's tensors")
+    return Connected(made[0], "process_vm_readv is off or not permitted, so all data is staged")
+
+
+def _new_socket(members: Members, stack: contextlib.ExitStack) -> socket.socket:
+    made = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+    made.settimeout(min(members.timeout.total_seconds(), 1e6))
+    return made
+
+
+def _is_own_user(connection: socket.socket) -> bool:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
+
+
+class _Giving:
+    """Rank 0's side. Only a process of the same user that knows the token gets the segment."""
+
+    def __init__(self, members: Members, plan: _C.FloorPlan, stack: contextlib.ExitStack) -> None:
+        self._members, self._plan, self._stack = members, plan, stack
+        self._token = secrets.token_bytes(_TOKEN_BYTES)
+
+    def invite(self) -> list[str] | None:
+        self._segment = _C.Segment(self._plan)
+        if self._members.size == 1:
+            return None
+        name = f"densecoll-{secrets.token_hex(8)}"
+        self._listener = _new_socket(self._members, self._stack)
+        self._listener.bind(f"\0{name}")
+        self._listener.listen(self._members.size + 128)
+        return [name, self._token.hex()]
+
+    def call(self, invitation: list[str]) -> None:
+        pass
+
+    def segment(self) -> _C.Segment:
+        """By now every peer has connected and sent its token, so nothing here has to wait."""
+        unserved = self._members.size - 1
+        if unserved == 0:
+            return self._segment
+        self._listener.setblocking(False)
+        with self._listener:  # Closing it releases the peers, whatever happens here.
+            while unserved:
+                with self._listener.accept()[0] as connection, contextlib.suppress(OSError):
+                    token = connection.recv(_TOKEN_BYTES, socket.MSG_DONTWAIT)
+                    if _is_own_user(connection) and secrets.compare_digest(token, self._token):
+                        socket.send_fds(connection, [b"!"], [self._segment.descriptor])
+                        unserved -= 1
+        return self._segment
+
+
+class _Taking:
+    """The other ranks' side."""
+
+    def __init__(self, members: Members, plan: _C.FloorPlan, stack: contextlib.ExitStack) -> None:
+        self._members, self._plan, self._stack = members, plan, stack
+
+    def invite(self) -> None:
+        pass
+
+    def call(self, invitation: list[str]) -> None:
+        name, token = invitation
+        self._connection = _new_socket(self._members, self._stack)
+        self._connection.connect(f"\0{name}")
+        if not _is_own_user(self._connection):
+            raise PermissionError("rank 0 belongs to another user")
+        self._connection.send(bytes.fromhex(token))
+
+    def segment(self) -> _C.Segment:
+        descriptors = socket.recv_fds(self._connection, 1, 1)[1]
+        if not descriptors:
+            raise OSError("the segment did not arrive from rank 0")
+        try:
+            return _C.Segment(self._plan, descriptors[0])
+        finally:
+            os.close(descriptors[0])

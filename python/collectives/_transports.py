@@ -1,0 +1,41 @@
+"""Chooses a group's transport. Every decision rests on what the ranks exchanged, so all agree."""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from collectives import _gloo, _mpi, _shm
+from collectives._extension import _C
+from collectives._members import Connected, Members, Unavailable
+
+# The values of the setting `cpu`, in the order in which `auto` tries them, and why it takes each.
+_CPU: dict[str, tuple[Callable[[Members, dict[str, Any]], Connected], str]] = {
+    "shm": (_shm.connect, "all ranks are on one host"),
+    "mpi": (_mpi.connect, "an MPI launcher started the ranks"),
+    "gloo": (_gloo.connect, "gloo works anywhere"),
+}
+
+
+def connect_cpu(members: Members, settings: dict[str, Any]) -> tuple[_C.Transport, str, str]:
+    """The transport for CPU tensors, its name, and the reason for it."""
+    forced = settings["cpu"] != "auto"
+    reasons, surprises = [], []
+    for name in [settings["cpu"]] if forced else _CPU:
+        connect, merit = _CPU[name]
+        try:
+            connected = connect(members, settings)
+        except Unavailable as why:
+            if forced:
+                raise members.error(f"DENSECOLL_CPU={name} cannot work: {why}.") from None
+            reasons.append(f"not {name}, since {why}")
+            surprises += [] if why.expected else reasons[-1:]
+            continue
+        if surprises:
+            warnings.warn(f"densecoll: using {name}, and {'; '.join(surprises)}.", stacklevel=2)
+        if name == "shm" and not forced:
+            with contextlib.suppress(Unavailable):
+                _mpi.start_beside_shm(members, settings)
+        reasons.insert(0, f"DENSECOLL_CPU={name}" if forced else merit)
+        return connected.transport, name, "; ".join(filter(None, [*reasons, connected.detail]))
+    raise members.error(f"no transport works: {'; '.join(reasons)}.")
