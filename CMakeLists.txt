@@ -2,7 +2,8 @@
 cmake_minimum_required(VERSION 3.20)
 project(densecoll LANGUAGES CXX)
 
-option(DENSECOLL_NATIVE_TESTS "Build tests/native under ASan and UBSan, and not the extension" OFF)
+option(DENSECOLL_NATIVE_TESTS "Build tests/native under sanitizers, and not the extension" OFF)
+set(DENSECOLL_SANITIZERS "address,undefined" CACHE STRING "The sanitizers for tests/native")
 option(DENSECOLL_WERROR "Treat warnings as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -25,7 +26,7 @@ find_package(Threads REQUIRED)
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/engine/*.cpp csrc/transport/*.cpp)
 list(FILTER core_sources EXCLUDE REGEX "mpich_alias\\.cpp$|/c10d/")
 add_library(core STATIC ${core_sources})
-target_link_libraries(core PUBLIC kernels Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(core PUBLIC layout Threads::Threads ${CMAKE_DL_LIBS})
 
 if(DENSECOLL_NATIVE_TESTS)
   add_subdirectory(tests/native)
@@ -36,7 +37,7 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 file(GLOB backend_sources CONFIGURE_DEPENDS csrc/backend/*.cpp)
 file(GLOB c10d_sources CONFIGURE_DEPENDS csrc/transport/c10d/*.cpp)
 Python_add_library(_C MODULE WITH_SOABI ${backend_sources} ${c10d_sources})
-target_link_libraries(_C PRIVATE core torch_libraries)
+target_link_libraries(_C PRIVATE core kernels torch_libraries)
 # One translation unit, since torch's headers take most of the time.
 set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 

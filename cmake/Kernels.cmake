@@ -1,9 +1,11 @@
-# Defines the target kernels: the planner and the CPU kernels, for each instruction set.
+# Defines the targets layout, which is the planner, and kernels, for each CPU instruction set.
 
-file(GLOB kernel_sources CONFIGURE_DEPENDS
-  csrc/layout/*.cpp csrc/kernels/*.cpp csrc/kernels/cpu/*.cpp)
+file(GLOB layout_sources CONFIGURE_DEPENDS csrc/layout/*.cpp csrc/kernels/*.cpp)
+add_library(layout STATIC ${layout_sources})
+
+file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/kernels/cpu/*.cpp)
 add_library(kernels STATIC ${kernel_sources})
-target_link_libraries(kernels PRIVATE torch_headers)
+target_link_libraries(kernels PUBLIC layout PRIVATE torch_headers)
 target_compile_definitions(kernels PRIVATE DENSECOLL_LOOPS=kPortableLoops)
 # A fused multiply-add would round differently from one processor to the next.
 target_compile_options(kernels PRIVATE -ffp-contract=off)

@@ -1,3 +1,5 @@
+import subprocess
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -49,13 +51,13 @@ def any_mpi(request):
 
 @pytest.fixture(
     scope="session",
-    params=[(name, size) for name in launch.NAMES for size in (1, 2, 3, 4)],
+    params=[(name, size) for name in ("shm", "gloo", *launch.NAMES) for size in (1, 2, 3, 4)],
     ids=lambda param: "{}-{}".format(*param),
 )
 def ranks(request):
     """A pool of live ranks, over each transport at each size."""
     name, size = request.param
-    with Pool(_mpi(request, name), size) as pool:
+    with Pool(_mpi(request, name) if name in launch.NAMES else launch.Plain(name), size) as pool:
         yield pool
 
 
@@ -65,8 +67,34 @@ def peers(ranks):
     return ranks
 
 
-def pytest_collection_modifyitems(items):
-    def is_alone(item):
-        return "peers" in item.fixturenames and item.callspec.params["ranks"][1] == 1
+@pytest.fixture
+def mpi_ranks(ranks):
+    """The same, over the MPIs."""
+    return ranks
 
-    items[:] = [item for item in items if not is_alone(item)]
+
+@pytest.fixture
+def shm_peers(ranks):
+    """The same, over shared memory, where there are at least two."""
+    return ranks
+
+
+@pytest.fixture(scope="session")
+def namespaces():
+    if subprocess.run(["unshare", "--net", "--mount", "--pid", "--fork", "true"]).returncode:
+        pytest.skip("making namespaces needs root")
+
+
+_POOLS = {
+    "peers": lambda name, size: size > 1,
+    "mpi_ranks": lambda name, size: name in launch.NAMES,
+    "shm_peers": lambda name, size: name == "shm" and size > 1,
+}
+
+
+def pytest_collection_modifyitems(items):
+    def applies(item):
+        wanted = (suits for fixture, suits in _POOLS.items() if fixture in item.fixturenames)
+        return all(suits(*item.callspec.params["ranks"]) for suits in wanted)
+
+    items[:] = filter(applies, items)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import collectives
 from support import tensors
 from support.pool import group_with
 from support.tensors import CHANNELS_LAST, CONTIGUOUS, NARROWED, Layout, guarded
@@ -39,6 +40,7 @@ class Case:
     root: int = 0
     workspace: str = "16M"
     reduce: str = "auto"
+    shm_read: str = "auto"
 
 
 @st.composite
@@ -70,7 +72,7 @@ def run_case(rank, size, case):
     factors = [0.5 + r for r in range(size)]
     op = tensors.reduce_op(case.op, factors[rank])
     how = {
-        "group": group_with(workspace=case.workspace, reduce=case.reduce),
+        "group": group_with(workspace=case.workspace, reduce=case.reduce, shm_read=case.shm_read),
         "async_op": mine.async_op,
     }
 
@@ -78,7 +80,8 @@ def run_case(rank, size, case):
         seed = sender * size + block
         if "reduce" not in case.form:
             return tensors.noise(case.shapes[block], dtype, seed)
-        any_order = case.reduce == "auto" and dtype in (torch.float32, torch.float64)
+        in_rank_order = case.reduce == "exact" or collectives.info().cpu.transport != "mpi"
+        any_order = not in_rank_order and dtype in (torch.float32, torch.float64)
         return tensors.operands(case.shapes[block], dtype, seed, any_order)
 
     def total(block):
@@ -149,6 +152,16 @@ def test_several_chunks_of_the_default_workspace(ranks, form, dtype):
     for layouts in ([CONTIGUOUS] * 4, [CHANNELS_LAST] * 4, mixed):
         choices = tuple(Rank(layout, layout) for layout in layouts)
         ranks.run(run_case, Case(form, dtype, tuple(shapes), choices))
+
+
+@pytest.mark.parametrize("form", [form for form in FORMS if "stacked" not in form])
+@pytest.mark.parametrize("shm_read", ["on", "off"])
+def test_large_dense_blocks_read_in_place_or_staged(shm_peers, form, shm_read):
+    shapes = tuple((3 - r % 4 * ("uneven" in form), 3, 131, 137) for r in range(shm_peers.size))
+    for layout, workspace in [(CONTIGUOUS, "16M"), (CHANNELS_LAST, "1M")]:
+        ranks = tuple(Rank(layout, layout, in_place=r == 1) for r in range(4))
+        case = Case(form, torch.float32, shapes, ranks, root=1, workspace=workspace)
+        shm_peers.run(run_case, replace(case, shm_read=shm_read))
 
 
 @pytest.mark.parametrize("form", [form for form in FORMS if "stacked" not in form])

@@ -1,4 +1,6 @@
 import json
+import os
+import pty
 import sys
 
 import pytest
@@ -7,6 +9,7 @@ from collectives.bench import kernels
 from collectives.cli import main
 from support import launch
 
+COMMAND = [sys.executable, "-m", "collectives", "bench"]
 QUICK = ["-n", "2", "-w", "0"]
 
 
@@ -22,13 +25,14 @@ def bench(mpi, size, tmp_path, *flags):
 def test_collectives_beside_their_peers(mpi, tmp_path):
     flags = ["-b", "8", "-e", "64K", "-f", "8192", "-d", "half,int32", "-o", "all"]
     rows = bench(mpi, 2, tmp_path, *flags, "--layout", "mixed", "--compare", "gloo,mpi4py")
-    assert len(rows) == 2 * 2 * (1 + 5 + 5 + 1) * 3
-    assert {row["size"] for row in rows} == {8, 65536}
+    assert len(rows) == (2 * 2 * (1 + 5 + 5 + 1) + 1) * 3
+    assert {row["size"] for row in rows} == {0, 8, 65536}
     assert all(row["wrong"] == 0 for row in rows)
 
 
 def test_bandwidths_follow_nccl_tests(any_mpi, tmp_path):
-    rows = bench(any_mpi, 3, tmp_path, "-b", "48K", "-e", "48K", "-c", "0")
+    *rows, barrier = bench(any_mpi, 3, tmp_path, "-b", "48K", "-e", "48K", "-c", "0")
+    assert (barrier["collective"], barrier["size"], barrier["busbw_gbps"]) == ("barrier", 0, 0)
     want = {
         "all_gather": (4096, 2 / 3),
         "reduce_scatter": (4096, 2 / 3),
@@ -45,7 +49,7 @@ def test_bandwidths_follow_nccl_tests(any_mpi, tmp_path):
 
 def test_extra_memory_is_the_workspace_and_not_the_tensor(any_mpi, tmp_path):
     flags = ["-b", "64M", "-c", "0", "--layout", "mixed", "--compare", "mpi4py"]
-    for row in bench(any_mpi, 2, tmp_path, *flags):
+    for row in bench(any_mpi, 2, tmp_path, *flags)[:-2]:
         ours = row["backend"] == "densecoll"
         assert row["extra_bytes"] < 24 << 20 if ours else row["extra_bytes"] > 60 << 20
 
@@ -73,6 +77,9 @@ def test_wrong_results_are_counted_and_fail_the_run(monkeypatch, capsys):
         (["allgater"], "'allgater' is not one of all_gather"),
         (["pack", "--compare", "gloo"], "not for pack"),
         (["--json", "/no/such/folder/out.json"], "cannot write"),
+        (["--plot", "picture.doc"], "--plot takes a file that ends in .png"),
+        (["pack", "-N", "2"], "not for pack"),
+        (["-N", "0"], "of at least 1"),
     ],
 )
 def test_bad_flags(capsys, flags, text):
@@ -81,6 +88,32 @@ def test_bad_flags(capsys, flags, text):
     assert text in capsys.readouterr().err
 
 
-def test_collectives_need_a_launcher():
-    ended = launch.run([sys.executable, "-m", "collectives", "bench"])
-    assert ended.status == 1 and "mpirun -n 2 densecoll bench" in ended.output
+def test_collectives_need_ranks():
+    ended = launch.run(COMMAND)
+    assert ended.status == 1 and "densecoll bench -N 2" in ended.output
+
+
+def test_starts_its_own_ranks_and_draws(tmp_path):
+    flags = ["-N", "3", "-e", "16K", "--compare", "gloo", "--layout", "contiguous,mixed", *QUICK]
+    output = launch.run([*COMMAND, *flags, "--plot", "p.svg"], cwd=tmp_path).check()
+    assert "transport shm, ranks 3" in output and "\033" not in output
+    picture = (tmp_path / "p.svg").read_text()
+    for words in ["densecoll mixed", "gloo contiguous", "bus bandwidth", "extra memory", "16 KiB"]:
+        assert words in picture
+
+
+def test_starts_ranks_under_mpirun_for_mpi4py_and_shows_progress_on_a_terminal(any_mpi):
+    ours, theirs = pty.openpty()
+    command = [*COMMAND, "barrier", "-N", "2", "--compare", "mpi4py", *QUICK]
+    on_terminal = ["sh", "-c", f'"$@" 2>{os.ttyname(theirs)}', "sh", *command]
+    output = launch.run(on_terminal, {"PATH": f"{any_mpi.mpirun.parent}:{os.environ['PATH']}"})
+    assert " mpi4py " in output.check()
+    os.close(theirs)
+    with open(ours, "rb", buffering=0) as terminal:
+        assert b"[1/1] barrier" in terminal.read(4096)
+
+
+def test_failure_of_its_own_ranks_is_reported():
+    ended = launch.run([*COMMAND, "-N", "2"], {"DENSECOLL_ISA": "mmx"})
+    assert ended.status == 1 and "DENSECOLL_ISA is 'mmx'" in ended.output
+    assert "Traceback" not in ended.output

@@ -184,7 +184,7 @@ def peak_memory(rank, size):
     return [added_memory(call)[1] for call in calls]
 
 
-def test_mpi_takes_no_scratch_the_size_of_the_tensors(ranks):
+def test_no_scratch_is_the_size_of_the_tensors(ranks):
     assert max(map(max, ranks.run(peak_memory))) < 32 << 20
 
 
@@ -193,8 +193,9 @@ def mapped_libraries(rank, size):
     return set(re.findall(r"/\S*/libmpi(?:ch)?\.so\S*", maps))
 
 
-def test_the_launchers_own_library_is_the_one_in_use(ranks):
-    assert ranks.run(mapped_libraries) == [{str(ranks.mpi.library.resolve())}] * ranks.size
+def test_the_launchers_own_library_is_the_one_in_use(mpi_ranks):
+    library = str(mpi_ranks.launcher.library.resolve())
+    assert mpi_ranks.run(mapped_libraries) == [{library}] * mpi_ranks.size
 
 
 def enter_and_leave_barrier(rank, size):

@@ -1,20 +1,14 @@
-"""Starting and ending jobs, in fresh processes."""
+"""Starting and ending jobs under MPI, in fresh processes."""
 
 import re
 import shutil
-import socket
 import subprocess
 import sys
 
 import pytest
 
 from support import launch, programs
-from support.launch import ROOT, TESTS, job
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return str(listener.getsockname()[1])
+from support.launch import ROOT, TESTS, free_port, job
 
 
 def mpi4py_environment(mpi, tmp_path):
@@ -122,15 +116,16 @@ def test_library_that_does_not_load(any_mpi):
 
 
 def test_workers_of_torchrun_under_mpirun_are_not_ranks(any_mpi):
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    torchrun += ["--master-port", free_port(), "--no-python", sys.executable]
-    ended = any_mpi.run(1, *torchrun, *job(programs.plain))
+    program = [*launch.torchrun(2), *job(programs.says_its_transport)]
+    ended = any_mpi.run(1, *program)
     assert ended.status != 0 and "must be started directly by mpirun" in ended.output
+    assert any_mpi.run(1, *program, env={"DENSECOLL_CPU": ""}).check().count("shm, no MPI") == 2
 
 
-def test_without_a_launcher_torch_raises_as_usual():
-    ended = launch.run([sys.executable, *job(programs.plain)])
-    assert "environment variable RANK expected, but not set" in ended.output.splitlines()[-1]
+@pytest.mark.parametrize("fixed_port", [False, True])
+def test_one_host_takes_shm_and_subgroups_can_still_have_mpi(any_mpi, fixed_port):
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()} if fixed_port else {}
+    any_mpi.run(3, *job(programs.mpi_for_a_subgroup), env={**env, "DENSECOLL_CPU": ""}).check()
 
 
 def test_other_backends_are_left_alone():
@@ -190,7 +185,9 @@ def test_native_collectives_run_uncopied_where_they_meet_the_contract(any_mpi, t
     program = [sys.executable, *job(programs.uses_each_native_collective)]
     traced = ["env", f"LD_PRELOAD={tracer}", *program]
     silent = ["sh", "-c", '"$@" >/dev/null', "sh", *program]
-    output = launch.run([*any_mpi.command(1), *traced, ":", "-n", "1", *silent]).check()
+    output = launch.run(
+        [*any_mpi.command(1), *traced, ":", "-n", "1", *silent], any_mpi.env
+    ).check()
     calls = {name: rest for name, *rest in map(str.split, output.split("calling ")[1:])}
     images = calls["gather"][0]
     assert calls["gather"][1:] == ["MPI_Allgather", images]

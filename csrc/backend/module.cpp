@@ -56,6 +56,10 @@ void bind_mpi(py::module_& module) {
 
 void bind_shm(py::module_& module) {
   using shm::FloorPlan, shm::Segment, shm::ShmTransport;
+  py::enum_<shm::Reads>(module, "Reads")
+      .value("off", shm::Reads::kNever)
+      .value("auto", shm::Reads::kIfFaster)
+      .value("on", shm::Reads::kAlways);
   py::class_<FloorPlan>(module, "FloorPlan").def(py::init<int, int64_t>());
   py::class_<Segment, std::shared_ptr<Segment>>(module, "Segment")
       .def(py::init([](const FloorPlan& plan) { return std::make_shared<Segment>(plan.bytes()); }))
@@ -71,7 +75,7 @@ void bind_shm(py::module_& module) {
 void bind_backend(py::module_& module) {
   py::module_::import("torch.distributed");  // Registers c10d::Backend.
   py::class_<Transport, std::shared_ptr<Transport>>(module, "Transport")
-.def("synchronize", &Transport::synchronize, WithoutGil());
+      .def("synchronize", &Transport::synchronize, WithoutGil());
   module.def("gloo_transport", &make_gloo_transport, WithoutGil());
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
       .def(py::init([](std::shared_ptr<Transport> transport, Backend::Choice choice,

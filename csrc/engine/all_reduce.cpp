@@ -16,26 +16,30 @@ void reduce_natively(const Collective& c, const Block& tensor, Reduction reducti
 }
 
 // One exchange: every rank gathers all the data, and does all the arithmetic.
+void reduce_gathered(const Collective& c, const Block& tensor) {
+  const Range all{0, tensor.count()};
+  const int64_t bytes = tensor.bytes(all);
+  Lane& lane = c.transport.lane(0);
+  std::byte* const staged = lane.borrow(c.size * bytes);
+  c.pack(tensor, all, staged + c.rank * bytes);
+  lane.all_gather(nullptr, staged, bytes, Overlapped::kNo);
+  lane.wait();
+  c.reduce([&](int peer) { return staged + peer * bytes; }, tensor, all);
+  lane.release();
+}
+
+// The same by messages. Sends from the tensor itself are over by the time that it is overwritten.
 void reduce_everywhere(const Collective& c, const Block& tensor) {
   const Range all{0, tensor.count()};
   const int64_t bytes = tensor.bytes(all);
   Lane& lane = c.transport.lane(0);
-  if (c.has_native()) {
-    std::byte* const staged = lane.borrow(c.size * bytes);
-    c.pack(tensor, all, staged + c.rank * bytes);
-    lane.all_gather(nullptr, staged, bytes, Overlapped::kNo);
-    lane.wait();
-    c.reduce([&](int peer) { return staged + peer * bytes; }, tensor, all);
-  } else {
-    std::byte* const mine = lane.borrow(bytes);
-    c.pack(tensor, all, mine);
-    for (int step = 1; step < c.size; ++step) {
-      lane.send((c.rank + step) % c.size, mine, bytes);
-      lane.receive((c.rank - step + c.size) % c.size, nullptr, bytes);
-    }
-    lane.wait();
-    c.reduce([&](int peer) { return peer == c.rank ? mine : lane.received(peer); }, tensor, all);
+  const std::byte* const mine = c.packed(lane, tensor, all);
+  for (int step = 1; step < c.size; ++step) {
+    lane.send((c.rank + step) % c.size, mine, bytes);
+    lane.receive((c.rank - step + c.size) % c.size, nullptr, bytes);
   }
+  lane.wait();
+  c.reduce([&](int peer) { return peer == c.rank ? mine : lane.received(peer); }, tensor, all);
   lane.release();
 }
 
@@ -45,7 +49,7 @@ void reduce_in_shares(const Collective& c, const Block& tensor) {
   const Block& own = shares[c.rank];
   c.pipeline(
       shares.front().count(),
- c.chunk_for(c.size + 1, (c.agreed.all(kContiguous) ? 1 : 2) * (c.size - 1)),
+      c.chunk_for(c.size + 1, (c.agreed.all(kContiguous) ? 1 : 2) * (c.size - 1)),
       [&](Lane& lane, Range range) { c.start_scatter(lane, shares, range); },
       [&](Lane& lane, Range range) {
         std::byte* const result = c.landing(lane, own, range);
@@ -67,6 +71,8 @@ void all_reduce(const Collective& c) {
     c.reduce([&](int peer) { return carried_from(c.transport, peer); }, tensor, tensor.range);
   } else if (const std::optional<Reduction> native = c.native_reduction()) {
     reduce_natively(c, tensor, *native);
+  } else if (c.is_small() && c.has_native()) {
+    reduce_gathered(c, tensor);
   } else if (c.is_small()) {
     reduce_everywhere(c, tensor);
   } else {

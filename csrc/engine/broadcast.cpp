@@ -24,7 +24,8 @@ void broadcast_directly(const Collective& c, const Block& tensor, int root) {
   c.pipeline(
       tensor.count(), c.chunk_for(1, c.agreed.all(kContiguous) ? 0 : 1),
       [&](Lane& lane, Range range) {
-        if (c.rank != root) return lane.receive(root, c.on_wire(tensor, range), tensor.bytes(range));
+        if (c.rank != root)
+          return lane.receive(root, c.on_wire(tensor, range), tensor.bytes(range));
         const std::byte* const data = c.packed(lane, tensor, range);
         for (int step = 1; step < c.size; ++step) {
           lane.send((root + step) % c.size, data, tensor.bytes(range));
@@ -46,7 +47,8 @@ void broadcast_in_shares(const Collective& c, const Block& tensor, int root) {
         if (c.rank == root) {
           for (int peer = 0; peer < c.size; ++peer) {
             const int64_t bytes = shares[peer].bytes(range);
-            if (peer != root && bytes > 0) lane.send(peer, c.packed(lane, shares[peer], range), bytes);
+            if (peer != root && bytes > 0)
+              lane.send(peer, c.packed(lane, shares[peer], range), bytes);
           }
         } else if (own.bytes(range) > 0) {
           lane.receive(root, c.on_wire(own, range), own.bytes(range));

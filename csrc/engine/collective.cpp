@@ -11,6 +11,14 @@ int64_t aligned_down(int64_t bytes) {
   return std::max(bytes / kBufferAlignment, int64_t{1}) * kBufferAlignment;
 }
 
+// Over shared lanes, that saves a copy only if both sides are contiguous. An all_reduce soon
+// overwrites what the peers have read, and measured slower for it.
+bool sends_uncopied(const Call& call, const Agreement& agreed, Transport& transport) {
+  return !transport.profile().shared_lanes ||
+         (agreed.all(kContiguous) && call.operation != Operation::kAllReduce &&
+          transport.reads_in_place(agreed.longest * call.dtype.width));
+}
+
 }  // namespace
 
 Collective::Collective(const Call& call, const Agreement& agreed, Transport& transport,
@@ -22,16 +30,15 @@ Collective::Collective(const Call& call, const Agreement& agreed, Transport& tra
       rank(transport.rank()),
       size(transport.size()),
       width(call.dtype.width),
-      // Over shared lanes it saves nothing unless both sides are contiguous.
-      uncopied(!profile.shared_lanes ||
-               (agreed.all(kContiguous) && agreed.longest * width >= profile.least_uncopied)),
+      uncopied(sends_uncopied(call, agreed, transport)),
       kernels_(kernels),
       exact_(exact) {}
 
 int64_t Collective::chunk_for(int packed, int received) const {
-  const int buffers = (agreed.all(kContiguous) && uncopied ? 0 : packed) + (uncopied ? received : 0);
-  const int64_t room = buffers > 0 ? profile.lane_bytes / buffers : profile.chunk_bytes;
-  return aligned_down(std::min(room, profile.chunk_bytes)) / width;
+  const bool contiguous = agreed.all(kContiguous);
+  const int buffers = (contiguous && uncopied ? 0 : packed) + (uncopied ? received : 0);
+  const int64_t best = contiguous ? profile.contiguous_chunk_bytes : profile.chunk_bytes;
+  return aligned_down(buffers > 0 ? std::min(profile.lane_bytes / buffers, best) : best) / width;
 }
 
 int64_t Collective::native_chunk_for(int buffers) const {
@@ -41,7 +48,8 @@ int64_t Collective::native_chunk_for(int buffers) const {
 
 bool Collective::is_small() const {
   return agreed.longest * width <= kSmallBlockBytes &&
-         agreed.longest <= (has_native() ? native_chunk_for(size) : profile.lane_bytes / 2 / size / width);
+         agreed.longest <=
+             (has_native() ? native_chunk_for(size) : profile.lane_bytes / 2 / size / width);
 }
 
 std::optional<Reduction> Collective::native_reduction() const {
@@ -74,7 +82,8 @@ std::byte* Collective::packed(Lane& lane, const Block& block, Range chunk) const
 }
 
 std::byte* Collective::landing(Lane& lane, const Block& block, Range chunk) const {
-  return uncopied && block.view.contiguous() ? block.direct(chunk) : lane.borrow(block.bytes(chunk));
+  return uncopied && block.view.contiguous() ? block.direct(chunk)
+                                             : lane.borrow(block.bytes(chunk));
 }
 
 void Collective::unpack(const std::byte* from, const Block& block, Range chunk) const {
@@ -136,7 +145,8 @@ void Collective::start_scatter(Lane& lane, std::span<const Block> blocks, Range 
 
 void Collective::finish_scatter(Lane& lane, const Block& own, Range chunk, const Block& to,
                                 Range to_chunk) const {
-  const std::byte* const mine = own.view.contiguous() ? own.direct(chunk) : packed(lane, own, chunk);
+  const std::byte* const mine =
+      own.view.contiguous() ? own.direct(chunk) : packed(lane, own, chunk);
   reduce([&](int peer) { return peer == rank ? mine : lane.received(peer); }, to, to_chunk);
 }
 

@@ -28,7 +28,8 @@ class Collective {
 
   // Whether contiguous memory may be sent from where it lies.
   const bool uncopied;
-  // Elements in a chunk, if a lane holds `packed` of them from this rank, and `received` from peers.
+  // Elements in a chunk, if a lane holds `packed` of them from this rank, and `received` from
+  // peers.
   int64_t chunk_for(int packed, int received) const;
   // The same for a native collective that takes `buffers` chunks as one.
   int64_t native_chunk_for(int buffers) const;

@@ -12,9 +12,9 @@ namespace densecoll {
 
 // How a rank's memory lies relative to a wire order. A trait counts when all ranks have it.
 enum Trait : uint8_t {
-  kAdjacent = 1,  // The blocks are one contiguous buffer, in rank order.
-  kStrided = 2,   // Every block has to be staged.
-  kSeparate = 4,  // The single tensor is contiguous, and is not one of the blocks.
+  kAdjacent = 1,    // The blocks are one contiguous buffer, in rank order.
+  kStrided = 2,     // Every block has to be staged.
+  kSeparate = 4,    // The single tensor is contiguous, and is not one of the blocks.
   kContiguous = 8,  // No block has to be staged, and nor has the single tensor.
 };
 

@@ -5,7 +5,8 @@
 namespace densecoll {
 
 int width(Scalar scalar) {
-  static constexpr std::array kWidths{0, 1, 1, 2, 4, 8, 1, 2, 4, 8, 1, 1, 1, 1, 1, 2, 2, 4, 8, 4, 8, 16};
+  static constexpr std::array kWidths{0, 1, 1, 2, 4, 8, 1, 2, 4, 8, 1,
+                                      1, 1, 1, 1, 2, 2, 4, 8, 4, 8, 16};
   static_assert(kWidths.size() == static_cast<size_t>(Scalar::kComplex128) + 1);
   return kWidths[static_cast<size_t>(scalar)];
 }

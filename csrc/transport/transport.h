@@ -89,15 +89,15 @@ struct Profile {
 
   int64_t lane_bytes = 0;   // What each lane can lend: least_lane_bytes() or more.
   int64_t chunk_bytes = 0;  // The best size for a message.
+  int64_t contiguous_chunk_bytes = chunk_bytes;  // The same, when no rank has to pack it.
   // The best size for a native collective that is staged, or 0 if there are no native collectives.
   int64_t native_bytes = 0;
   // The most bytes, in all, that one native all_gather moves without scratch of that size.
   int64_t largest_all_gather = 0;
 
-  // Peers read a lane where it lies, so that what is sent from it takes no room in theirs. Sending
-  // from a tensor's own memory is then the exception, for blocks of least_uncopied bytes or more.
+  // Peers read a lane where it lies, so that what is sent from it takes no room in theirs. A
+  // tensor's own memory may then be sent only if Transport::reads_in_place() says so.
   bool shared_lanes = false;
-  int64_t least_uncopied = 0;
 };
 
 // Moves packed chunks between the ranks of one group. One thread at a time may use it.
@@ -131,15 +131,18 @@ class Transport {
   // Whether the native reduction is right for this type and operator, given any order of ranks.
   virtual bool reduces(Reduction) const { return false; }
 
+  // For shared lanes: whether peers should read blocks of this size from a tensor's own memory.
+  // All ranks must ask together, and get the same answer.
+  virtual bool reads_in_place(int64_t /*block_bytes*/) { return false; }
+
   // Tells the peers that the group has failed, and why. Afterwards it touches no tensor.
   virtual void abandon(const std::string& reason) noexcept = 0;
 
  protected:
   explicit Transport(const Profile& profile) : profile_(profile) {}
 
-  Profile profile_;  // Fixed once the transport is made.
-
  private:
+  const Profile profile_;
   const std::shared_ptr<Traffic> traffic_ = std::make_shared<Traffic>();
 };
 

@@ -8,9 +8,19 @@ class Transport:
 
 class Backend:
     def __init__(
-        self, transport: Transport, choice: tuple[str, str], isa: str, exact: bool, timeout: timedelta, /
+        self,
+        transport: Transport,
+        choice: tuple[str, str],
+        isa: str,
+        exact: bool,
+        timeout: timedelta,
+        /,
     ) -> None: ...
     def cpu_route(self) -> tuple[str, str, int, int, int]: ...
+
+class Reads:
+    @property
+    def name(self) -> str: ...
 
 class FloorPlan:
     def __init__(self, ranks: int, workspace: int, /) -> None: ...
@@ -22,7 +32,7 @@ class Segment:
 
 class ShmTransport(Transport):
     def __init__(self, segment: Segment, plan: FloorPlan, rank: int, size: int, /) -> None: ...
-    def connect(self, want_reads: bool, timeout: timedelta, /) -> bool: ...
+    def connect(self, wanted: Reads, timeout: timedelta, /) -> Reads: ...
 
 class Mpi:
     @staticmethod

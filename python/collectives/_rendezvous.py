@@ -11,7 +11,14 @@ from datetime import timedelta
 from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlparse
 
-from torch.distributed import DistBackendError, HashStore, PrefixStore, Store, TCPStore, default_pg_timeout
+from torch.distributed import (
+    DistBackendError,
+    HashStore,
+    PrefixStore,
+    Store,
+    TCPStore,
+    default_pg_timeout,
+)
 from torch.distributed import distributed_c10d as c10d
 
 from collectives import _hosts, _launchers, _settings

@@ -55,7 +55,7 @@ class Options:
     reduce: str | None = _setting("auto", _one_of("auto", "exact"), shared=True)
     workspace: int | str | None = _setting("16MiB", _workspace, shared=True)
     isa: str | None = _setting("auto", _one_of("auto", "avx2", "portable"), shared=False)
-    shm_read: str | None = _setting("auto", _one_of("auto", "off"), shared=False)
+    shm_read: str | None = _setting("auto", _one_of("auto", "on", "off"), shared=False)
     libmpi: str | None = _setting("", _path, shared=False)
 
     def __post_init__(self) -> None:

@@ -15,6 +15,11 @@ from collectives._extension import _C
 from collectives._members import Connected, Members, Unavailable
 
 _TOKEN_BYTES = 16
+_READS = {
+    "on": "large blocks are read from the peers' tensors",
+    "auto": "large blocks are read from the peers' tensors if that measures faster",
+    "off": "reading the peers' tensors is off or not permitted",
+}
 
 
 def connect(members: Members, settings: dict[str, Any]) -> Connected:
@@ -30,14 +35,11 @@ def connect(members: Members, settings: dict[str, Any]) -> Connected:
         members.attempt(
             lambda: made.append(_C.ShmTransport(side.segment(), plan, members.rank, members.size))
         )
-    wanted = settings["shm_read"] == "auto"
     try:
-        reads = made[0].connect(wanted, members.timeout)
+        reads = made[0].connect(getattr(_C.Reads, settings["shm_read"]), members.timeout)
     except RuntimeError as error:
         raise members.error(str(error)) from None
-    if reads:
-        return Connected(made[0], "ranks read large blocks from each other's tensors")
-    return Connected(made[0], "process_vm_readv is off or not permitted, so all data is staged")
+    return Connected(made[0], _READS[reads.name] if members.size > 1 else "")
 
 
 def _new_socket(members: Members, stack: contextlib.ExitStack) -> socket.socket:

@@ -18,9 +18,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     plan = arguments.plan_from(parser.parse_args(argv), bench)
     try:
         # Imported late, so that --help works even if the extension needs rebuilding.
-        from collectives.bench import collective, kernels
+        from collectives.bench import kernels, ranks
 
-        return kernels.run(plan) if plan.targets == ["pack"] else collective.run(plan)
+        if plan.targets == ["pack"]:
+            return kernels.run(plan)
+        return ranks.run(plan, sys.argv[1:] if argv is None else argv)
     except (ImportError, OSError, ValueError, DistError) as error:
         print(error, file=sys.stderr)
         return 1

@@ -1,10 +1,12 @@
-"""Finds the MPIs, and runs jobs under them."""
+"""Finds the MPIs, and runs jobs under them or as plain processes."""
 
 import contextlib
 import functools
+import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -23,6 +25,10 @@ class Mpi:
     name: str
     mpirun: Path
 
+    @property
+    def env(self):
+        return {"DENSECOLL_CPU": "mpi"}
+
     def command(self, size):
         crowded = ["--oversubscribe", "--bind-to", "none"] if self.name == "openmpi" else []
         return [self.mpirun, *crowded, "-n", str(size)]
@@ -36,8 +42,38 @@ class Mpi:
         return next(file for file in files if file.exists())
 
     def run(self, size, *arguments, env=None, timeout=90):
-        """Runs `python *arguments` on each rank."""
+        """Runs `python *arguments` on each rank, over this transport unless `env` names another."""
+        env = {**self.env, **(env or {})}
         return run([*self.command(size), sys.executable, *arguments], env, timeout)
+
+
+@dataclass(frozen=True)
+class Plain:
+    """Starts ranks as plain processes, which meet through torch's own variables."""
+
+    name: str = "auto"  # The transport.
+    prefixes: tuple = ()  # For each rank, a command to run it under.
+
+    @property
+    def env(self):
+        return {"DENSECOLL_CPU": self.name}
+
+    def command(self, size):
+        prefixes = [*self.prefixes, *[()] * (size - len(self.prefixes))]
+        return [sys.executable, TESTS / "support" / "start.py", json.dumps(prefixes)]
+
+    run = Mpi.run
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return str(listener.getsockname()[1])
+
+
+def torchrun(size):
+    """Python's arguments, to be followed by those of each worker's Python."""
+    where = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", f"--nproc-per-node={size}"]
+    return ["-m", "torch.distributed.run", *where, "--no-python", sys.executable]
 
 
 def _identify(mpirun):

@@ -16,8 +16,8 @@ _PATIENCE_S = 120
 
 
 class Pool:
-    def __init__(self, mpi, size):
-        self.mpi, self.size = mpi, size
+    def __init__(self, launcher, size):
+        self.launcher, self.size = launcher, size
         self._stack = None
 
     def __enter__(self):
@@ -36,8 +36,9 @@ class Pool:
             address = stack.enter_context(tempfile.TemporaryDirectory()) + "/pool"
             listener = stack.enter_context(socket.create_server(address, family=socket.AF_UNIX))
             listener.settimeout(1)
-            command = [*self.mpi.command(self.size), sys.executable, *launch.job(serve, address)]
-            self._job = stack.enter_context(launch.Job(command))
+            command = [*self.launcher.command(self.size), sys.executable]
+            command += launch.job(serve, address)
+            self._job = stack.enter_context(launch.Job(command, self.launcher.env))
             by_rank, deadline = {}, time.monotonic() + _PATIENCE_S
             while len(by_rank) < self.size:
                 alive = self._job.process.poll() is None

@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import resource
 import signal
 import socket
 import sys
@@ -33,6 +34,35 @@ def plain():
     rank = start()
     check_sum()
     say("rank", rank, "local", os.environ["LOCAL_RANK"])
+
+
+def says_its_transport(**how):
+    import collectives
+
+    start(**how)
+    check_sum()
+    loaded = "libmpi" in Path("/proc/self/maps").read_text()
+    say(collectives.info().cpu.transport + (", MPI loaded" if loaded else ", no MPI"))
+    say(collectives.info())
+
+
+def _spawned(rank, address):
+    says_its_transport(init_method=address, rank=rank, world_size=2)
+
+
+def spawns(address):
+    torch.multiprocessing.spawn(_spawned, (address,), 2)
+
+
+def mpi_for_a_subgroup():
+    from collectives import Options, info
+
+    rank = start()
+    assert info().cpu.transport == "shm" and os.environ["LOCAL_RANK"] == str(rank)
+    group = dist.new_group([1, 2], pg_options=Options(cpu="mpi"))
+    if rank > 0:
+        check_sum(group)
+        assert info(group).cpu.transport == "mpi"
 
 
 def on_hosts_of_different_names():
@@ -178,6 +208,43 @@ def _tiny_workspace():
     from collectives import Options
 
     return Options(workspace=1)
+
+
+def killed_inside_a_transfer():
+    rank = start()
+    tensor = torch.ones(1 << 24)
+    work = dist.all_reduce(
+        tensor, group=dist.new_group(pg_options=_tiny_workspace()), async_op=True
+    )
+    if rank == 1:
+        while tensor[0] == 1:
+            time.sleep(0.001)
+        os.kill(os.getpid(), signal.SIGKILL)
+    work.wait()
+
+
+def without_room_for_files():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+    says_its_transport()
+
+
+def moves_more_than_the_workspace():
+    says_its_transport()
+    size, rank = dist.get_world_size(), dist.get_rank()
+    values = torch.arange(1 << 23)
+    parts = [torch.empty_like(values) for _ in range(size)]
+    dist.all_gather(parts, values + rank)
+    assert all(torch.equal(part, values + r) for r, part in enumerate(parts))
+
+
+def loads_data_in_workers():
+    start()
+    check_sum()
+    for _ in range(2):
+        for batch in torch.utils.data.DataLoader(range(8), 4, num_workers=2):
+            total = batch.clone()
+            dist.all_reduce(total, async_op=True).wait()
+            assert torch.equal(total, batch * dist.get_world_size())
 
 
 def forks():

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/cpu/gather.h"
+#include "kernels/cpu/loops.h"
 #include "kernels/cpu/simd.h"
 #include "kernels/cpu/transpose.h"
 #include "layout/plan.h"
@@ -8,11 +9,11 @@
 namespace densecoll::cpu {
 namespace {
 
-// Copies one long run. If it is too long to stay in cache anyway, the stores go round the cache,
-// which saves reading each line before it is overwritten.
-void copy_run(const std::byte* from, std::byte* to, int64_t bytes) {
+// Copies with stores that go round the cache, which saves reading each line before it is
+// overwritten.
+void stream_run(const std::byte* from, std::byte* to, int64_t bytes) {
 #ifdef __AVX2__
-  if (bytes >= 24 << 20) {
+  if (bytes >= 4096) {
     std::memcpy(to, from, kLineBytes);
     int64_t done = -reinterpret_cast<uintptr_t>(to) % kLineBytes;
     for (; done + kVectorBytes <= bytes; done += kVectorBytes) {
@@ -23,6 +24,11 @@ void copy_run(const std::byte* from, std::byte* to, int64_t bytes) {
     return;
   }
 #endif
+  std::memcpy(to, from, bytes);
+}
+
+void copy_run(const std::byte* from, std::byte* to, int64_t bytes) {
+  if (bytes >= kUncachedBytes) return stream_run(from, to, bytes);
   std::memcpy(to, from, bytes);
 }
 

@@ -53,7 +53,8 @@ class CpuKernels final : public Kernels {
     if (range.empty()) return;
     const int64_t width = to.width();
     if (to.contiguous()) {
-      loops_.copy_run(from, to.data() + range.begin * width, range.size() * width);
+      const auto copy = to.extent() >= kUncachedBytes ? loops_.stream_run : loops_.copy_run;
+      copy(from, to.data() + range.begin * width, range.size() * width);
       return;
     }
     for_each_plan(to, range, Direction::kUnpack, [&](const Plan& plan) {

@@ -7,6 +7,6 @@
 
 namespace densecoll::cpu {
 
-const Loops DENSECOLL_LOOPS{copy, copy_run, vector_fold};
+const Loops DENSECOLL_LOOPS{copy, copy_run, stream_run, vector_fold};
 
 }  // namespace densecoll::cpu

@@ -5,6 +5,9 @@
 
 namespace densecoll::cpu {
 
+// An output this large will not stay in the cache, even if it is written a chunk at a time.
+inline constexpr int64_t kUncachedBytes = 16 << 20;
+
 // Combines `bytes` bytes of each source, from `offset` on, into contiguous memory.
 using Fold = void (*)(const Sources& sources, int64_t offset, std::byte* to, int64_t bytes);
 
@@ -12,6 +15,7 @@ using Fold = void (*)(const Sources& sources, int64_t offset, std::byte* to, int
 struct Loops {
   void (*copy)(const Plan& plan, const std::byte* from, std::byte* to);
   void (*copy_run)(const std::byte* from, std::byte* to, int64_t bytes);
+  void (*stream_run)(const std::byte* from, std::byte* to, int64_t bytes);  // Round the cache.
   Fold (*vector_fold)(Reduction reduction);  // Null where scalar_fold() has it.
 };
 

@@ -197,7 +197,8 @@ std::shared_ptr<Transport> make_transport(const Runtime& runtime, const Membersh
       .chunk_bytes = 1 << 20,
       // Native reductions allocate scratch in proportion to the call.
       .native_bytes = 2 << 20,
-      // Open MPI picks Bruck's algorithm even for large blocks, and copies most of the output aside.
+      // Open MPI picks Bruck's algorithm even for large blocks, and copies most of the output
+      // aside.
       .largest_all_gather = runtime.library().open_mpi && size > 2 ? 4 << 20 : kLargestTransfer,
   };
   return std::make_shared<MpiTransport>(profile, std::move(communicator));

@@ -80,8 +80,8 @@ uint64_t Member::begin(const Task& task) {
   return ++number_;
 }
 
-// The waker raises the counter and then reads `sleepers`; a sleeper raises `sleepers` and then reads
-// the counter. One of them sees the other only because all four accesses are sequentially
+// The waker raises the counter and then reads `sleepers`; a sleeper raises `sleepers` and then
+// reads the counter. One of them sees the other only because all four accesses are sequentially
 // consistent: release and acquire would let a load pass the store before it.
 void Member::publish(Counter& counter, uint64_t value) const {
   counter.store(value);
@@ -173,7 +173,7 @@ void Member::read(int peer, uint64_t address, std::byte* into, int64_t bytes) {
   check_peer(peer);
   if (code == ESRCH) throw std::runtime_error(fate_of(peer));
   throw std::runtime_error("cannot read the memory of rank " + std::to_string(peer) + ": " +
-       std::generic_category().message(code) + ". Set DENSECOLL_SHM_READ=off.");
+                           std::generic_category().message(code) + ". Set DENSECOLL_SHM_READ=off.");
 }
 
 }  // namespace densecoll::shm

@@ -1,15 +1,14 @@
 #include "transport/shm/shm_transport.h"
 
-#include <cstdlib>
-#include <limits>
+#include <algorithm>
+
+#include "transport/shm/race.h"
 
 namespace densecoll::shm {
 namespace {
 
-// A chunk is still in the cache when the peer comes for it.
-const int64_t kChunkBytes = getenv("XC") ? atol(getenv("XC")) << 10 : 256 << 10;
 // Below this, the system call and the acknowledgement cost more than the copy that they save.
-const int64_t kLeastRead = getenv("XR") ? atol(getenv("XR")) << 10 : 64 << 10;
+constexpr int64_t kLeastRead = 128 << 10;
 
 }  // namespace
 
@@ -18,21 +17,38 @@ ShmTransport::ShmTransport(std::shared_ptr<const Segment> segment, const FloorPl
     : Transport({.rank = rank,
                  .size = size,
                  .lane_bytes = plan.slot_bytes(),
-                 .chunk_bytes = kChunkBytes,
-                 .shared_lanes = true,
-                 .least_uncopied = std::numeric_limits<int64_t>::max()}),
+                 // A transpose needs many channels in a chunk to use up its cache lines.
+                 .chunk_bytes = 1 << 20,
+                 // A plain copy is best while source and slot both fit in a core's own cache.
+                 .contiguous_chunk_bytes = 256 << 10,
+                 .shared_lanes = true}),
       member_(std::move(segment), plan, rank, size),
       lanes_{{member_, 0, *traffic()}, {member_, 1, *traffic()}} {}
 
-bool ShmTransport::connect(bool want_reads, Timeout timeout) {
+Reads ShmTransport::connect(Reads wanted, Timeout timeout) {
   synchronize(timeout);
-  greeting()[0] = std::byte{member_.meet_peers(want_reads)};
+  const bool permitted = member_.meet_peers(wanted != Reads::kNever && size() > 1);
+  greeting()[0] = static_cast<std::byte>(permitted ? wanted : Reads::kNever);
   synchronize(timeout);
+  reads_ = Reads::kAlways;
   for (int rank = 0; rank < size(); ++rank) {
-    if (*greeting_from(rank) == std::byte{0}) return false;
+    reads_ = std::min(reads_, static_cast<Reads>(*greeting_from(rank)));
   }
-  profile_.least_uncopied = kLeastRead;
-  return true;
+  return reads_;
+}
+
+bool ShmTransport::reads_in_place(int64_t block_bytes) {
+  if (block_bytes < kLeastRead) return false;
+  if (reads_ == Reads::kIfFaster) {
+    Traffic& counts = *traffic();
+    const int64_t staged = counts.staged.get();
+    const int64_t passed_through = counts.passed_through.get();
+    reads_ = reading_is_faster(lanes_[0], profile()) ? Reads::kAlways : Reads::kNever;
+    // The race's bytes are not the user's.
+    counts.staged += staged - counts.staged.get();
+    counts.passed_through += passed_through - counts.passed_through.get();
+  }
+  return reads_ == Reads::kAlways;
 }
 
 Greeting& ShmTransport::greeting_of(int rank, uint64_t number) const {

@@ -6,21 +6,24 @@
 
 namespace densecoll::shm {
 
+// Whether ranks read large blocks straight from each other's tensors, by process_vm_readv.
+enum class Reads : uint8_t { kNever, kIfFaster, kAlways };
+
 // Moves chunks through a segment that all ranks of the group have mapped.
 class ShmTransport final : public Transport {
  public:
   // The segment must be new, and have the plan's size. Does not wait for the peers.
   ShmTransport(std::shared_ptr<const Segment> segment, const FloorPlan& plan, int rank, int size);
 
-  // Collective, and before all else. Returns whether the ranks will read each other's tensors,
-  // which they do if all want to and the kernel lets them.
-  bool connect(bool want_reads, Timeout timeout);
+  // Collective, and before all else. Returns the least that any rank wants and is permitted.
+  Reads connect(Reads wanted, Timeout timeout);
 
   std::span<std::byte> greeting() override;
   void agree(const Task& task) override;
   const std::byte* greeting_from(int rank) const override;
   void finish() override { member_.end(); }
   Lane& lane(int index) override { return lanes_[index]; }
+  bool reads_in_place(int64_t block_bytes) override;
   void abandon(const std::string& reason) noexcept override { member_.give_up(reason); }
 
  private:
@@ -28,6 +31,7 @@ class ShmTransport final : public Transport {
 
   Member member_;
   ShmLane lanes_[2];
+  Reads reads_ = Reads::kNever;
 };
 
 }  // namespace densecoll::shm

@@ -12,10 +12,11 @@ import torch
 from collectives._settings import parse_size
 from collectives.bench.tensors import LAYOUTS
 
-COLLECTIVES = ["all_gather", "reduce_scatter", "all_reduce", "broadcast"]
+COLLECTIVES = ["all_gather", "reduce_scatter", "all_reduce", "broadcast", "barrier"]
 DTYPES = ["int8", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
 OPS = ["sum", "prod", "min", "max", "avg"]
 STDOUT = Path("-")
+PICTURES = [".png", ".svg", ".pdf"]
 PEERS = ["gloo", "mpi4py"]
 _ALIASES = {"half": "float16", "float": "float32", "double": "float64", "product": "prod"}
 _ALIASES |= {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
@@ -34,6 +35,8 @@ class Plan:
     channels: list[int]
     peers: list[str]
     json: Path | None
+    plot: Path | None
+    ranks: int | None  # How many to start, if no launcher has.
 
 
 def _names(valid: Collection[str]) -> Callable[[str], list[str]]:
@@ -66,12 +69,14 @@ def _at_least(least: int, convert: Callable[[str], int] = int) -> Callable[[str]
 def add_parser(commands: Any) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = commands.add_parser(
         "bench",
-        help="time the collectives (under mpirun) or the pack kernels",
-        description="Times collectives, as in `mpirun -n 2 densecoll bench all_reduce -d half`, or "
-        "with `densecoll bench pack` the kernels alone. Lists are comma-separated, or `all`.",
+        help="time the collectives or the pack kernels",
+        description="Times collectives, as in `densecoll bench -N 2 all_reduce -d half` or under "
+        "mpirun or torchrun; or with `densecoll bench pack` the kernels alone. Lists are "
+        "comma-separated, or `all`.",
     )
     add, size = parser.add_argument, _at_least(1, parse_size)
     add("targets", nargs="*", help=f"{', '.join(COLLECTIVES)} (default: all of these), or pack")
+    add("-N", "--ranks", type=_at_least(1), help="start this many ranks on this host")
     add("-b", "--minbytes", type=size, help="first size (default: 4K; 64M for pack)")
     add("-e", "--maxbytes", type=size, help="last size (default: 64M)")
     add(
@@ -103,6 +108,14 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
         metavar="FILE",
         help="also write the results as JSON; with no FILE, print that in place of the table",
     )
+    add(
+        "--plot",
+        type=Path,
+        nargs="?",
+        const=Path("densecoll-bench.png"),
+        metavar="FILE",
+        help="draw bus bandwidth and extra memory against size (default: densecoll-bench.png)",
+    )
     return parser
 
 
@@ -120,12 +133,15 @@ def plan_from(args: argparse.Namespace, parser: argparse.ArgumentParser) -> Plan
     while sizes[-1] * args.stepfactor <= last:
         sizes.append(sizes[-1] * args.stepfactor)
     layouts = args.layout or (list(LAYOUTS) if packs else ["contiguous"])
-    if packs and (args.compare or layouts == ["mixed"]):
-        parser.error("--compare and --layout mixed are for collectives, not for pack")
-    if args.json not in (None, STDOUT) and (
-        args.json.is_dir() or not os.access(args.json.parent, os.W_OK)
-    ):
-        parser.error(f"cannot write {args.json}")
+    if packs and (args.compare or args.ranks or args.plot or layouts == ["mixed"]):
+        parser.error("-N, --compare, --plot and --layout mixed are for collectives, not for pack")
+    for path in (args.json, args.plot):
+        if path not in (None, STDOUT) and (path.is_dir() or not os.access(path.parent, os.W_OK)):
+            parser.error(f"cannot write {path}")
+    if args.plot and args.plot.suffix.lower() not in PICTURES:
+        parser.error(f"--plot takes a file that ends in {', '.join(PICTURES)}, not {args.plot}")
+    if args.plot and targets == ["barrier"]:
+        parser.error("--plot needs a collective that moves data")
     return Plan(
         targets=targets,
         sizes=sizes,
@@ -138,4 +154,6 @@ def plan_from(args: argparse.Namespace, parser: argparse.ArgumentParser) -> Plan
         channels=args.channels,
         peers=args.compare,
         json=args.json,
+        plot=args.plot,
+        ranks=args.ranks,
     )

@@ -1,7 +1,7 @@
 """`densecoll bench`: the collectives, beside their peers in the same run."""
 
 import functools
-import importlib.util
+import importlib
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,8 +10,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from collectives import _launchers, _libmpi
-from collectives.bench import contenders, measure, tensors
+import collectives
+from collectives import _libmpi
+from collectives.bench import contenders, measure, plot, tensors
 from collectives.bench.arguments import Plan
 from collectives.bench.contenders import Call
 from collectives.bench.measure import Run
@@ -60,6 +61,8 @@ class Operands:
         splits = case.collective in ("all_gather", "reduce_scatter")
         parts = self._ranks if splits else 1
         self.shape = tensors.shape_for(case.size // case.dtype.itemsize // parts, case.channels)
+        if case.collective == "barrier":
+            self.shape = (1, 1, 1, 0)
         layout = case.layout
         if layout == "mixed":
             layout = ("channels_last", "contiguous")[self._rank % 2]
@@ -139,6 +142,7 @@ def _rows(plan: Plan, case: Case, peers: dict[str, Callable[[Call], Run]]) -> li
             "collective": case.collective,
             "size": operands.bytes,
             "count": operands.count,
+            "channels": case.channels,
             "shape": "x".join(map(str, operands.shape)),
             "type": tensors.dtype_name(case.dtype),
             "redop": case.op or "none",
@@ -154,47 +158,56 @@ def _rows(plan: Plan, case: Case, peers: dict[str, Callable[[Call], Run]]) -> li
     ]
 
 
-def _join(plan: Plan) -> dict[str, Callable[[Call], Run]]:
-    """Starts the default group, and returns the peers."""
-    if _launchers.detect() is None:
-        raise ValueError(
-            "densecoll: the benchmark of collectives needs ranks: mpirun -n 2 densecoll bench ..."
-        )
-    if "mpi4py" in plan.peers and not all(map(importlib.util.find_spec, ("mpi4py", "numpy"))):
-        raise ImportError("densecoll: --compare mpi4py needs: pip install mpi4py numpy")
-    dist.init_process_group("densecoll")
+def _peers(plan: Plan) -> dict[str, Callable[[Call], Run]]:
     peers: dict[str, Callable[[Call], Run]] = {}
     if "gloo" in plan.peers:
         gloo = dist.new_group(backend="gloo")
         peers["gloo"] = functools.partial(contenders.through_gloo, group=gloo)
     if "mpi4py" in plan.peers:
-        importlib.import_module("mpi4py.MPI")  # Now, or it would count as extra memory.
+        # Imported now, or it would count as extra memory.
+        if importlib.import_module("mpi4py.MPI").COMM_WORLD.size != dist.get_world_size():
+            raise ValueError("densecoll: --compare mpi4py needs ranks that mpirun started.")
         peers["mpi4py"] = contenders.through_mpi4py
     return peers
 
 
-def run(plan: Plan) -> int:
+def _cases(plan: Plan, collective: str) -> list[Case]:
+    if collective == "barrier":
+        return [Case(collective, plan.dtypes[0], None, 1, "contiguous", 0)]
+    ops: list[str | None] = [*plan.ops] if "reduce" in collective else [None]
+    choices = itertools.product(plan.dtypes, ops, plan.channels, plan.layouts, plan.sizes)
+    return [Case(collective, *rest) for rest in choices]
+
+
+def run(plan: Plan, **rendezvous: Any) -> int:
+    """One rank's part."""
     torch.set_num_threads(1)
-    peers = _join(plan)
+    dist.init_process_group("densecoll", **rendezvous)
+    peers = _peers(plan)
     mpi = _libmpi.already_loaded()
     setup = {
+        "transport": collectives.info().cpu.transport,
         "mpi": mpi and mpi.version,
         "ranks": dist.get_world_size(),
         "iterations": plan.iterations,
     }
     report = Report(_COLUMNS, setup, plan.json, visible=dist.get_rank() == 0)
+    cases = [case for collective in plan.targets for case in _cases(plan, collective)]
     wrong = 0
-    for collective in plan.targets:
-        report.heading(collective)
-        ops: list[str | None] = [*plan.ops] if "reduce" in collective else [None]
-        for rest in itertools.product(plan.dtypes, ops, plan.channels, plan.layouts, plan.sizes):
-            rows = _rows(plan, Case(collective, *rest), peers)
-            wrong += rows[0]["wrong"] or 0
-            for row in rows:
-                report.add(row)
+    for index, case in enumerate(cases):
+        if index == 0 or case.collective != cases[index - 1].collective:
+            report.heading(case.collective)
+        report.progress(f"[{index + 1}/{len(cases)}] {case.collective} {case.layout} {case.size} B")
+        rows = _rows(plan, case, peers)
+        wrong += rows[0]["wrong"] or 0
+        for row in rows:
+            report.add(row)
     report.note("")
     report.note(f"Wrong elements from densecoll: {wrong if plan.check else 'not checked'}")
     report.save()
+    if plan.plot and dist.get_rank() == 0:
+        plot.draw(report.rows, report.setup, plan.plot)
+        report.note(f"Drew {plan.plot}")
     dist.barrier()  # A rank that left with an error would end the job before the report is saved.
     dist.destroy_process_group()
     return int(wrong > 0)

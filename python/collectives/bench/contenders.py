@@ -22,6 +22,8 @@ class Call:
 
 
 def through_torch(call: Call, group: dist.ProcessGroup | None) -> Run:
+    if call.collective == "barrier":
+        return functools.partial(dist.barrier, group)
     if call.collective == "broadcast":
         return functools.partial(dist.broadcast, call.output, 0, group=group)
     # torch 2.13 renamed the flat forms, and the old names warn.
@@ -67,6 +69,8 @@ def through_mpi4py(call: Call) -> Run:
     from mpi4py import MPI
 
     world = MPI.COMM_WORLD
+    if call.collective == "barrier":
+        return world.Barrier
 
     def bind(staged: Call) -> Run:
         flats = [tensor.view(-1) for tensor in (staged.input, staged.output)]

@@ -4,6 +4,8 @@ import json
 import os
 import platform
 import re
+import shutil
+import sys
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -14,6 +16,9 @@ import torch
 from collectives.bench.arguments import STDOUT
 
 JSON_VERSION = 1
+TERMINAL = (
+    "_DENSECOLL_TERMINAL"  # Set for ranks whose output reaches a terminal through a launcher.
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,20 @@ def _processor() -> str:
     return match[1] if match else platform.machine()
 
 
+def write_whole(path: Path, data: bytes) -> None:
+    """Never leaves half of a file."""
+    if path.exists() and not path.is_file():  # A pipe or a device, which must not be replaced.
+        path.write_bytes(data)
+        return
+    path = path.resolve()
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 class Report:
     """Prints each row as it comes. A report that is not `visible` prints and writes nothing."""
 
@@ -44,14 +63,17 @@ class Report:
         self._columns = columns
         self._json_path = json_path if visible else None
         self._prints = visible and json_path != STDOUT
-        self._rows: list[dict[str, Any]] = []
-        self._setup = {
+        self._on_terminal = visible and (sys.stderr.isatty() or TERMINAL in os.environ)
+        self.rows: list[dict[str, Any]] = []
+        self.setup = {
             "densecoll": version("densecoll"),
             "torch": str(torch.__version__),
             "processor": _processor(),
             **setup,
         }
-        self.note(", ".join(f"{name} {value}" for name, value in self._setup.items()))
+        self.note(
+            ", ".join(f"{name} {value}" for name, value in self.setup.items() if value is not None)
+        )
 
     def note(self, text: str) -> None:
         self._print(f"# {text}".rstrip())
@@ -63,7 +85,7 @@ class Report:
             self._print("#" + self._line([getattr(c, line) for c in self._columns])[1:])
 
     def add(self, row: dict[str, Any]) -> None:
-        self._rows.append(row)
+        self.rows.append(row)
         cells = []
         for column in self._columns:
             value = row[column.key]
@@ -75,26 +97,24 @@ class Report:
     def save(self) -> None:
         if (path := self._json_path) is None:
             return
-        document = {"version": JSON_VERSION, "setup": self._setup, "results": self._rows}
+        document = {"version": JSON_VERSION, "setup": self.setup, "results": self.rows}
         text = json.dumps(document, indent=1) + "\n"
         if path == STDOUT:
             print(text, end="", flush=True)
             return
-        if path.exists() and not path.is_file():  # A pipe or a device, which must not be replaced.
-            path.write_text(text)
-            return
-        path = path.resolve()
-        partial = path.with_name(f".{path.name}.{os.getpid()}")
-        try:
-            partial.write_text(text)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        write_whole(path, text.encode())
+
+    def progress(self, text: str) -> None:
+        """Shows what is running, on a terminal only. The next line of any kind replaces it."""
+        if self._on_terminal:
+            width = shutil.get_terminal_size().columns - 1
+            print(f"\r\033[K{text[:width]}", end="", file=sys.stderr, flush=True)
 
     def _line(self, cells: list[str]) -> str:
         padded = (cell.rjust(c.width) for cell, c in zip(cells, self._columns, strict=True))
         return " ".join(padded).rstrip()
 
     def _print(self, line: str) -> None:
+        self.progress("")
         if self._prints:
             print(line, flush=True)

@@ -1,0 +1,59 @@
+#include "transport/shm/race.h"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+namespace densecoll::shm {
+namespace {
+
+constexpr int kRounds = 8;
+
+double sum_over_ranks(Lane& lane, const Profile& profile, double mine) {
+  std::byte* const staged = lane.borrow(sizeof mine);
+  std::memcpy(staged, &mine, sizeof mine);
+  for (int peer = 0; peer < profile.size; ++peer) {
+    if (peer == profile.rank) continue;
+    lane.send(peer, staged, sizeof mine);
+    lane.receive(peer, nullptr, sizeof mine);
+  }
+  lane.wait();
+  double total = 0;
+  for (int peer = 0; peer < profile.size; ++peer) {
+    double theirs = mine;
+    if (peer != profile.rank) std::memcpy(&theirs, lane.received(peer), sizeof theirs);
+    total += theirs;
+  }
+  lane.release();
+  return total;
+}
+
+}  // namespace
+
+bool reading_is_faster(Lane& lane, const Profile& profile) {
+  const int64_t bytes = std::min(profile.lane_bytes, profile.contiguous_chunk_bytes);
+  const std::vector<std::byte> source(bytes);
+  std::vector<std::byte> target(bytes);
+  // The farthest rank, since neighbours are likelier to share a cache than most pairs are.
+  const int distance = profile.size / 2;
+  const auto best_time = [&](bool staged) {
+    Clock::duration best = Clock::duration::max();
+    for (int round = 0; round < kRounds; ++round) {
+      const Clock::time_point start = Clock::now();
+      const void* const data =
+          staged ? std::memcpy(lane.borrow(bytes), source.data(), bytes) : source.data();
+      lane.send((profile.rank + distance) % profile.size, static_cast<const std::byte*>(data),
+                bytes);
+      lane.receive((profile.rank - distance + profile.size) % profile.size, target.data(), bytes);
+      lane.wait();
+      lane.release();
+      best = std::min(best, Clock::now() - start);
+    }
+    return static_cast<double>(best.count());
+  };
+  const double staging = best_time(true);
+  const double reading = best_time(false);
+  return sum_over_ranks(lane, profile, reading - staging) < 0;
+}
+
+}  // namespace densecoll::shm

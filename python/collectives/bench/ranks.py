@@ -1,0 +1,76 @@
+"""Finds or starts the ranks of the benchmark of collectives."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch.multiprocessing
+from torch.distributed import DistError
+
+from collectives import _launchers, _settings
+from collectives.bench import collective
+from collectives.bench.arguments import Plan
+from collectives.bench.report import TERMINAL
+
+
+def run(plan: Plan, argv: Sequence[str]) -> int:
+    if "mpi4py" in plan.peers:
+        _require("--compare mpi4py", "mpi4py", "numpy")
+    if plan.plot:
+        _require("--plot", "matplotlib")
+    launcher = _launchers.detect()
+    launched = launcher.size if launcher else int(os.environ.get("WORLD_SIZE") or 0)
+    if launched and plan.ranks not in (None, launched):
+        raise ValueError(f"densecoll: -N is {plan.ranks}, but a launcher started {launched} ranks.")
+    if launched:
+        return collective.run(plan)
+    if plan.ranks is None:
+        raise ValueError(
+            "densecoll: the benchmark of collectives needs ranks: densecoll bench -N 2 ..., or "
+            "mpirun -n 2 densecoll bench ..."
+        )
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if "mpi4py" in plan.peers or "mpi" in _settings.resolve().values():
+        return _start_with_mpirun(plan.ranks, argv)
+    return _start_processes(plan, plan.ranks)
+
+
+def _require(flag: str, *packages: str) -> None:
+    if not all(map(importlib.util.find_spec, packages)):
+        raise ImportError(f"densecoll: {flag} needs: pip install {' '.join(packages)}")
+
+
+def _start_with_mpirun(count: int, argv: Sequence[str]) -> int:
+    search = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    mpirun = shutil.which("mpirun", path=search)
+    if mpirun is None:
+        raise OSError("densecoll: timing MPI needs an mpirun on the PATH: pip install mpich")
+    # mpirun gives its ranks pipes, so they cannot tell that this is a terminal.
+    env = os.environ | ({TERMINAL: "1"} if sys.stderr.isatty() else {})
+    command = [mpirun, "-n", str(count), sys.executable, "-m", "collectives", *argv]
+    return subprocess.call(command, env=env)
+
+
+def _start_processes(plan: Plan, count: int) -> int:
+    with tempfile.TemporaryDirectory(prefix="densecoll-") as folder:
+        try:
+            torch.multiprocessing.spawn(_rank, (plan, f"file://{folder}/store"), count)
+        except torch.multiprocessing.ProcessExitedException as ended:
+            if ended.signal_name:
+                print(f"densecoll: {ended}.", file=sys.stderr)
+            return 1
+    return 0
+
+
+def _rank(rank: int, plan: Plan, store: str) -> None:
+    try:
+        status = collective.run(plan, init_method=store, rank=rank, world_size=plan.ranks)
+    except (ImportError, OSError, ValueError, DistError) as error:
+        print(error, file=sys.stderr)
+        status = 1
+    sys.exit(status)

@@ -1,0 +1,51 @@
+"""Two hosts made of namespaces, joined by a veth pair and to nothing else."""
+
+import contextlib
+import subprocess
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+ADDRESSES = ["10.77.0.1", "10.77.0.2"]
+
+# Enters the host of the first address among its arguments, and runs the rest as ssh would.
+_REMOTE_SHELL = """#!/bin/sh
+while case "$1" in 10.77.*) false ;; *) true ;; esac; do shift; done
+host=$1
+shift
+exec ip netns exec {name}-$host unshare --uts --ipc --mount sh -c \
+    'hostname "$0" && mount -t tmpfs tmpfs /dev/shm && exec sh -c "$1"' "$host" "$*"
+"""
+
+
+@dataclass(frozen=True)
+class Hosts:
+    name: str
+    remote_shell: Path
+
+    def inside(self, index):
+        """A command prefix. Processes under it share the host name and /dev/shm of this machine."""
+        return ["ip", "netns", "exec", f"{self.name}-{ADDRESSES[index]}"]
+
+
+@contextlib.contextmanager
+def two_hosts(folder):
+    name = f"densecoll-{uuid.uuid4().hex[:8]}"
+    spaces = [f"{name}-{address}" for address in ADDRESSES]
+
+    def ip(line):
+        subprocess.run(["ip", *line.split()], check=True)
+
+    with contextlib.ExitStack() as stack:
+        for space in spaces:
+            ip(f"netns add {space}")
+            stack.callback(ip, f"netns delete {space}")
+        ip(f"-n {spaces[0]} link add eth0 type veth peer name eth0 netns {spaces[1]}")
+        for space, address in zip(spaces, ADDRESSES, strict=True):
+            ip(f"-n {space} address add {address}/24 dev eth0")
+            ip(f"-n {space} link set eth0 up")
+            ip(f"-n {space} link set lo up")
+        remote_shell = folder / "ssh"
+        remote_shell.write_text(_REMOTE_SHELL.format(name=name))
+        remote_shell.chmod(0o755)
+        yield Hosts(name, remote_shell)

@@ -1,0 +1,93 @@
+"""Starting and ending jobs that no MPI launched, in fresh processes."""
+
+import os
+import sys
+
+import pytest
+
+from support import launch, programs
+from support.launch import Plain, free_port, job
+
+each_transport = pytest.mark.parametrize(
+    "launcher", [Plain("shm"), Plain("gloo")], ids=["shm", "gloo"]
+)
+
+
+def python(*arguments, env=None):
+    return launch.run([sys.executable, *arguments], env)
+
+
+def test_torchrun():
+    output = python(*launch.torchrun(2), *job(programs.says_its_transport)).check()
+    assert output.count("shm, no MPI") == 2 and "all ranks are on one host" in output
+
+
+@pytest.mark.parametrize("scheme", ["tcp", "file"])
+def test_spawn(scheme, tmp_path):
+    address = {"tcp": f"tcp://127.0.0.1:{free_port()}", "file": f"file://{tmp_path}/store"}[scheme]
+    assert python(*job(programs.spawns, address)).check().count("shm, no MPI") == 2
+
+
+def test_single_plain_process():
+    assert "shm, no MPI" in python(*job(programs.says_its_transport)).check()
+
+
+@pytest.mark.parametrize(
+    ("backend", "env"),
+    [("gloo", {}), ("densecoll", {"WORLD_SIZE": "2"}), ("densecoll", {"LOCAL_RANK": "1"})],
+)
+def test_torch_raises_as_usual_unless_a_densecoll_process_is_alone(backend, env):
+    ended = python(
+        "-c", f"import torch.distributed as d; d.init_process_group({backend!r})", env=env
+    )
+    assert "environment variable RANK expected, but not set" in ended.output.splitlines()[-1]
+
+
+def test_srun_with_no_mpi():
+    step = 'SLURM_PROCID=$RANK SLURM_LOCALID=$RANK SLURM_STEP_NUM_TASKS=2 exec env -u RANK "$@"'
+    srun = Plain(prefixes=[["sh", "-c", step, "sh"]] * 2)
+    assert srun.run(2, *job(programs.says_its_transport)).check().count("shm, no MPI") == 2
+
+
+def test_forced_mpi_is_an_error():
+    ended = Plain("mpi").run(2, *job(programs.says_its_transport))
+    assert ended.output.count("DENSECOLL_CPU=mpi cannot work: the ranks must be started") == 2
+
+
+def test_shared_memory_that_cannot_be_had_gives_gloo_and_a_warning():
+    output = Plain().run(2, *job(programs.without_room_for_files)).check()
+    assert output.count("gloo, no MPI") == 2
+    assert "UserWarning: densecoll: using gloo, and not shm, since rank 0 failed: cannot" in output
+    ended = Plain("shm").run(2, *job(programs.without_room_for_files))
+    assert ended.output.count("DENSECOLL_CPU=shm cannot work: rank 0 failed") == 2
+
+
+@each_transport
+def test_default_group_can_be_made_again(launcher):
+    python(*launch.torchrun(2), *job(programs.restarts), env=launcher.env).check()
+
+
+@each_transport
+def test_exit_with_work_pending(launcher):
+    assert launcher.run(2, *job(programs.ends_with_work_pending)).check().count("sum 2") == 2
+
+
+@each_transport
+def test_rank_that_exits_gives_the_others_an_error(launcher):
+    ended = launcher.run(2, *job(programs.one_rank_fails, "exit 0"))
+    assert "rank 1 destroyed the group or exited" in ended.output
+
+
+@each_transport
+def test_killed_rank_is_named_and_leaves_nothing_behind(launcher):
+    before = set(os.listdir("/dev/shm"))
+    output = launcher.run(3, *job(programs.killed_inside_a_transfer)).output
+    named = {"shm": "rank 1 was killed", "gloo": "rank 1 destroyed the group or exited"}
+    assert output.count(named[launcher.name]) == 2, output
+    assert set(os.listdir("/dev/shm")) <= before
+
+
+@each_transport
+def test_forked_children_disturb_nothing(launcher):
+    assert launcher.run(2, *job(programs.forks)).check().count("was forked from") == 2
+    launcher.run(2, *job(programs.loads_data_in_workers)).check()
