@@ -33,8 +33,8 @@ void copy_run(const std::byte* from, std::byte* to, int64_t bytes) {
 }
 
 // Copies rows of at least Step bytes. A row that is no multiple of that ends with a step that
-// overlaps the last.
-template <int Step>
+// overlaps the last. Short rows, such as pixels, take two steps and no loop.
+template <int Step, bool Short = false>
 __attribute__((flatten)) void copy_rows_by(const Plan& plan, const std::byte* from, std::byte* to) {
   const int64_t last = plan.inner.size * plan.width - Step;
   const Axis rows = plan.next;
@@ -44,7 +44,11 @@ __attribute__((flatten)) void copy_rows_by(const Plan& plan, const std::byte* fr
       std::memcpy(to + t + row * rows.to + offset, from + f + row * rows.from + offset, Step);
     };
     const auto along = [=](auto step) {
-      for (int64_t offset = 0; offset < last; offset += Step) step(offset);
+      if constexpr (Short) {
+        step(0);
+      } else {
+        for (int64_t offset = 0; offset < last; offset += Step) step(offset);
+      }
       step(last);
     };
     for (int64_t row = 0; row < quarter; ++row) {
@@ -67,10 +71,11 @@ void copy_rows(const Plan& plan, const std::byte* from, std::byte* to) {
     });
   }
   if (bytes >= 64) return copy_rows_by<64>(plan, from, to);
-  if (bytes >= 16) return copy_rows_by<16>(plan, from, to);
-  if (bytes >= 8) return copy_rows_by<8>(plan, from, to);
-  if (bytes >= 4) return copy_rows_by<4>(plan, from, to);
-  if (bytes >= 2) return copy_rows_by<2>(plan, from, to);
+  if (bytes > 32) return copy_rows_by<32, true>(plan, from, to);
+  if (bytes > 16) return copy_rows_by<16, true>(plan, from, to);
+  if (bytes > 8) return copy_rows_by<8, true>(plan, from, to);
+  if (bytes > 4) return copy_rows_by<4, true>(plan, from, to);
+  if (bytes >= 2) return copy_rows_by<2, true>(plan, from, to);
   copy_rows_by<1>(plan, from, to);
 }
 
