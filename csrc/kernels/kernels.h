@@ -15,8 +15,16 @@ struct Sources {
   int divisor;                      // For AVG.
 };
 
+// A range of a view's wire order, and where its packed form starts.
+struct Piece {
+  const View* view;
+  Range range;
+  std::byte* packed;
+};
+
 // The three data movements of one device. Each covers a range of a view's wire order, whose packed
 // form starts at the pointer given, and writes no byte outside that range. Any thread may call.
+// A GPU's kernels queue the work on a stream, and keep no reference to their arguments.
 class Kernels {
  public:
   virtual ~Kernels() = default;
@@ -27,6 +35,14 @@ class Kernels {
   // memory of a contiguous `to`. The reduction must be meaningful().
   virtual void reduce(Reduction reduction, const Sources& sources, const View& to,
                       Range range) const = 0;
+
+  // The same for a list of views of one width, which a GPU takes in one launch.
+  virtual void pack_all(std::span<const Piece> pieces) const {
+    for (const Piece& piece : pieces) pack(*piece.view, piece.range, piece.packed);
+  }
+  virtual void unpack_all(std::span<const Piece> pieces) const {
+    for (const Piece& piece : pieces) unpack(piece.packed, *piece.view, piece.range);
+  }
 };
 
 }  // namespace densecoll

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <memory>
+
+#include "kernels/kernels.h"
+
+namespace densecoll {
+
+// `stream` is a cudaStream_t. These functions, and the kernels, throw std::runtime_error for an
+// error from CUDA. None synchronises or allocates on the GPU, so all can be captured in a graph.
+
+// Kernels that queue their work on a stream of that GPU. Packed data may be in pinned host memory.
+std::unique_ptr<Kernels> cuda_kernels(int device, void* stream);
+
+bool cuda_is_capturing(int device, void* stream);
+
+}  // namespace densecoll
