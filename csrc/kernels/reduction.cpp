@@ -34,6 +34,19 @@ bool meaningful(Reduction reduction) {
   return false;
 }
 
+Reduction simplified(Reduction reduction) {
+  const auto [scalar, op] = reduction;
+  if (scalar == Scalar::kBool) {
+    const bool any = op == ReduceOp::kSum || op == ReduceOp::kMax || op == ReduceOp::kOr;
+    return {scalar, op == ReduceOp::kXor ? op : any ? ReduceOp::kOr : ReduceOp::kAnd};
+  }
+  if (op == ReduceOp::kProduct) return reduction;
+  if (scalar == Scalar::kComplex32) return {Scalar::kFloat16, op};
+  if (scalar == Scalar::kComplex64) return {Scalar::kFloat32, op};
+  if (scalar == Scalar::kComplex128) return {Scalar::kFloat64, op};
+  return reduction;
+}
+
 std::string_view name(ReduceOp op) {
   static constexpr std::array kNames{"SUM",  "AVG", "PRODUCT", "MIN",       "MAX",
                                      "BAND", "BOR", "BXOR",    "PREMUL_SUM"};

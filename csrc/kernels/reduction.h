@@ -44,6 +44,9 @@ int width(Scalar scalar);
 // Whether the operator means something on the element type. Kernels cover exactly these.
 bool meaningful(Reduction reduction);
 
+// Restates a reduction as one with the same bits that needs no loop of its own.
+Reduction simplified(Reduction reduction);
+
 // The operator's name in torch.distributed.ReduceOp.
 std::string_view name(ReduceOp op);
 

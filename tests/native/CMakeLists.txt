@@ -5,3 +5,8 @@ endforeach()
 
 add_executable(shm_test shm_test.cpp)
 target_link_libraries(shm_test PRIVATE core)
+
+add_executable(cuda_test
+  cuda_test.cpp cuda_copies.cpp cuda_costs.cpp cuda_emulator.cpp cuda_reductions.cpp)
+target_link_libraries(cuda_test PRIVATE cuda_geometry kernels)
+target_compile_options(cuda_test PRIVATE -ffp-contract=off)

@@ -18,20 +18,6 @@ constexpr int64_t kTileBytes = 16 << 10;
 // Below this, a call of a fold costs more than its work.
 constexpr int64_t kShortRunBytes = 256;
 
-// Restates a reduction as one with the same bits that needs no loop of its own.
-Reduction simplified(Reduction reduction) {
-  const auto [scalar, op] = reduction;
-  if (scalar == Scalar::kBool) {
-    const bool any = op == ReduceOp::kSum || op == ReduceOp::kMax || op == ReduceOp::kOr;
-    return {scalar, op == ReduceOp::kXor ? op : any ? ReduceOp::kOr : ReduceOp::kAnd};
-  }
-  if (op == ReduceOp::kProduct) return reduction;
-  if (scalar == Scalar::kComplex32) return {Scalar::kFloat16, op};
-  if (scalar == Scalar::kComplex64) return {Scalar::kFloat32, op};
-  if (scalar == Scalar::kComplex128) return {Scalar::kFloat64, op};
-  return reduction;
-}
-
 class CpuKernels final : public Kernels {
  public:
   explicit CpuKernels(const Loops& loops) : loops_(loops) {}

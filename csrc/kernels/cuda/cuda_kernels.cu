@@ -1,0 +1,155 @@
+// All that only a GPU can run: a thread's accesses, the kernel around a program, and its launch.
+
+#include "kernels/cuda/cuda_kernels.h"
+
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "kernels/cuda/programs.h"
+#include "kernels/cuda/table_kernels.h"
+
+namespace densecoll {
+namespace cuda {
+
+// Global accesses use generic addresses: __cvta_global_to_generic() here hangs nvcc 13.0.
+class GpuThread {
+ public:
+  __device__ explicit GpuThread(void* shared) : index_(threadIdx.x), shared_(shared) {}
+
+  DENSECOLL_ANYWHERE int index() const { return index_; }
+
+  template <class Word>
+  DENSECOLL_ANYWHERE Word load(Address address, bool active) const {
+    Word word{};
+    if (active) word = *reinterpret_cast<const Word*>(address);
+    return word;
+  }
+  template <class Word>
+  DENSECOLL_ANYWHERE void store(Address address, Word word, bool active) const {
+    if (active) *reinterpret_cast<Word*>(address) = word;
+  }
+  template <class Word>
+  DENSECOLL_ANYWHERE Word get(int slot, bool active) const {
+    Word word{};
+    if (active) word = static_cast<const Slot<Word>*>(shared_)[slot].word;
+    return word;
+  }
+  template <class Word>
+  DENSECOLL_ANYWHERE void put(int slot, Word word, bool active) const {
+    if (active) static_cast<Slot<Word>*>(shared_)[slot].word = word;
+  }
+
+ private:
+  const int index_;
+  void* const shared_;
+};
+
+template <int Bytes>
+struct alignas(8) Table {
+  std::byte bytes[Bytes];
+};
+
+template <class Program, int Bytes>
+__global__ void __launch_bounds__(kThreads, Program::kResidentBlocks)
+    kernel(const __grid_constant__ Table<Bytes> table) {
+  extern __shared__ Vector shared[];
+  const Work work(table.bytes, blockIdx.x);
+  GpuThread thread(shared);
+  Program::before_barrier(work, thread);
+  if (!work.transposes()) return;
+  __syncthreads();
+  Program::after_barrier(work, thread);
+}
+
+namespace {
+
+// Of the toolkit and the driver, for parameters above 4 KiB.
+constexpr int kLargeTablesVersion = 12010;
+
+void check(cudaError_t error, const char* call) {
+  if (error == cudaSuccess) return;
+  std::string message = std::string("densecoll: ") + call + " failed: " + cudaGetErrorString(error);
+  if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorUnsupportedPtxVersion) {
+    message += ". Rebuild densecoll with this GPU in TORCH_CUDA_ARCH_LIST";
+  }
+  throw std::runtime_error(message + ".");
+}
+
+// Makes a device current for a while.
+class OnDevice {
+ public:
+  explicit OnDevice(int device) : device_(device) {
+    check(cudaGetDevice(&previous_), "cudaGetDevice");
+    if (previous_ != device_) check(cudaSetDevice(device_), "cudaSetDevice");
+  }
+  ~OnDevice() {
+    if (previous_ != device_) cudaSetDevice(previous_);
+  }
+  OnDevice(const OnDevice&) = delete;
+  OnDevice& operator=(const OnDevice&) = delete;
+
+ private:
+  const int device_;
+  int previous_ = 0;
+};
+
+struct Runner {
+  const Launch& launch;
+  cudaStream_t stream;
+
+  template <class Program, int Bytes>
+  void run() const {
+    if constexpr (Bytes <= kPortableTableBytes || CUDART_VERSION >= kLargeTablesVersion) {
+      void* arguments[] = {const_cast<std::byte*>(launch.table)};
+      check(cudaLaunchKernel(kernel<Program, Bytes>, dim3(launch.blocks), dim3(kThreads), arguments,
+                             launch.shared_bytes, stream),
+            "cudaLaunchKernel");
+    } else {
+      throw std::logic_error("densecoll: a kernel's table is too large for this CUDA toolkit");
+    }
+  }
+};
+
+class StreamLauncher final : public Launcher {
+ public:
+  StreamLauncher(int device, cudaStream_t stream) : device_(device), stream_(stream) {}
+
+  int table_limit() const override {
+    static const bool large = [] {
+      int driver = 0;
+      check(cudaDriverGetVersion(&driver), "cudaDriverGetVersion");
+      return least(driver, CUDART_VERSION) >= kLargeTablesVersion;
+    }();
+    return large ? kLargeTableBytes : kPortableTableBytes;
+  }
+
+  void launch(const Launch& launch) const override {
+    const OnDevice on_device(device_);
+    Runner runner{launch, stream_};
+    Dispatcher<Runner>(launch, runner).dispatch();
+  }
+
+ private:
+  const int device_;
+  const cudaStream_t stream_;
+};
+
+}  // namespace
+}  // namespace cuda
+
+std::unique_ptr<Kernels> cuda_kernels(int device, void* stream) {
+  return cuda::table_kernels(
+      std::make_unique<cuda::StreamLauncher>(device, static_cast<cudaStream_t>(stream)));
+}
+
+bool cuda_is_capturing(int device, void* stream) {
+  const cuda::OnDevice on_device(device);
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  cuda::check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status),
+              "cudaStreamIsCapturing");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+}  // namespace densecoll

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "kernels/cuda/table.h"
+
+namespace densecoll::cuda {
+
+inline constexpr int64_t kMaxBlocks = 0x7FFFFFFF;
+
+// Whether a reduction of this type has a kernel for 16-byte words, besides one for elements.
+constexpr bool has_vectors(Scalar scalar) {
+  return scalar == Scalar::kFloat16 || scalar == Scalar::kBFloat16 || scalar == Scalar::kFloat32;
+}
+
+struct Launch {
+  const std::byte* table;  // kLargeTableBytes may be read here, of which table_bytes matter.
+  int table_bytes;
+  uint32_t blocks;
+  int shared_bytes;
+};
+
+// The seam between the geometry and a GPU, or a test's imitation of one.
+class Launcher {
+ public:
+  virtual ~Launcher() = default;
+
+  // kPortableTableBytes or kLargeTableBytes.
+  virtual int table_limit() const = 0;
+  // Keeps no reference to the table.
+  virtual void launch(const Launch& launch) const = 0;
+};
+
+}  // namespace densecoll::cuda

@@ -1,0 +1,123 @@
+#include "kernels/cuda/table_kernels.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+#include "kernels/cuda/geometry.h"
+
+namespace densecoll::cuda {
+namespace {
+
+Address address(const std::byte* pointer) {
+  return reinterpret_cast<Address>(pointer);
+}
+
+// As torch converts them.
+Minifloat float8(Scalar scalar) {
+  switch (scalar) {
+    case Scalar::kFloat8E4M3:
+      return {3, 7, 0x7E, DENSECOLL_E4M3_SATURATES ? 0x7E : 0x7F, 0x7F, 0};
+    case Scalar::kFloat8E4M3Uz:
+      return {3, 8, 0x7F, 0x80, 0x80, 0};
+    case Scalar::kFloat8E5M2:
+      return {2, 15, 0x7B, 0x7C, 0x7F, 0x7C};
+    case Scalar::kFloat8E5M2Uz:
+      return {2, 16, 0x7F, 0x80, 0x80, 0};
+    default:
+      return {};
+  }
+}
+
+int64_t most_sources(int table_bytes, ReduceOp op) {
+  const size_t each = sizeof(Address) + (op == ReduceOp::kPremulSum ? sizeof(double) : 0);
+  return (table_bytes - sizeof(Header) - TableWriter::kMaxBoxBytes) / each;
+}
+
+class TableKernels final : public Kernels {
+ public:
+  explicit TableKernels(std::unique_ptr<const Launcher> launcher)
+      : launcher_(std::move(launcher)) {}
+
+  void pack(const View& from, Range range, std::byte* to) const override {
+    const Piece piece{&from, range, to};
+    pack_all({&piece, 1});
+  }
+
+  void unpack(const std::byte* from, const View& to, Range range) const override {
+    const Piece piece{&to, range, const_cast<std::byte*>(from)};
+    unpack_all({&piece, 1});
+  }
+
+  void pack_all(std::span<const Piece> pieces) const override { copy(pieces, Direction::kPack); }
+
+  void unpack_all(std::span<const Piece> pieces) const override {
+    copy(pieces, Direction::kUnpack);
+  }
+
+  void reduce(Reduction reduction, const Sources& sources, const View& to,
+              Range range) const override {
+    if (range.empty()) return;
+    check(reduction, sources);
+    reduction = simplified(reduction);
+    const size_t count = sources.data.size();
+    const bool few = std::ssize(sources.data) <= most_sources(kPortableTableBytes, reduction.op);
+    const Address first = address(sources.data[0]);
+    const bool alike = std::ranges::all_of(sources.data, [&](const std::byte* source) {
+      return (address(source) - first) % sizeof(Vector) == 0;
+    });
+    const Folding folding{.element = width(reduction.scalar),
+                          .vectors = few && alike && has_vectors(reduction.scalar),
+                          .tiles = few,
+                          .first_source = first};
+
+    TableWriter table(*launcher_, few ? kPortableTableBytes : kLargeTableBytes);
+    table.set_sources({reduction, float8(reduction.scalar), sources.divisor}, sources.data,
+                      sources.factors.first(reduction.op == ReduceOp::kPremulSum ? count : 0));
+    for_each_plan(to, range, Direction::kUnpack, [&](const Plan& plan) {
+      add_reduction(table, plan, folding, (plan.range.begin - range.begin) * to.width(),
+                    address(to.data()) + plan.view_offset);
+    });
+    table.flush();
+  }
+
+ private:
+  void copy(std::span<const Piece> pieces, Direction direction) const {
+    TableWriter table(*launcher_, launcher_->table_limit());
+    for (const Piece& piece : pieces) {
+      if (piece.range.empty()) continue;
+      const View& view = *piece.view;
+      for_each_plan(view, piece.range, direction, [&](const Plan& plan) {
+        Address from = address(view.data()) + plan.view_offset;
+        Address to = address(piece.packed) + (plan.range.begin - piece.range.begin) * view.width();
+        if (direction == Direction::kUnpack) std::swap(from, to);
+        add_copy(table, plan, from, to);
+      });
+    }
+    table.flush();
+  }
+
+  void check(Reduction reduction, const Sources& sources) const {
+    if (!meaningful(reduction) || sources.data.empty()) {
+      throw std::logic_error("densecoll: no kernel for a reduction that passed the checks");
+    }
+    const int64_t most = most_sources(launcher_->table_limit(), reduction.op);
+    if (std::ssize(sources.data) <= most) return;
+    const bool old = launcher_->table_limit() < kLargeTableBytes;
+    throw std::runtime_error(
+        "densecoll: the CUDA kernel for " + std::string(name(reduction.op)) + " combines at most " +
+        std::to_string(most) + " ranks, not " + std::to_string(sources.data.size()) +
+        ". Reduce in smaller groups" +
+        (old ? ", or use a toolkit and a driver for CUDA 12.1 or later." : "."));
+  }
+
+  const std::unique_ptr<const Launcher> launcher_;
+};
+
+}  // namespace
+
+std::unique_ptr<Kernels> table_kernels(std::unique_ptr<const Launcher> launcher) {
+  return std::make_unique<TableKernels>(std::move(launcher));
+}
+
+}  // namespace densecoll::cuda

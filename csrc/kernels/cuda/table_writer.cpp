@@ -1,0 +1,53 @@
+#include "kernels/cuda/table_writer.h"
+
+#include <algorithm>
+
+namespace densecoll::cuda {
+
+template <class T>
+void TableWriter::append(std::span<const T> items) {
+  static_assert(sizeof(T) % 8 == 0, "What follows must stay aligned.");
+  if (items.empty()) return;
+  std::memcpy(table_ + used_, items.data(), items.size_bytes());
+  used_ += items.size_bytes();
+}
+
+void TableWriter::set_sources(const Arithmetic& arithmetic,
+                              std::span<const std::byte* const> sources,
+                              std::span<const double> factors) {
+  header_.arithmetic = arithmetic;
+  header_.source_count = static_cast<uint16_t>(sources.size());
+  append(sources);
+  append(factors);
+}
+
+void TableWriter::add(const Box& box, const Tile* tile, std::span<const Loop> loops,
+                      uint32_t blocks, int shared_bytes) {
+  const size_t bytes = sizeof(Box) + (tile ? sizeof(Tile) : 0) + loops.size_bytes();
+  if (used_ + bytes + (entries_.size() + 1) * sizeof(Entry) > limit_ ||
+      int64_t{blocks_} + blocks > kMaxBlocks) {
+    flush();
+  }
+  entries_.push_back({blocks_, static_cast<uint32_t>(used_)});
+  append<Box>({&box, 1});
+  if (tile) append<Tile>({tile, 1});
+  append(loops);
+  blocks_ += blocks;
+  shared_bytes_ = std::max(shared_bytes_, shared_bytes);
+}
+
+void TableWriter::flush() {
+  if (entries_.empty()) return;
+  header_.box_count = static_cast<uint16_t>(entries_.size());
+  header_.entries_at = static_cast<uint16_t>(used_);
+  std::memcpy(table_, &header_, sizeof(Header));
+  append<Entry>(entries_);
+  launcher_.launch({table_, static_cast<int>(used_), blocks_, shared_bytes_});
+
+  used_ = entries_.front().box_at;
+  entries_.clear();
+  blocks_ = 0;
+  shared_bytes_ = 0;
+}
+
+}  // namespace densecoll::cuda

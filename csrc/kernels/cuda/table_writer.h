@@ -1,0 +1,41 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "kernels/cuda/launch.h"
+
+namespace densecoll::cuda {
+
+// Collects boxes in a table, and launches it when it is full and when told to.
+class TableWriter {
+ public:
+  // The most that one box adds to a table. All but two of its loops have a size of at least 2.
+  static constexpr int kMaxBoxBytes =
+      sizeof(Entry) + sizeof(Box) + sizeof(Tile) + (kIndexBits + 2) * sizeof(Loop);
+
+  TableWriter(const Launcher& launcher, int limit) : launcher_(launcher), limit_(limit) {}
+
+  // Makes this the table of a reduction. Call it first, and leave room for a box.
+  void set_sources(const Arithmetic& arithmetic, std::span<const std::byte* const> sources,
+                   std::span<const double> factors);
+  // `tile` is null unless the box transposes.
+  void add(const Box& box, const Tile* tile, std::span<const Loop> loops, uint32_t blocks,
+           int shared_bytes);
+  void flush();
+
+ private:
+  template <class T>
+  void append(std::span<const T> items);
+
+  const Launcher& launcher_;
+  const size_t limit_;
+  Header header_{};
+  std::vector<Entry> entries_;
+  size_t used_ = sizeof(Header);
+  uint32_t blocks_ = 0;
+  int shared_bytes_ = 0;
+  alignas(16) std::byte table_[kLargeTableBytes];
+};
+
+}  // namespace densecoll::cuda
