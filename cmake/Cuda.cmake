@@ -13,7 +13,9 @@ target_link_libraries(cuda_geometry PUBLIC layout)
 
 # Too large a float8_e4m3fn is NaN in some versions of torch, and the largest value in others.
 set(e4m3_header "${TORCH_ROOT}/include/torch/headeronly/util/Float8_e4m3fn.h")
-file(STRINGS "${e4m3_header}" saturating_lines REGEX "result = 0x7[eE];")
+if(EXISTS "${e4m3_header}")
+  file(STRINGS "${e4m3_header}" saturating_lines REGEX "result = 0x7[eE];")
+endif()
 list(LENGTH saturating_lines saturating_count)
 target_compile_definitions(cuda_geometry PRIVATE
   DENSECOLL_E4M3_SATURATES=$<BOOL:${saturating_count}>)
@@ -113,11 +115,12 @@ function(add_cuda_kernels torch_cuda problem)
   set(probe "${CMAKE_BINARY_DIR}/cuda_probe")
   file(WRITE "${probe}.cu" "#include <cuda_fp16.h>\n#include <span>\n__global__ void probe() {}\n")
   list(GET architectures 0 first_architecture)
-  execute_process(COMMAND "${nvcc}" ${flags} ${first_architecture} -v -c "${probe}.cu" -o "${probe}.o"
-                  RESULT_VARIABLE failed OUTPUT_VARIABLE log ERROR_VARIABLE log)
+  execute_process(
+    COMMAND "${nvcc}" ${flags} ${first_architecture} -v -c "${probe}.cu" -o "${probe}.o"
+    RESULT_VARIABLE failed OUTPUT_VARIABLE log ERROR_VARIABLE log)
   if(failed)
     string(REGEX REPLACE "#\\$ [^\n]*\n" "" log "${log}")
-    set(${problem} "${nvcc} cannot compile a trivial kernel (CUDAHOSTCXX picks its host compiler):\n${log}"
+    set(${problem} "${nvcc} cannot compile:\n${log}\nCUDAHOSTCXX picks another host compiler"
         PARENT_SCOPE)
     return()
   endif()

@@ -3,6 +3,7 @@
 #include "kernels/cuda/cuda_kernels.h"
 
 #include <cuda_runtime.h>
+#include <dlfcn.h>
 
 #include <stdexcept>
 #include <string>
@@ -77,12 +78,25 @@ void check(cudaError_t error, const char* call) {
   throw std::runtime_error(message + ".");
 }
 
-// Makes a device current for a while.
+// The runtime cannot say: for a thread that has chosen no device, it reports device 0.
+bool thread_has_device() {
+  static const auto get_context = [] {
+    void* const driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    return reinterpret_cast<int (*)(void**)>(driver ? dlsym(driver, "cuCtxGetCurrent") : nullptr);
+  }();
+  void* context = nullptr;
+  return !get_context || get_context(&context) != 0 || context != nullptr;
+}
+
+// Makes a device current for a while. A thread that had none keeps this one, since going back to
+// device 0 would make every rank create a context there.
 class OnDevice {
  public:
   explicit OnDevice(int device) : device_(device) {
     check(cudaGetDevice(&previous_), "cudaGetDevice");
-    if (previous_ != device_) check(cudaSetDevice(device_), "cudaSetDevice");
+    if (previous_ == device_) return;
+    if (!thread_has_device()) previous_ = device_;
+    check(cudaSetDevice(device_), "cudaSetDevice");
   }
   ~OnDevice() {
     if (previous_ != device_) cudaSetDevice(previous_);
