@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(densecoll LANGUAGES CXX)
 
-option(DENSECOLL_NATIVE_TESTS "Build tests/native under sanitizers, and not the extension" OFF)
+option(DENSECOLL_NATIVE_TESTS "Build the C++ of the tests, and not the extension" OFF)
 set(DENSECOLL_SANITIZERS "address,undefined" CACHE STRING "The sanitizers for tests/native")
 option(DENSECOLL_WERROR "Treat warnings as errors" OFF)
 
@@ -21,6 +21,7 @@ if(DENSECOLL_NATIVE_TESTS)
   include(cmake/Sanitizers.cmake)
 endif()
 include(cmake/Kernels.cmake)
+include(cmake/Cuda.cmake)
 
 find_package(Threads REQUIRED)
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/engine/*.cpp csrc/transport/*.cpp)
@@ -30,14 +31,21 @@ target_link_libraries(core PUBLIC layout Threads::Threads ${CMAKE_DL_LIBS})
 
 if(DENSECOLL_NATIVE_TESTS)
   add_subdirectory(tests/native)
+  if(NOT DENSECOLL_SANITIZERS)
+    add_subdirectory(tests/lazy)
+  endif()
   return()
 endif()
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-file(GLOB backend_sources CONFIGURE_DEPENDS csrc/backend/*.cpp)
-file(GLOB c10d_sources CONFIGURE_DEPENDS csrc/transport/c10d/*.cpp)
-Python_add_library(_C MODULE WITH_SOABI ${backend_sources} ${c10d_sources})
+file(GLOB backend_sources CONFIGURE_DEPENDS
+  csrc/backend/*.cpp csrc/device/*.cpp csrc/transport/c10d/*.cpp)
+Python_add_library(_C MODULE WITH_SOABI ${backend_sources})
 target_link_libraries(_C PRIVATE core kernels torch_libraries)
+if(TARGET cuda_kernels)
+  target_link_libraries(_C PRIVATE cuda_kernels)
+  target_compile_definitions(_C PRIVATE DENSECOLL_HAS_CUDA)
+endif()
 # One translation unit, since torch's headers take most of the time.
 set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 

@@ -8,9 +8,9 @@ PYTEST_ARGS ?=
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 SOURCES := setup.py pyproject.toml CMakeLists.txt $(shell find cmake csrc -type f)
-CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
+CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
-.PHONY: demo test build mpis lint format clean
+.PHONY: demo test test-gpu test-cuda-build build mpis lint format clean
 .DELETE_ON_ERROR:
 
 demo: build
@@ -20,6 +20,25 @@ demo: build
 
 test: build
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+test-gpu:
+	PYTHON='$(PYTHON)' tests/on_gpu.sh $(PYTEST_ARGS)
+
+# The CUDA build, against a CUDA wheel of torch. It needs nvcc, and no GPU.
+CUDA_TORCH ?= 2.14.1
+CUDA_TESTS ?= --pools shm-2,gloo-2,mpich-2 tests/test_any_layout.py tests/test_async.py \
+	tests/test_collectives.py tests/test_errors.py tests/test_kernels.py tests/test_routes.py
+
+test-cuda-build: .venv-cuda/built
+	.venv-cuda/bin/python -c 'import torch; from collectives._extension import check_kernels; \
+		check_kernels(torch.device("cuda"))'
+	.venv-cuda/bin/python -m pytest $(CUDA_TESTS) $(PYTEST_ARGS)
+
+.venv-cuda/built: $(SOURCES) $(shell find python -name '*.py')
+	$(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/python -m pip install --quiet --no-compile 'torch==$(CUDA_TORCH)'
+	CMAKE_ARGS="$$CMAKE_ARGS -DDENSECOLL_CUDA=ON" .venv-cuda/bin/python -m pip install --quiet '.[mpich,test]'
+	touch $@
 
 build: .venv/built
 
@@ -69,5 +88,5 @@ format: .venv/linters
 	$(BIN)/clang-format -i $(CXX_FILES)
 
 clean:
-	rm -rf .venv .mpi build python/*.egg-info python/collectives/*.so \
+	rm -rf .venv .venv-cuda .venv-gpu .mpi build python/*.egg-info python/collectives/*.so \
 		python/collectives/_built_for.txt

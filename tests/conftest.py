@@ -1,9 +1,10 @@
+import os
 import subprocess
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from support import launch
+from support import launch, native
 from support.pool import Pool
 
 settings.register_profile(
@@ -15,6 +16,27 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Pools whose collectives run on a device: the transport on the host, and the settings.
+ROUTES = {
+    "nccl": ("shm", {"DENSECOLL_CUDA": "nccl"}),
+    "agreeing": ("shm", {"DENSECOLL_CUDA": "nccl", "DENSECOLL_AGREE": "always"}),
+    "staged": ("shm", {"DENSECOLL_CUDA": "host"}),
+    "staged_gloo": ("gloo", {"DENSECOLL_CUDA": "host"}),
+    "staged_mpi": (
+        "mpi",
+        {"DENSECOLL_CPU": "shm", "DENSECOLL_CUDA": "mpi", "DENSECOLL_MPI_CUDA": "off"},
+    ),
+    "aware": ("mpi", {"DENSECOLL_CUDA": "mpi", "DENSECOLL_MPI_CUDA": "on"}),
+}
+ALL_POOLS = [
+    (name, size) for name in ("shm", "gloo", *launch.NAMES, *ROUTES) for size in (1, 2, 3, 4)
+]
+# Every transport, and between them every size.
+USUAL_POOLS = (
+    "shm-1,shm-2,shm-3,shm-4,gloo-2,gloo-4,mpich-1,mpich-3,mvapich-2,mvapich-4,openmpi-3,"
+    "nccl-1,nccl-3,agreeing-2,staged-3,staged_mpi-2,aware-3"
+)
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -22,6 +44,15 @@ def pytest_addoption(parser):
         action="store_true",
         help="fail if an MPI is absent, and also test installing, which needs a package index",
     )
+    parser.addoption("--pools", default=USUAL_POOLS, help="such as shm-2,mpich-3, or all")
+    parser.addoption(
+        "--device", default="lazy", choices=["lazy", "cuda"], help="for the pools that have one"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--device") == "cuda":
+        os.environ["TEST_DEVICE"] = "cuda"  # For the kernels, which are tested in this process.
 
 
 def _mpi(request, name):
@@ -49,15 +80,23 @@ def any_mpi(request):
     return _mpi(request, next(iter(launch.installed()), launch.NAMES[0]))
 
 
-@pytest.fixture(
-    scope="session",
-    params=[(name, size) for name in ("shm", "gloo", *launch.NAMES) for size in (1, 2, 3, 4)],
-    ids=lambda param: "{}-{}".format(*param),
-)
+@pytest.fixture(scope="session", params=ALL_POOLS, ids=lambda param: "{}-{}".format(*param))
 def ranks(request):
-    """A pool of live ranks, over each transport at each size."""
+    """A pool of live ranks. If it has a device, collectives run on twins of the CPU tensors."""
     name, size = request.param
-    with Pool(_mpi(request, name) if name in launch.NAMES else launch.Plain(name), size) as pool:
+    transport, env = ROUTES.get(name, (name, {}))
+    if transport in launch.NAMES:
+        launcher = _mpi(request, transport)
+    else:
+        launcher = (
+            request.getfixturevalue("any_mpi") if transport == "mpi" else launch.Plain(transport)
+        )
+    if name in ROUTES:
+        env = {**env, "TEST_DEVICE": request.config.getoption("--device")}
+        if env["TEST_DEVICE"] == "lazy":
+            env["TEST_LAZY_FOLDER"] = str(native.built("lazy_device") / "tests" / "lazy")
+    with Pool(launcher, size, env) as pool:
+        pool.name = name
         yield pool
 
 
@@ -67,34 +106,34 @@ def peers(ranks):
     return ranks
 
 
-@pytest.fixture
-def mpi_ranks(ranks):
-    """The same, over the MPIs."""
-    return ranks
-
-
-@pytest.fixture
-def shm_peers(ranks):
-    """The same, over shared memory, where there are at least two."""
-    return ranks
-
-
 @pytest.fixture(scope="session")
 def namespaces():
     if subprocess.run(["unshare", "--net", "--mount", "--pid", "--fork", "true"]).returncode:
         pytest.skip("making namespaces needs root")
 
 
-_POOLS = {
-    "peers": lambda name, size: size > 1,
-    "mpi_ranks": lambda name, size: name in launch.NAMES,
-    "shm_peers": lambda name, size: name == "shm" and size > 1,
+_KINDS = {
+    "host": {"shm", "gloo", *launch.NAMES},
+    "mpi": set(launch.NAMES),
+    "relay": {"staged", "staged_gloo", "staged_mpi", "aware"},
 }
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    """Keeps a test on the chosen pools that have a name or kind in each of its `pools` marks."""
+    chosen = config.getoption("--pools").split(",")
+
     def applies(item):
-        wanted = (suits for fixture, suits in _POOLS.items() if fixture in item.fixturenames)
-        return all(suits(*item.callspec.params["ranks"]) for suits in wanted)
+        if "ranks" not in item.fixturenames:
+            return True
+        name, size = item.callspec.params["ranks"]
+        marks = [mark.args for mark in item.iter_markers("pools")]
+        return (
+            (chosen == ["all"] or f"{name}-{size}" in chosen)
+            and (size > 1 or "peers" not in item.fixturenames)
+            and all(any(name in _KINDS.get(kind, {kind}) for kind in mark) for mark in marks)
+            and (name != "agreeing" or marks)  # Random cases cover that setting on "nccl".
+            and (config.getoption("--device") == "lazy" or not item.get_closest_marker("lazy"))
+        )
 
     items[:] = filter(applies, items)

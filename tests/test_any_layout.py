@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import collectives
-from support import tensors
-from support.pool import group_with
+from support import device, tensors
+from support.pool import group_with, reduces_by_nccl
 from support.tensors import CHANNELS_LAST, CONTIGUOUS, NARROWED, Layout, guarded
 
 GATHERS = ["all_gather", "all_gather_uneven", "all_gather_flat", "all_gather_stacked"]
@@ -41,6 +41,7 @@ class Case:
     workspace: str = "16M"
     reduce: str = "auto"
     shm_read: str = "auto"
+    agree: str = "auto"
 
 
 @st.composite
@@ -64,7 +65,8 @@ def cases(draw, form, size):
     ranks = [draw(rank)] * size if draw(st.booleans()) else [draw(rank) for _ in range(size)]
     op, root = draw(st.sampled_from(ops)), draw(st.integers(0, size - 1))
     reduce = draw(st.sampled_from(["auto", "exact"])) if reduces else "auto"
-    return Case(form, dtype, tuple(shapes), tuple(ranks), op, root, workspace, reduce)
+    agree = draw(st.sampled_from(["auto", "assume" if len(set(ranks)) == 1 else "always"]))
+    return Case(form, dtype, tuple(shapes), tuple(ranks), op, root, workspace, reduce, agree=agree)
 
 
 def run_case(rank, size, case):
@@ -72,7 +74,9 @@ def run_case(rank, size, case):
     factors = [0.5 + r for r in range(size)]
     op = tensors.reduce_op(case.op, factors[rank])
     how = {
-        "group": group_with(workspace=case.workspace, reduce=case.reduce, shm_read=case.shm_read),
+        "group": group_with(
+            workspace=case.workspace, reduce=case.reduce, shm_read=case.shm_read, agree=case.agree
+        ),
         "async_op": mine.async_op,
     }
 
@@ -80,8 +84,10 @@ def run_case(rank, size, case):
         seed = sender * size + block
         if "reduce" not in case.form:
             return tensors.noise(case.shapes[block], dtype, seed)
-        in_rank_order = case.reduce == "exact" or collectives.info().cpu.transport != "mpi"
-        any_order = not in_rank_order and dtype in (torch.float32, torch.float64)
+        natives = tensors.FLOATS[:4] if reduces_by_nccl() else []
+        if collectives.info().cpu.transport == "mpi" and not device.KIND:
+            natives = [torch.float32, torch.float64]
+        any_order = case.reduce == "auto" and dtype in natives
         return tensors.operands(case.shapes[block], dtype, seed, any_order)
 
     def total(block):
@@ -151,17 +157,21 @@ def test_several_chunks_of_the_default_workspace(ranks, form, dtype):
     mixed = [CHANNELS_LAST, CONTIGUOUS, NARROWED, CHANNELS_LAST]
     for layouts in ([CONTIGUOUS] * 4, [CHANNELS_LAST] * 4, mixed):
         choices = tuple(Rank(layout, layout) for layout in layouts)
-        ranks.run(run_case, Case(form, dtype, tuple(shapes), choices))
+        case = Case(form, dtype, tuple(shapes), choices)
+        ranks.run(run_case, case)
+        if ranks.name == "nccl" or layouts is not mixed:
+            ranks.run(run_case, replace(case, agree="always" if layouts is mixed else "assume"))
 
 
 @pytest.mark.parametrize("form", [form for form in FORMS if "stacked" not in form])
 @pytest.mark.parametrize("shm_read", ["on", "off"])
-def test_large_dense_blocks_read_in_place_or_staged(shm_peers, form, shm_read):
-    shapes = tuple((3 - r % 4 * ("uneven" in form), 3, 131, 137) for r in range(shm_peers.size))
+@pytest.mark.pools("shm")
+def test_large_dense_blocks_read_in_place_or_staged(peers, form, shm_read):
+    shapes = tuple((3 - r % 4 * ("uneven" in form), 3, 131, 137) for r in range(peers.size))
     for layout, workspace in [(CONTIGUOUS, "16M"), (CHANNELS_LAST, "1M")]:
         ranks = tuple(Rank(layout, layout, in_place=r == 1) for r in range(4))
         case = Case(form, torch.float32, shapes, ranks, root=1, workspace=workspace)
-        shm_peers.run(run_case, replace(case, shm_read=shm_read))
+        peers.run(run_case, replace(case, shm_read=shm_read))
 
 
 @pytest.mark.parametrize("form", [form for form in FORMS if "stacked" not in form])

@@ -12,6 +12,8 @@ import torch.distributed as dist
 from support.pool import Pool, group_with
 from support.tensors import all_gather_flat, ramp, ramp_sum
 
+pytestmark = pytest.mark.pools("host")
+
 SHORT = datetime.timedelta(seconds=0.3)
 
 

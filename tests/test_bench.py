@@ -1,9 +1,11 @@
 import json
 import os
 import pty
+import re
 import sys
 
 import pytest
+import torch
 
 from collectives.bench import kernels
 from collectives.cli import main
@@ -79,6 +81,7 @@ def test_wrong_results_are_counted_and_fail_the_run(monkeypatch, capsys):
         (["--json", "/no/such/folder/out.json"], "cannot write"),
         (["--plot", "picture.doc"], "--plot takes a file that ends in .png"),
         (["pack", "-N", "2"], "not for pack"),
+        (["--compare", "nccl"], "--compare with --device cpu: 'nccl' is not one of gloo"),
         (["-N", "0"], "of at least 1"),
     ],
 )
@@ -94,7 +97,18 @@ def test_collectives_need_ranks():
 
 
 def test_starts_its_own_ranks_and_draws(tmp_path):
-    flags = ["-N", "3", "-e", "16K", "--compare", "gloo", "--layout", "contiguous,mixed", *QUICK]
+    flags = [
+        "-N",
+        "3",
+        "-e",
+        "16K",
+        "--compare",
+        "gloo",
+        "--layout",
+        "contiguous,mixed",
+        "--list",
+        *QUICK,
+    ]
     output = launch.run([*COMMAND, *flags, "--plot", "p.svg"], cwd=tmp_path).check()
     assert "transport shm, ranks 3" in output and "\033" not in output
     picture = (tmp_path / "p.svg").read_text()
@@ -105,15 +119,24 @@ def test_starts_its_own_ranks_and_draws(tmp_path):
 def test_starts_ranks_under_mpirun_for_mpi4py_and_shows_progress_on_a_terminal(any_mpi):
     ours, theirs = pty.openpty()
     command = [*COMMAND, "barrier", "-N", "2", "--compare", "mpi4py", *QUICK]
-    on_terminal = ["sh", "-c", f'"$@" 2>{os.ttyname(theirs)}', "sh", *command]
-    output = launch.run(on_terminal, {"PATH": f"{any_mpi.mpirun.parent}:{os.environ['PATH']}"})
-    assert " mpi4py " in output.check()
+    on_terminal = ["sh", "-c", f'"$@" >{os.ttyname(theirs)}', "sh", *command]
+    launch.run(on_terminal, {"PATH": f"{any_mpi.mpirun.parent}:{os.environ['PATH']}"}).check()
     os.close(theirs)
     with open(ours, "rb", buffering=0) as terminal:
-        assert b"[1/1] barrier" in terminal.read(4096)
+        assert re.search(rb"\[1/1\] barrier[^\n]*\r\033\[K .* mpi4py ", terminal.read(4096), re.S)
 
 
 def test_failure_of_its_own_ranks_is_reported():
     ended = launch.run([*COMMAND, "-N", "2"], {"DENSECOLL_ISA": "mmx"})
     assert ended.status == 1 and "DENSECOLL_ISA is 'mmx'" in ended.output
     assert "Traceback" not in ended.output
+
+
+@pytest.mark.parametrize("target", [["pack"], ["-N", "2"]])
+def test_on_a_gpu_or_saying_that_there_is_none(target):
+    flags = ["--device", "cuda", "-b", "1M", "-e", "1M", "--layout", "channels_last", *QUICK]
+    ended = launch.run([*COMMAND, *target, *flags])
+    if torch.cuda.is_available():
+        assert torch.cuda.get_device_name(0) in ended.check()
+    else:
+        assert ended.status == 1 and "--device cuda needs a GPU" in ended.output

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from collectives.bench.measure import added_memory
 from support import tensors
-from support.pool import group_with
+from support.pool import group_with, reduces_by_nccl
 from support.tensors import all_gather_flat, ramp, ramp_sum, reduce_scatter_flat
 
 
@@ -72,13 +72,17 @@ def list_on_one_rank_and_flat_on_another(rank, size):
     assert torch.equal(whole, torch.stack([ramp(r, 100) for r in range(size)]))
 
 
+def promising_group():
+    return group_with(reduce="exact") if reduces_by_nccl() else None
+
+
 def min_and_max_keep_nan(rank, size):
     for dtype in tensors.FLOATS[:5]:
         for op in (dist.ReduceOp.MIN, dist.ReduceOp.MAX):
             tensor = ramp(rank, 300, 2 * size)
             tensor[:, rank] = torch.nan
             tensor = tensor.to(dtype)
-            dist.all_reduce(tensor, op)
+            dist.all_reduce(tensor, op, promising_group())
             nans = tensor.float().isnan()
             assert nans[:, :size].all() and not nans[:, size:].any()
 
@@ -86,7 +90,7 @@ def min_and_max_keep_nan(rank, size):
 def half_average_whose_sum_overflows(rank, size):
     want = 40960 + 128 * torch.arange(100.0)
     tensor = (want + 64 * rank - 32 * (size - 1)).half()
-    dist.all_reduce(tensor, dist.ReduceOp.AVG)
+    dist.all_reduce(tensor, dist.ReduceOp.AVG, promising_group())
     assert torch.equal(tensor, want.half())
 
 
@@ -184,6 +188,7 @@ def peak_memory(rank, size):
     return [added_memory(call)[1] for call in calls]
 
 
+@pytest.mark.pools("host")
 def test_no_scratch_is_the_size_of_the_tensors(ranks):
     assert max(map(max, ranks.run(peak_memory))) < 32 << 20
 
@@ -193,9 +198,10 @@ def mapped_libraries(rank, size):
     return set(re.findall(r"/\S*/libmpi(?:ch)?\.so\S*", maps))
 
 
-def test_the_launchers_own_library_is_the_one_in_use(mpi_ranks):
-    library = str(mpi_ranks.launcher.library.resolve())
-    assert mpi_ranks.run(mapped_libraries) == [{library}] * mpi_ranks.size
+@pytest.mark.pools("mpi")
+def test_the_launchers_own_library_is_the_one_in_use(ranks):
+    library = str(ranks.launcher.library.resolve())
+    assert ranks.run(mapped_libraries) == [{library}] * ranks.size
 
 
 def enter_and_leave_barrier(rank, size):

@@ -12,6 +12,8 @@ from support.tensors import all_gather_flat, ramp, ramp_sum, reduce_scatter_flat
 
 SUM, MAX, BAND = dist.ReduceOp.SUM, dist.ReduceOp.MAX, dist.ReduceOp.BAND
 
+with_agreement = pytest.mark.pools("host", "relay", "agreeing")
+
 
 def fails(rank, size, call, group=None):
     """The message of call(memory), which must leave that memory as it was."""
@@ -68,6 +70,9 @@ BAD_CALLS = {
     "SUM, which means nothing on bits16": lambda m, size: dist.all_reduce(m.view(torch.bits16)),
     "passed root 9": lambda m, size: dist.broadcast(m, group_src=9),
     "2 tensors where one is needed": lambda m, size: dist.group.WORLD.allreduce([m, m]),
+    "on meta, for which this build": lambda m, size: dist.group.WORLD._get_backend(
+        torch.device("cpu")
+    ).allreduce([m.to("meta")]),
     "storage has been freed": lambda m, size: dist.all_reduce(freed()),
 }
 
@@ -122,7 +127,10 @@ def mismatch(rank, size, text):
 
 
 @pytest.mark.parametrize("text", MISMATCHES)
+@with_agreement
 def test_mismatch(peers, text):
+    if text == "called barrier" and peers.name in ("agreeing", "staged_mpi"):
+        pytest.skip("barriers and CUDA tensors take different transports here")
     for message in peers.run(mismatch, text):
         assert f"rank {peers.size - 1} {text}" in message
 
@@ -131,6 +139,7 @@ def bad_on_rank_0(rank, size):
     return fails(rank, size, lambda m: dist.all_reduce(m, BAND if rank == 0 else SUM))
 
 
+@with_agreement
 def test_bad_input_on_one_rank_raises_on_all(peers):
     own, *others = peers.run(bad_on_rank_0)
     assert "means nothing" in own
@@ -139,7 +148,7 @@ def test_bad_input_on_one_rank_raises_on_all(peers):
 
 def mismatch_in_named_group(rank, size):
     group = dist.new_group(group_desc="tp")
-    dist.barrier(group)
+    dist.all_reduce(torch.ones(1), group=group)
     message = fails(
         rank, size, lambda m: dist.all_reduce(m[: 12 if rank == 1 else 8], SUM, group), group
     )
@@ -147,6 +156,7 @@ def mismatch_in_named_group(rank, size):
     return message
 
 
+@with_agreement
 def test_whole_message(peers):
     parties = {
         2: "rank 0 passed 8 x float32, rank 1 passed 12 x float32",

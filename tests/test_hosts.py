@@ -110,4 +110,4 @@ def test_ranks_that_may_not_read_each_other_stage_instead():
     ended = apart.run(
         2, *job(programs.moves_more_than_the_workspace), env={"DENSECOLL_SHM_READ": "on"}
     )
-    assert ended.check().count("is off or not permitted") == 2
+    assert ended.check().count("is not permitted") == 2

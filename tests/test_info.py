@@ -12,6 +12,8 @@ import collectives
 from collectives import Options
 from support.tensors import all_gather_flat
 
+pytestmark = pytest.mark.pools("host")
+
 BYTES = 1 << 20
 
 
@@ -38,13 +40,15 @@ def test_strided_tensors_are_packed(peers):
     assert [route[1] for route in peers.run(traffic, "on", True)] == [BYTES] * peers.size
 
 
-def test_without_reads_shm_stages_each_block_once(shm_peers):
-    assert set(shm_peers.run(traffic, "off", False)) == {("shm", 0, 0, BYTES)}
+@pytest.mark.pools("shm")
+def test_without_reads_shm_stages_each_block_once(peers):
+    assert set(peers.run(traffic, "off", False)) == {("shm", 0, 0, BYTES)}
 
 
-def test_all_ranks_take_the_measured_way_and_its_trials_are_not_counted(shm_peers):
-    (route,) = set(shm_peers.run(traffic, "auto", False))
-    assert route[2:] in [(0, BYTES), (2 * (shm_peers.size - 1) * BYTES, 0)]
+@pytest.mark.pools("shm")
+def test_all_ranks_take_the_measured_way_and_its_trials_are_not_counted(peers):
+    (route,) = set(peers.run(traffic, "auto", False))
+    assert route[2:] in [(0, BYTES), (2 * (peers.size - 1) * BYTES, 0)]
 
 
 def reason(rank, size, on_rank_0):
@@ -52,9 +56,10 @@ def reason(rank, size, on_rank_0):
     return collectives.info(group).cpu.reason
 
 
-def test_one_rank_can_turn_reads_off_for_all(shm_peers):
-    want = "DENSECOLL_CPU=shm; reading the peers' tensors is off or not permitted"
-    assert set(shm_peers.run(reason, "off")) == {want}
+@pytest.mark.pools("shm")
+def test_one_rank_can_turn_reads_off_for_all(peers):
+    want = "DENSECOLL_CPU=shm; reading the peers' tensors is turned off"
+    assert set(peers.run(reason, "off")) == {want}
 
 
 def other_groups(rank, size):
@@ -65,8 +70,9 @@ def other_groups(rank, size):
             collectives.info(outside)
 
 
-def test_groups_that_are_not_ours(shm_peers):
-    shm_peers.run(other_groups)
+@pytest.mark.pools("shm")
+def test_groups_that_are_not_ours(peers):
+    peers.run(other_groups)
 
 
 def segments():
@@ -99,5 +105,6 @@ def hundred_idle_groups(rank, size):
     assert segments().keys() == before.keys()
 
 
-def test_idle_groups_are_private_small_and_have_no_thread(shm_peers):
-    shm_peers.run(hundred_idle_groups)
+@pytest.mark.pools("shm")
+def test_idle_groups_are_private_small_and_have_no_thread(peers):
+    peers.run(hundred_idle_groups)

@@ -1,4 +1,4 @@
-"""The CPU kernels beside plain torch, for each instruction set."""
+"""The kernels beside plain torch: for each instruction set, or with --device cuda, on the GPU."""
 
 import pytest
 import torch
@@ -6,10 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from collectives._extension import _C
-from support import tensors
+from support import device, tensors
 from support.tensors import Layout, as_bytes, assert_same_bytes, guarded, memory_if, memory_of
 
-pytestmark = pytest.mark.parametrize("isa", _C.instruction_sets())
+pytestmark = pytest.mark.parametrize("isa", [device.KIND] if device.KIND else _C.instruction_sets())
+pack, unpack, reduce = (
+    device.mirrored(f) if device.KIND else f for f in (_C.pack, _C.unpack, _C.reduce)
+)
 WIDTHS = [torch.uint8, torch.float16, torch.float32, torch.float64, torch.complex128]
 
 
@@ -17,19 +20,19 @@ def check_copies(isa, shape, dtype, layout):
     data = tensors.noise(shape, dtype, 1)
     flat = guarded(shape, dtype, Layout.dense(*range(len(shape))))
     want = memory_if(flat, data)
-    _C.pack(guarded(shape, dtype, layout, data), flat, isa)
+    pack(guarded(shape, dtype, layout, data), flat, isa)
     assert_same_bytes(memory_of(flat), want)
 
     view = guarded(shape, dtype, layout)
     want = memory_if(view, data)
-    _C.unpack(flat, view, isa)
+    unpack(flat, view, isa)
     assert_same_bytes(memory_of(view), want)
 
 
 def check_reduce(isa, parts, op, layout):
     output = guarded(parts[0].shape, parts[0].dtype, layout)
     want = memory_if(output, tensors.reduced(parts, op, [0.3] * len(parts)))
-    _C.reduce(parts, output, tensors.reduce_op(op, 0.3), isa)
+    reduce(parts, output, tensors.reduce_op(op, 0.3), isa)
     assert_same_bytes(memory_of(output), want)
 
 
@@ -69,7 +72,7 @@ def test_pack_expanded(isa, data, shape, dtype):
     layout = data.draw(tensors.layouts(len(shape)))
     view = guarded(stored, dtype, layout, tensors.noise(stored, dtype, 2)).expand(shape)
     flat = torch.empty(shape, dtype=dtype)
-    _C.pack(view, flat, isa)
+    pack(view, flat, isa)
     assert torch.equal(as_bytes(flat), as_bytes(view))
 
 
@@ -101,7 +104,7 @@ def test_every_half_value(isa, dtype, op):
     every = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(dtype)
     parts = [every, every.roll(1), tensors.noise(every.shape, dtype, 3)]
     output = torch.empty_like(every)
-    _C.reduce(parts, output, tensors.reduce_op(op), isa)
+    reduce(parts, output, tensors.reduce_op(op), isa)
     torch.testing.assert_close(output, tensors.reduced(parts, op), rtol=0, atol=0, equal_nan=True)
 
 
@@ -110,14 +113,14 @@ def test_more_than_2_to_the_31_elements(isa):
     assert rows * columns > 1 << 31
     row_values, column_values = (tensors.noise((n,), torch.uint8, n) for n in (rows, columns))
     flat = torch.empty(rows, columns, dtype=torch.uint8)
-    _C.pack(row_values[:, None].expand(rows, columns), flat, isa)
+    pack(row_values[:, None].expand(rows, columns), flat, isa)
     flat += column_values
     view = torch.empty(columns, rows, dtype=torch.uint8).t()
-    _C.unpack(flat, view, isa)
+    unpack(flat, view, isa)
     for column in (0, 16_000, columns - 1):
         assert torch.equal(view[:, column], row_values + column_values[column])
     flat.zero_()
-    _C.pack(view, flat, isa)
+    pack(view, flat, isa)
     flat -= column_values
     flat -= row_values[:, None]
     assert flat.max() == 0

@@ -91,3 +91,31 @@ def test_killed_rank_is_named_and_leaves_nothing_behind(launcher):
 def test_forked_children_disturb_nothing(launcher):
     assert launcher.run(2, *job(programs.forks)).check().count("was forked from") == 2
     launcher.run(2, *job(programs.loads_data_in_workers)).check()
+
+
+@each_transport
+def test_rank_that_leaves_is_missed_even_if_its_child_lives(launcher):
+    output = launcher.run(2, *job(programs.leaves_while_its_child_lives)).check()
+    assert "rank 0 destroyed the group or exited" in output
+
+
+@each_transport
+def test_abort_stops_a_transfer_that_is_moving(launcher):
+    output = launcher.run(2, *job(programs.aborts_a_transfer_that_is_moving)).check()
+    assert output.count("stopped early") == 2
+
+
+def test_rank_0_may_leave_with_the_store_as_soon_as_it_has_joined():
+    Plain().run(4, *job(programs.leaves_at_once)).check()
+
+
+def test_torchrun_recovers_from_a_crash_before_joining():
+    module, *flags = launch.torchrun(2)[1:]
+    program = job(programs.crashes_before_joining_once)
+    assert python("-m", module, "--max-restarts=1", *flags, *program).check().count("shm, no") == 2
+
+
+def test_gloo_that_fails_on_one_rank_raises_on_all():
+    launcher = Plain("gloo", [[], ["env", "GLOO_SOCKET_IFNAME=absent"]])
+    output = launcher.run(2, *job(programs.says_its_transport)).output
+    assert output.count("DENSECOLL_CPU=gloo cannot work: rank 1 failed") == 2

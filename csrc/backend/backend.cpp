@@ -14,38 +14,91 @@ at::TensorList first_list(const std::vector<Backend::Tensors>& lists) {
 
 }  // namespace
 
-Backend::Backend(std::shared_ptr<Transport> transport, Choice choice, const Kernels& kernels,
-                 bool exact, Timeout timeout)
-    : c10d::Backend(transport->rank(), transport->size()),
-      choice_(std::move(choice)),
-      traffic_(transport->traffic()),
-      group_(Group::create(std::move(transport), kernels, exact)),
+Backend::Backend(int size, std::shared_ptr<Route> cpu, std::shared_ptr<Group> second,
+                 Connect connect, Timeout timeout)
+    : c10d::Backend(cpu->setup().rank, size),
+      cpu_(std::move(cpu)),
+      second_(std::move(second)),
+      connect_(std::move(connect)),
       timeout_(timeout) {}
+
+// NCCL is left to its own destructor, which knows what can still be done at exit.
+Backend::~Backend() {
+  cpu_->close();
+  if (second_) second_->close();
+}
+
+void Backend::shutdown() {
+  ended_ = true;
+  cpu_->close();
+  if (second_) second_->close();
+  if (Route* const gpu = gpu_) gpu->close();
+}
+
+void Backend::abort() {
+  ended_ = true;
+  cpu_->abort();
+  if (second_) second_->abort();
+  if (Route* const gpu = gpu_) gpu->abort();
+}
+
+void Backend::setTimeout(Timeout timeout) {
+  timeout_ = timeout;
+  if (Route* const gpu = gpu_) gpu->set_timeout(timeout);
+}
+
+uint64_t Backend::getSequenceNumberForGroup() {
+  const std::shared_ptr<Group>& first = cpu_->setup().group;
+  const Route* const gpu = gpu_;
+  const bool counts_apart = gpu && gpu->setup().group != first;
+  return first->sequence() + (counts_apart ? gpu->setup().group->sequence() : 0);
+}
+
+// The CPU's route words the error for a device that has no route, or a group that has ended.
+Route& Backend::route_for(c10::Device device) {
+  if (device.is_cpu() || !(device.is_cuda() || find_accelerator(device.type()))) return *cpu_;
+  if (Route* const gpu = gpu_) return *gpu;
+  if (ended_ || cpu_->setup().group->inherited()) return *cpu_;
+  const std::lock_guard lock(connecting_);
+  if (!gpu_owner_) {
+    gpu_owner_ = connect_(device, *this);
+    gpu_owner_->set_timeout(timeout_);
+    gpu_ = gpu_owner_.get();
+  }
+  return *gpu_owner_;
+}
 
 template <class CallOptions, class Describe>
 Backend::Handle Backend::launch(Operation operation, OpType type, const CallOptions& options,
                                 at::TensorList outputs, at::TensorList inputs, Describe describe) {
+  const at::TensorList some = outputs.empty() ? inputs : outputs;
+  const c10::Device device = some.empty() ? c10::kCPU : some.front().device();
+  Route& route = route_for(device);
   Call call;
   call.operation = operation;
+  call.on_gpu = !device.is_cpu();
   call.group = pg_desc_.empty() || pg_desc_ == "undefined" ? pg_uid_ : pg_desc_;
   call.timeout = options.timeout > kNoTimeout ? options.timeout : timeout_.load();
   try {
     describe(call);
+    if (call.on_gpu && device != route.setup().device) {
+      throw Refusal("passed a tensor on " + device.str() +
+                    (&route == cpu_.get() ? " to a group that has ended, or is its parent's."
+                                          : ", but has used " + route.setup().device.str() +
+                                                " in this group. Each rank has one device."));
+    }
+    const Route* const gpu = gpu_;
+    const bool covers_gpu =
+        gpu && operation == Operation::kBarrier && !cpu_->setup().group->inherited();
+    return route.launch(call, {type, options.asyncOp, outputs, inputs,
+                               covers_gpu ? gpu->gpu()->barrier() : nullptr});
   } catch (const Refusal& refusal) {
-    // The peers learn of it in the background. They raise too, and all ranks stay in step.
     call.refused = true;
     const std::string group_name = call.group;
-    const uint64_t sequence = group_->submit(std::move(call), [](const Failure&) {});
+    const uint64_t sequence = route.refuse(std::move(call));
     raise(error_prefix(name(operation), sequence, group_name) + "rank " + std::to_string(rank_) +
           " " + refusal.what());
   }
-  if (Failure failure; !options.asyncOp && group_->try_run(call, failure)) {
-    if (failure) raise(*failure);
-    return Work::completed(rank_, type, outputs.vec());
-  }
-  auto work = Work::queued(rank_, type, outputs.vec(), inputs, group_, std::move(call));
-  if (!options.asyncOp) work->wait();
-  return work;
 }
 
 Backend::Handle Backend::allgather(std::vector<Tensors>& outputs, Tensors& inputs,

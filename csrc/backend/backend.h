@@ -1,10 +1,12 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
+#include <mutex>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "engine/group.h"
+#include "backend/route.h"
 
 namespace densecoll {
 
@@ -14,11 +16,13 @@ class Backend final : public c10d::Backend {
  public:
   using Tensors = std::vector<at::Tensor>;
   using Handle = c10::intrusive_ptr<c10d::Work>;
-  using Choice = std::pair<std::string, std::string>;  // A transport's name, and why it is used.
+  // Collective. Makes the route for a GPU, when the first tensor on one is passed.
+  using Connect = std::function<std::shared_ptr<Route>(c10::Device, const Backend&)>;
 
-  Backend(std::shared_ptr<Transport> transport, Choice choice, const Kernels& kernels, bool exact,
+  // `second` is for the GPU's route, if that is to have a transport of its own on the host.
+  Backend(int size, std::shared_ptr<Route> cpu, std::shared_ptr<Group> second, Connect connect,
           Timeout timeout);
-  ~Backend() override { group_->close(); }
+  ~Backend() override;
 
   Handle allgather(std::vector<Tensors>& outputs, Tensors& inputs,
                    const c10d::AllgatherOptions& options) override;
@@ -33,25 +37,31 @@ class Backend final : public c10d::Backend {
   Handle barrier(const c10d::BarrierOptions& options) override;
 
   const std::string getBackendName() const override { return "densecoll"; }
-  void setTimeout(Timeout timeout) override { timeout_ = timeout; }
+  void setTimeout(Timeout timeout) override;
   void setSequenceNumberForGroup() override {}  // Every rank counts from zero.
-  uint64_t getSequenceNumberForGroup() override { return group_->sequence(); }
-  void shutdown() override { group_->close(); }
-  void abort() override { group_->abort(); }
+  uint64_t getSequenceNumberForGroup() override;
+  void shutdown() override;
+  void abort() override;
 
-  const Choice& choice() const { return choice_; }
-  const Traffic& traffic() const { return *traffic_; }
+  const Route& cpu_route() const { return *cpu_; }
+  const Route* gpu_route() const { return gpu_; }  // Null until it is needed.
+  const std::shared_ptr<Group>& second_group() const { return second_; }
 
  private:
   // `describe` adds the operands to the call, or throws Refusal.
   template <class CallOptions, class Describe>
   Handle launch(Operation operation, c10d::OpType type, const CallOptions& options,
                 at::TensorList outputs, at::TensorList inputs, Describe describe);
+  Route& route_for(c10::Device device);
 
-  const Choice choice_;
-  const std::shared_ptr<const Traffic> traffic_;
-  const std::shared_ptr<Group> group_;
-  std::atomic<Timeout> timeout_;  // Publishes nothing but itself.
+  const std::shared_ptr<Route> cpu_;
+  const std::shared_ptr<Group> second_;
+  const Connect connect_;
+  std::mutex connecting_;
+  std::shared_ptr<Route> gpu_owner_;
+  std::atomic<Route*> gpu_{nullptr};  // Publishes that route.
+  std::atomic<bool> ended_{false};    // Publishes nothing but itself.
+  std::atomic<Timeout> timeout_;      // Likewise.
 };
 
 }  // namespace densecoll

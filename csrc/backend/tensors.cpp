@@ -1,35 +1,12 @@
 #include "backend/tensors.h"
 
-#include <array>
+#include "device/accelerator.h"
+#include "transport/c10d/torch_types.h"
 
 namespace densecoll {
 namespace {
 
 Scalar scalar_of(at::ScalarType type) {
-  using enum at::ScalarType;
-  static constexpr std::pair<at::ScalarType, Scalar> kScalars[] = {
-      {Bool, Scalar::kBool},
-      {Char, Scalar::kInt8},
-      {Short, Scalar::kInt16},
-      {Int, Scalar::kInt32},
-      {Long, Scalar::kInt64},
-      {Byte, Scalar::kUInt8},
-      {UInt16, Scalar::kUInt16},
-      {UInt32, Scalar::kUInt32},
-      {UInt64, Scalar::kUInt64},
-      {Float8_e4m3fn, Scalar::kFloat8E4M3},
-      {Float8_e4m3fnuz, Scalar::kFloat8E4M3Uz},
-      {Float8_e5m2, Scalar::kFloat8E5M2},
-      {Float8_e5m2fnuz, Scalar::kFloat8E5M2Uz},
-      {Float8_e8m0fnu, Scalar::kFloat8E8M0},
-      {Half, Scalar::kFloat16},
-      {BFloat16, Scalar::kBFloat16},
-      {Float, Scalar::kFloat32},
-      {Double, Scalar::kFloat64},
-      {ComplexHalf, Scalar::kComplex32},
-      {ComplexFloat, Scalar::kComplex64},
-      {ComplexDouble, Scalar::kComplex128},
-  };
   for (const auto& [theirs, ours] : kScalars) {
     if (theirs == type) return ours;
   }
@@ -59,9 +36,9 @@ Dtype dtype_of(const at::Tensor& tensor) {
 }
 
 View view_of(const at::Tensor& tensor) {
-  if (!tensor.is_cpu()) {
+  if (!tensor.is_cpu() && !find_accelerator(tensor.device().type())) {
     throw Refusal("passed a tensor on " + tensor.device().str() +
-                  ", but this build of densecoll moves only CPU tensors.");
+                  ", for which this build of densecoll has no kernels.");
   }
   if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_quantized()) {
     throw Refusal("passed a sparse, nested or quantized tensor. Pass a dense one.");
@@ -84,6 +61,10 @@ View view_of(const at::Tensor& tensor, const at::Tensor& like) {
     throw Refusal("passed both " + dtype_name(like) + " and " + dtype_name(tensor) +
                   " tensors. All must have one dtype.");
   }
+  if (tensor.device() != like.device()) {
+    throw Refusal("passed tensors on both " + like.device().str() + " and " +
+                  tensor.device().str() + ". All must be on one device.");
+  }
   return view_of(tensor);
 }
 
@@ -95,19 +76,7 @@ std::vector<View> views_of(const std::vector<at::Tensor>& tensors, const at::Ten
 }
 
 void set_reduction(Call& call, const c10d::ReduceOp& op) {
-  using Theirs = c10d::ReduceOp;
-  static constexpr std::pair<Theirs::RedOpType, ReduceOp> kOps[] = {
-      {Theirs::SUM, ReduceOp::kSum},
-      {Theirs::AVG, ReduceOp::kAvg},
-      {Theirs::PRODUCT, ReduceOp::kProduct},
-      {Theirs::MIN, ReduceOp::kMin},
-      {Theirs::MAX, ReduceOp::kMax},
-      {Theirs::BAND, ReduceOp::kAnd},
-      {Theirs::BOR, ReduceOp::kOr},
-      {Theirs::BXOR, ReduceOp::kXor},
-      {Theirs::PREMUL_SUM, ReduceOp::kPremulSum},
-  };
-  for (const auto& [theirs, ours] : kOps) {
+  for (const auto& [theirs, ours] : kReduceOps) {
     if (theirs != op.op_) continue;
     return set_reduction(call, ours, ours == ReduceOp::kPremulSum ? premul_factor(op) : 1);
   }

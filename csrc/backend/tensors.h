@@ -23,7 +23,7 @@ T& only(std::vector<T>& items) {
 
 Dtype dtype_of(const at::Tensor& tensor);
 View view_of(const at::Tensor& tensor);
-// Also requires the dtype of `like`.
+// Also requires the dtype and device of `like`.
 View view_of(const at::Tensor& tensor, const at::Tensor& like);
 std::vector<View> views_of(const std::vector<at::Tensor>& tensors, const at::Tensor& like);
 void set_reduction(Call& call, const c10d::ReduceOp& op);

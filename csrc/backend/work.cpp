@@ -1,6 +1,7 @@
 #include "backend/work.h"
 
 #include <ATen/core/ivalue.h>
+#include <c10/core/StreamGuard.h>
 
 namespace densecoll {
 namespace {
@@ -10,46 +11,57 @@ std::exception_ptr as_exception(const std::string& message) {
       c10::DistBackendError({__func__, __FILE__, static_cast<uint32_t>(__LINE__)}, message));
 }
 
-c10::intrusive_ptr<c10::ivalue::Future> new_future() {
-  return c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
-}
-
 }  // namespace
 
 void raise(const std::string& message) {
   std::rethrow_exception(as_exception(message));
 }
 
-Work::Work(int rank, c10d::OpType type, std::vector<at::Tensor> outputs)
-    : c10d::Work(rank, type), outputs_(std::move(outputs)) {}
+std::string wait_timed_out(Timeout timeout) {
+  return "wait() reached its timeout of " + in_words(timeout) + ", and the group was aborted.";
+}
 
-c10::intrusive_ptr<Work> Work::completed(int rank, c10d::OpType type,
-                                         std::vector<at::Tensor> outputs) {
-  auto work = c10::make_intrusive<Work>(rank, type, std::move(outputs));
+c10::intrusive_ptr<c10::ivalue::Future> new_future(const std::optional<Gpu>& gpu) {
+  return c10::make_intrusive<c10::ivalue::Future>(
+      c10::ListType::ofTensors(), gpu ? std::vector{gpu->device()} : std::vector<c10::Device>());
+}
+
+Work::Work(int rank, const Request& request, const std::optional<Gpu>& gpu)
+    : c10d::Work(rank, request.type), outputs_(request.outputs.vec()), gpu_(gpu) {}
+
+c10::intrusive_ptr<Work> Work::completed(int rank, const Request& request,
+                                         const std::optional<Gpu>& gpu) {
+  auto work = c10::make_intrusive<Work>(rank, request, gpu);
   work->finish();
   return work;
 }
 
-c10::intrusive_ptr<Work> Work::queued(int rank, c10d::OpType type, std::vector<at::Tensor> outputs,
-                                      at::TensorList inputs, const std::shared_ptr<Group>& group,
-                                      Call call) {
-  auto work = c10::make_intrusive<Work>(rank, type, std::move(outputs));
+c10::intrusive_ptr<Work> Work::queued(int rank, const Request& request,
+                                      const std::optional<Gpu>& gpu,
+                                      const std::shared_ptr<Group>& group, Call call) {
+  auto work = c10::make_intrusive<Work>(rank, request, gpu);
   // Storages, because assigning to a tensor's .data would free its memory.
   std::vector<c10::Storage> memory;
-  for (at::TensorList tensors : {inputs, at::TensorList(work->outputs_)}) {
-    for (const at::Tensor& tensor : tensors) memory.push_back(tensor.storage());
+  if (!gpu || gpu->prevents(Hazard::kTensorsFreed)) {
+    for (at::TensorList tensors : {request.inputs, request.outputs}) {
+      for (const at::Tensor& tensor : tensors) memory.push_back(tensor.storage());
+    }
   }
   work->group_ = group;
-  work->future_ = new_future();
+  work->future_ = new_future(gpu);
   // As the future's first callback, this ends wait() after the future is done and before the
   // user's callbacks run. `done` below holds the work until then.
   work->future_->addCallback(
-      [self = work.get()](c10::ivalue::Future& future) { self->finish(future.exception_ptr()); });
+      [self = work.get()](c10::ivalue::Future& future) { self->finish(future.exception_ptr()); },
+      /*uses_future=*/false);
   const Operation operation = call.operation;
   const std::string group_name = call.group;
   const uint64_t sequence =
       group->submit(std::move(call), [work, memory = std::move(memory)](const Failure& failure) {
         if (failure) return work->future_->setError(as_exception(*failure));
+        // The future marks the current stream. This one is idle, and so holds up nobody.
+        c10::OptionalStreamGuard guard;
+        if (work->gpu_) guard.reset_stream(work->gpu_->own_stream());
         work->future_->markCompleted(c10::IValue(work->outputs_));
       });
   work->prefix_ = error_prefix(name(operation), sequence, group_name);
@@ -66,8 +78,7 @@ bool Work::wait(std::chrono::milliseconds timeout) {
       group->abort();
       lock.lock();
       cv_.wait(lock, [&] { return completed_; });
-      raise(prefix_ + "wait() reached its timeout of " + in_words(timeout) +
-            ", and the group was aborted.");
+      raise(prefix_ + wait_timed_out(timeout));
     }
   }
   return c10d::Work::wait(kNoTimeout);
@@ -75,7 +86,7 @@ bool Work::wait(std::chrono::milliseconds timeout) {
 
 c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
   if (future_) return future_;
-  auto future = new_future();
+  auto future = new_future(gpu_);
   future->markCompleted(c10::IValue(outputs_));
   return future;
 }

@@ -4,25 +4,29 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 #include <vector>
 
-#include "engine/group.h"
+#include "backend/route.h"
 
 namespace densecoll {
 
 // Throws the message as torch.distributed.DistBackendError.
 [[noreturn]] void raise(const std::string& message);
 
-// torch's handle on one collective. Any thread may call it.
+std::string wait_timed_out(Timeout timeout);
+// For a list of tensors. On a GPU, it orders the streams of those who use its value.
+c10::intrusive_ptr<c10::ivalue::Future> new_future(const std::optional<Gpu>& gpu);
+
+// torch's handle on a collective that the host sees to its end. Any thread may call it.
 class Work final : public c10d::Work {
  public:
-  // For a call that is already over.
-  static c10::intrusive_ptr<Work> completed(int rank, c10d::OpType type,
-                                            std::vector<at::Tensor> outputs);
+  // For a call that is already over, or is queued on the caller's stream.
+  static c10::intrusive_ptr<Work> completed(int rank, const Request& request,
+                                            const std::optional<Gpu>& gpu);
   // Queues the call, and keeps its tensors' memory alive until it is over.
-  static c10::intrusive_ptr<Work> queued(int rank, c10d::OpType type,
-                                         std::vector<at::Tensor> outputs, at::TensorList inputs,
+  static c10::intrusive_ptr<Work> queued(int rank, const Request& request,
+                                         const std::optional<Gpu>& gpu,
                                          const std::shared_ptr<Group>& group, Call call);
 
-  Work(int rank, c10d::OpType type, std::vector<at::Tensor> outputs);
+  Work(int rank, const Request& request, const std::optional<Gpu>& gpu);
 
   // If `timeout` passes first, the group is aborted, so that nothing is written after the error.
   bool wait(std::chrono::milliseconds timeout = kNoTimeout) override;
@@ -31,6 +35,7 @@ class Work final : public c10d::Work {
 
  private:
   const std::vector<at::Tensor> outputs_;
+  const std::optional<Gpu> gpu_;
   // Null for a call that was never queued.
   c10::intrusive_ptr<c10::ivalue::Future> future_;
   std::weak_ptr<Group> group_;

@@ -22,6 +22,7 @@ Record describe(const Call& call, uint64_t sequence, Agreement& agreement) {
   record.op = call.op;
   record.factor = call.factor;
   record.root = call.root;
+  record.on_gpu = call.on_gpu;
   Digest splits;
   for (const Block& block : call.blocks) {
     record.count += block.count();
@@ -46,14 +47,34 @@ void pack_inputs(const Call& call, int rank, const Kernels& kernels, std::byte* 
   }
 }
 
+// Whether the records bring something that the call cannot do without.
+bool needs_exchange(const Call& call, const Agreement& agreement, const Transport& transport,
+                    bool exact) {
+  if (call.operation == Operation::kBarrier) return true;
+  if (agreement.longest == 0) return false;
+  const bool native = !exact && agreement.even && transport.reduces(call.reduction());
+  return agreement.carried || (call.op == ReduceOp::kPremulSum && !native);
+}
+
 }  // namespace
 
-Agreement agree(Call& call, const Task& task, Transport& transport, const Kernels& kernels) {
+Agreement agree(Call& call, const Task& task, Transport& transport, const Kernels& kernels,
+                Rules rules) {
+  transport.begin(task);
   Agreement agreement;
   Record mine = describe(call, task.sequence, agreement);
   const std::span<std::byte> greeting = transport.greeting();
   const int64_t input = call.operation == Operation::kAllGather ? agreement.longest : mine.count;
   agreement.carried = input * call.dtype.width <= std::ssize(greeting.subspan(kRecordBytes));
+  if (rules.agreeing != Agreeing::kAlways) {
+    if (call.refused) throw Mismatch("the arguments were refused.");
+    if (!needs_exchange(call, agreement, transport, rules.exact)) {
+      agreement.blind = rules.agreeing == Agreeing::kNever;
+      if (!agreement.blind && input > 0)
+        agreement.traits = assume_wire_order(call, transport.rank());
+      return agreement;
+    }
+  }
   std::optional<WireOrder> order;
   if (!agreement.carried) {
     order.emplace(call, transport.rank(), mine);
@@ -62,12 +83,12 @@ Agreement agree(Call& call, const Task& task, Transport& transport, const Kernel
   }
   std::memcpy(greeting.data(), &mine, sizeof mine);
 
-  transport.agree(task);
+  transport.exchange_greetings();
 
   for (int rank = 0; rank < transport.size(); ++rank) {
     const Record theirs = record_from(transport, rank);
     if (theirs.signature() != mine.signature() || theirs.refused) {
-      throw Mismatch(explain_mismatch(call, transport));
+      throw Mismatch(explain_mismatch(call, transport.on_host()));
     }
     if (order) order->consider(theirs);
     if (call.op == ReduceOp::kPremulSum) agreement.factors.push_back(theirs.factor);

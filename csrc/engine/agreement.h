@@ -8,12 +8,25 @@
 
 namespace densecoll {
 
+enum class Agreeing : uint8_t {
+  kAlways,
+  kAssume,  // The user vouches that all ranks pass the same shapes and strides.
+  kNever,   // So the schedule ignores layouts.
+};
+
+// The settings that steer a collective, which all ranks share.
+struct Rules {
+  bool exact = false;  // No reduction is left to the transport.
+  Agreeing agreeing = Agreeing::kAlways;
+};
+
 // What all ranks know alike once they have agreed. Only this, the call's counts and the settings
 // may steer what goes on the wire.
 struct Agreement {
   int64_t longest = 0;   // The largest count of a block.
   bool even = true;      // All blocks have that count.
   bool carried = false;  // Each rank's input came with its record, in logical order.
+  bool blind = false;    // Nothing is known of the layouts, by choice.
   uint8_t traits = 0;
   std::vector<double> factors;  // Of each rank, for PREMUL_SUM.
 
@@ -25,8 +38,10 @@ struct Mismatch : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// Exchanges records, or throws. Permutes the call's views to the wire order that results.
-Agreement agree(Call& call, const Task& task, Transport& transport, const Kernels& kernels);
+// Exchanges records if the rules or the call need it, or throws. Permutes the call's views to the
+// wire order that results.
+Agreement agree(Call& call, const Task& task, Transport& transport, const Kernels& kernels,
+                Rules rules);
 
 // Where a rank's input is, if the agreement carried it.
 inline const std::byte* carried_from(const Transport& transport, int rank) {

@@ -1,4 +1,5 @@
 #include "engine/collective.h"
+#include "engine/wire_order.h"
 
 namespace densecoll {
 namespace {
@@ -18,23 +19,22 @@ void gather_adjacent(const Collective& c) {
   lane.release();
 }
 
-// Native calls into the workspace.
-void gather_staged(const Collective& c) {
-  const int64_t chunk = c.native_chunk_for(c.size);
-  PerLane<std::byte*> staged(c.transport);
+// Native calls, into the workspace unless a single chunk can land in the output.
+void gather_staged(const Collective& c, int64_t chunk) {
+  const bool lands = c.goes_whole() && adjacent(c.call.blocks);
+  PerLane<std::byte*> all(c.transport);
   c.pipeline(
       c.agreed.longest, chunk,
       [&](Lane& lane, Range range) {
         const int64_t bytes = range.size() * c.width;
-        staged[lane] = lane.borrow(c.size * bytes);
-        c.pack(c.call.single, range, staged[lane] + c.rank * bytes);
-        lane.all_gather(nullptr, staged[lane], bytes, c.overlap(chunk));
+        all[lane] = lands ? c.call.blocks[0].direct(range) : lane.borrow(c.size * bytes);
+        const std::byte* const mine = c.profile.streamed ? c.call.single.direct(range) : nullptr;
+        if (!mine) c.pack(c.call.single, range, all[lane] + c.rank * bytes);
+        lane.all_gather(mine, all[lane], bytes, c.overlap(chunk));
       },
       [&](Lane& lane, Range range) {
-        for (int peer = 0; peer < c.size; ++peer) {
-          if (peer == c.rank && c.call.in_place) continue;
-          c.unpack(staged[lane] + peer * range.size() * c.width, c.call.blocks[peer], range);
-        }
+        c.unpack_each(c.call.blocks, range, c.call.in_place ? c.rank : c.kNobody,
+                      [&](int peer) { return all[lane] + peer * range.size() * c.width; });
       });
 }
 
@@ -43,7 +43,7 @@ void gather_staged(const Collective& c) {
 void gather_pairwise(const Collective& c) {
   const Block& own = c.call.blocks[c.rank];
   c.pipeline(
-      c.agreed.longest, c.chunk_for(1, c.agreed.all(kContiguous) ? 0 : c.size - 1),
+      c.agreed.longest, c.chunk_for(1, c.direct() ? 0 : c.size - 1),
       [&](Lane& lane, Range range) {
         std::byte* mine = c.on_wire(c.call.single, range);
         if (!mine) {
@@ -65,11 +65,14 @@ void all_gather(const Collective& c) {
     for (int peer = 0; peer < c.size; ++peer) {
       c.unpack(carried_from(c.transport, peer), c.call.blocks[peer], {0, agreed.longest});
     }
-  } else if (agreed.even && agreed.all(kAdjacent) &&
+  } else if (c.goes_whole()) {
+    gather_staged(c, agreed.longest);
+  } else if (agreed.even && agreed.all(kAdjacent) && c.uncopied &&
              agreed.longest * c.width * c.size <= c.profile.largest_all_gather) {
     gather_adjacent(c);
-  } else if (c.has_native() && agreed.even && (agreed.all(kStrided) || c.is_small())) {
-    gather_staged(c);
+  } else if (c.has_native() && agreed.even &&
+             (agreed.all(kStrided) || !c.uncopied || c.profile.streamed || c.is_small())) {
+    gather_staged(c, c.native_chunk_for(c.size));
   } else {
     gather_pairwise(c);
   }

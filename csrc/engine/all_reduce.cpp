@@ -3,8 +3,8 @@
 namespace densecoll {
 namespace {
 
-void reduce_natively(const Collective& c, const Block& tensor, Reduction reduction) {
-  const int64_t chunk = c.native_chunk_for(1);
+void reduce_natively(const Collective& c, const Block& tensor, NativeReduction reduction) {
+  const int64_t chunk = c.goes_whole() ? tensor.count() : c.native_chunk_for(1);
   PerLane<std::byte*> data(c.transport);
   c.pipeline(
       tensor.count(), chunk,
@@ -12,7 +12,7 @@ void reduce_natively(const Collective& c, const Block& tensor, Reduction reducti
         data[lane] = c.packed(lane, tensor, range);
         lane.all_reduce(data[lane], range.size(), reduction, c.overlap(chunk));
       },
-      [&](Lane& lane, Range range) { c.finish_native(data[lane], tensor, range); });
+      [&](Lane& lane, Range range) { c.finish_native(reduction, data[lane], tensor, range); });
 }
 
 // One exchange: every rank gathers all the data, and does all the arithmetic.
@@ -48,8 +48,7 @@ void reduce_in_shares(const Collective& c, const Block& tensor) {
   const std::vector<Block> shares = c.shares_of(tensor);
   const Block& own = shares[c.rank];
   c.pipeline(
-      shares.front().count(),
-      c.chunk_for(c.size + 1, (c.agreed.all(kContiguous) ? 1 : 2) * (c.size - 1)),
+      shares.front().count(), c.chunk_for(c.size + 1, (c.direct() ? 1 : 2) * (c.size - 1)),
       [&](Lane& lane, Range range) { c.start_scatter(lane, shares, range); },
       [&](Lane& lane, Range range) {
         std::byte* const result = c.landing(lane, own, range);
@@ -69,7 +68,7 @@ void all_reduce(const Collective& c) {
   const Block& tensor = c.call.blocks.front();
   if (c.agreed.carried) {
     c.reduce([&](int peer) { return carried_from(c.transport, peer); }, tensor, tensor.range);
-  } else if (const std::optional<Reduction> native = c.native_reduction()) {
+  } else if (const std::optional<NativeReduction> native = c.native_reduction()) {
     reduce_natively(c, tensor, *native);
   } else if (c.is_small() && c.has_native()) {
     reduce_gathered(c, tensor);

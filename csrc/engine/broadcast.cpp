@@ -4,8 +4,7 @@ namespace densecoll {
 namespace {
 
 void broadcast_natively(const Collective& c, const Block& tensor, int root) {
-  const int64_t chunk =
-      c.agreed.all(kAdjacent) ? kLargestTransfer / c.width : c.native_chunk_for(1);
+  const int64_t chunk = c.direct() ? kLargestTransfer / c.width : c.native_chunk_for(1);
   PerLane<std::byte*> data(c.transport);
   c.pipeline(
       tensor.count(), chunk,
@@ -22,7 +21,7 @@ void broadcast_natively(const Collective& c, const Block& tensor, int root) {
 // The root sends every chunk to every peer.
 void broadcast_directly(const Collective& c, const Block& tensor, int root) {
   c.pipeline(
-      tensor.count(), c.chunk_for(1, c.agreed.all(kContiguous) ? 0 : 1),
+      tensor.count(), c.chunk_for(1, c.direct() ? 0 : 1),
       [&](Lane& lane, Range range) {
         if (c.rank != root)
           return lane.receive(root, c.on_wire(tensor, range), tensor.bytes(range));
@@ -42,7 +41,7 @@ void broadcast_in_shares(const Collective& c, const Block& tensor, int root) {
   const std::vector<Block> shares = c.shares_of(tensor);
   const Block& own = shares[c.rank];
   c.pipeline(
-      shares.front().count(), c.chunk_for(c.size, c.agreed.all(kContiguous) ? 0 : c.size),
+      shares.front().count(), c.chunk_for(c.size, c.direct() ? 0 : c.size),
       [&](Lane& lane, Range range) {
         if (c.rank == root) {
           for (int peer = 0; peer < c.size; ++peer) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -50,6 +51,11 @@ struct Block {
   View view;
 };
 
+struct Call;
+class Transport;
+// Runs a call over its group's transport, with the kernels and streams that its device needs.
+using Executor = std::function<void(Call&, const Task&, Transport&)>;
+
 // One rank's arguments to a collective. The memory must outlive the call.
 struct Call {
   Operation operation = Operation::kBarrier;
@@ -63,6 +69,9 @@ struct Call {
   std::vector<Block> blocks;
   Block single;
   bool in_place = false;  // `single` is this rank's block.
+  bool flat = false;      // The blocks are the parts of one tensor.
+  bool on_gpu = false;
+  Executor executor;
 
   bool refused = false;  // The arguments were bad, and all that is left is to tell the peers.
   std::string group;     // For errors.

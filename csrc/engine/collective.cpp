@@ -14,6 +14,7 @@ int64_t aligned_down(int64_t bytes) {
 // Over shared lanes, that saves a copy only if both sides are contiguous. An all_reduce soon
 // overwrites what the peers have read, and measured slower for it.
 bool sends_uncopied(const Call& call, const Agreement& agreed, Transport& transport) {
+  if (transport.profile().stages_all) return false;
   return !transport.profile().shared_lanes ||
          (agreed.all(kContiguous) && call.operation != Operation::kAllReduce &&
           transport.reads_in_place(agreed.longest * call.dtype.width));
@@ -35,27 +36,33 @@ Collective::Collective(const Call& call, const Agreement& agreed, Transport& tra
       exact_(exact) {}
 
 int64_t Collective::chunk_for(int packed, int received) const {
-  const bool contiguous = agreed.all(kContiguous);
-  const int buffers = (contiguous && uncopied ? 0 : packed) + (uncopied ? received : 0);
-  const int64_t best = contiguous ? profile.contiguous_chunk_bytes : profile.chunk_bytes;
+  const int buffers = (direct() ? 0 : packed) + (profile.shared_lanes && !uncopied ? 0 : received);
+  const int64_t best =
+      agreed.all(kContiguous) ? profile.contiguous_chunk_bytes : profile.chunk_bytes;
   return aligned_down(buffers > 0 ? std::min(profile.lane_bytes / buffers, best) : best) / width;
 }
 
-int64_t Collective::native_chunk_for(int buffers) const {
-  // Half of the lane at most, which leaves room for a result.
-  return aligned_down(std::min(profile.lane_bytes / 2, profile.native_bytes) / buffers) / width;
+int64_t Collective::native_chunk_for(int buffers, int results) const {
+  const int64_t room = profile.lane_bytes / (buffers + results);
+  return aligned_down(std::min(room, profile.native_bytes / buffers)) / width;
+}
+
+bool Collective::goes_whole() const {
+  return profile.streamed && has_native() &&
+         (agreed.blind ? call.flat : agreed.even && agreed.all(kAdjacent) && direct());
 }
 
 bool Collective::is_small() const {
   return agreed.longest * width <= kSmallBlockBytes &&
          agreed.longest <=
-             (has_native() ? native_chunk_for(size) : profile.lane_bytes / 2 / size / width);
+             (has_native() ? native_chunk_for(size, 1) : profile.lane_bytes / 2 / size / width);
 }
 
-std::optional<Reduction> Collective::native_reduction() const {
-  Reduction reduction = call.reduction();
+std::optional<NativeReduction> Collective::native_reduction() const {
+  NativeReduction reduction{call.reduction(), call.factor};
   // An integer sum could wrap before it is divided.
-  if (reduction.op == ReduceOp::kAvg && reduction.scalar >= Scalar::kFloat32) {
+  if (reduction.op == ReduceOp::kAvg && reduction.scalar >= Scalar::kFloat32 &&
+      !transport.reduces(reduction)) {
     reduction.op = ReduceOp::kSum;
   }
   if (exact_ || !transport.reduces(reduction)) return std::nullopt;
@@ -63,7 +70,7 @@ std::optional<Reduction> Collective::native_reduction() const {
 }
 
 Overlapped Collective::overlap(int64_t chunk) const {
-  return Overlapped{agreed.longest > chunk && !agreed.all(kAdjacent)};
+  return Overlapped{agreed.longest > chunk && !(agreed.all(kAdjacent) && direct())};
 }
 
 void Collective::count(const Block& block, Range chunk) const {
@@ -98,8 +105,9 @@ void Collective::reduce_sources(std::span<const std::byte* const> sources, const
                   block.locate(chunk));
 }
 
-void Collective::finish_native(const std::byte* from, const Block& block, Range chunk) const {
-  if (call.op == ReduceOp::kAvg) return reduce_sources({&from, 1}, block, chunk);
+void Collective::finish_native(Reduction native, const std::byte* from, const Block& block,
+                               Range chunk) const {
+  if (native.op != call.op) return reduce_sources({&from, 1}, block, chunk);
   unpack(from, block, chunk);
 }
 
@@ -128,17 +136,18 @@ void Collective::start_gather(Lane& lane, const std::byte* mine, std::span<const
 }
 
 void Collective::finish_gather(Lane& lane, std::span<const Block> blocks, Range chunk) const {
-  for (int peer = 0; peer < size; ++peer) {
-    if (peer != rank) unpack(lane.received(peer), blocks[peer], chunk);
-  }
+  unpack_each(blocks, chunk, rank, [&](int peer) { return lane.received(peer); });
 }
 
 void Collective::start_scatter(Lane& lane, std::span<const Block> blocks, Range chunk) const {
+  std::vector<std::byte*> outgoing(size);
+  pack_each(blocks, chunk, rank,
+            [&](int peer) { return outgoing[peer] = landing(lane, blocks[peer], chunk); });
   const int64_t own_bytes = blocks[rank].bytes(chunk);
   for (int step = 1; step < size; ++step) {
     const int target = (rank + step) % size;
     const int64_t bytes = blocks[target].bytes(chunk);
-    if (bytes > 0) lane.send(target, packed(lane, blocks[target], chunk), bytes);
+    if (bytes > 0) lane.send(target, outgoing[target], bytes);
     if (own_bytes > 0) lane.receive((rank - step + size) % size, nullptr, own_bytes);
   }
 }

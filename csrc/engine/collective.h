@@ -28,16 +28,21 @@ class Collective {
 
   // Whether contiguous memory may be sent from where it lies.
   const bool uncopied;
+  // Whether every rank sends from its tensors and receives into them, with no staging.
+  bool direct() const { return uncopied && agreed.all(kContiguous); }
   // Elements in a chunk, if a lane holds `packed` of them from this rank, and `received` from
   // peers.
   int64_t chunk_for(int packed, int received) const;
-  // The same for a native collective that takes `buffers` chunks as one.
-  int64_t native_chunk_for(int buffers) const;
+  // The same for a native collective that takes `buffers` chunks as one, and has `results` more.
+  int64_t native_chunk_for(int buffers, int results = 0) const;
+  // Whether a flat tensor goes in one native call, for which a rank stages whatever is not
+  // contiguous. Callers of the flat forms nearly always are, and must not pay for chunks.
+  bool goes_whole() const;
   bool has_native() const { return profile.native_bytes > 0; }
   // Whether a block from every rank is so little that latency counts for more than copies.
   bool is_small() const;
   // What to ask of the transport's own reduction, if that meets the contract.
-  std::optional<Reduction> native_reduction() const;
+  std::optional<NativeReduction> native_reduction() const;
   // Worth it only if there is a next chunk, and some rank has to pack it.
   Overlapped overlap(int64_t chunk) const;
 
@@ -62,6 +67,14 @@ class Collective {
   // ---- Kernels, on a chunk of a block.
 
   void pack(const Block& block, Range chunk, std::byte* to) const;
+  // A chunk of every block but that of `except`, to or from packed(peer), in one launch.
+  void pack_each(std::span<const Block> blocks, Range chunk, int except, auto packed) const {
+    kernels_.pack_all(pieces(blocks, chunk, except, packed));
+  }
+  void unpack_each(std::span<const Block> blocks, Range chunk, int except, auto packed) const {
+    kernels_.unpack_all(pieces(blocks, chunk, except, packed));
+  }
+  static constexpr int kNobody = -1;
   // The chunk's own memory, if that can be sent or received into; or else null.
   std::byte* on_wire(const Block& block, Range chunk) const {
     return uncopied ? block.direct(chunk) : nullptr;
@@ -78,8 +91,9 @@ class Collective {
     for (int peer = 0; peer < size; ++peer) sources[peer] = source(peer);
     reduce_sources(sources, block, chunk);
   }
-  // Unpacks the result of a native reduction, and divides it for AVG.
-  void finish_native(const std::byte* from, const Block& block, Range chunk) const;
+  // Unpacks the result of a native reduction, and divides it if that was a sum in place of AVG.
+  void finish_native(Reduction native, const std::byte* from, const Block& block,
+                     Range chunk) const;
 
   // ---- Pairwise steps, on a chunk of each rank's block.
 
@@ -95,6 +109,19 @@ class Collective {
                       Range to_chunk) const;
 
  private:
+  // Leaves out chunks that are empty, or already where they belong.
+  std::vector<Piece> pieces(std::span<const Block> blocks, Range chunk, int except,
+                            auto packed) const {
+    std::vector<Piece> found;
+    for (int peer = 0; peer < size; ++peer) {
+      const Block& block = blocks[peer];
+      if (peer == except || block.bytes(chunk) == 0) continue;
+      auto* const data = const_cast<std::byte*>(packed(peer));
+      count(block, chunk);
+      if (data != block.direct(chunk)) found.push_back({&block.view, block.locate(chunk), data});
+    }
+    return found;
+  }
   void count(const Block& block, Range chunk) const;
   void reduce_sources(std::span<const std::byte* const> sources, const Block& block,
                       Range chunk) const;

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "engine/collective.h"
+#include "engine/agreement.h"
 
 namespace densecoll {
 namespace {
@@ -46,40 +46,19 @@ struct Registry {
   }
 };
 
-void execute(Call& call, const Task& task, Transport& transport, const Kernels& kernels,
-             bool exact) {
-  const Agreement agreed = agree(call, task, transport, kernels);
-  const Collective collective(call, agreed, transport, kernels, exact);
-  switch (call.operation) {
-    case Operation::kAllGather:
-      return all_gather(collective);
-    case Operation::kReduceScatter:
-      return reduce_scatter(collective);
-    case Operation::kAllReduce:
-      return all_reduce(collective);
-    case Operation::kBroadcast:
-      return broadcast(collective);
-    case Operation::kBarrier:
-      return;  // The agreement is all there is to it.
-  }
-}
-
 }  // namespace
 
-Group::Group(std::shared_ptr<Transport> transport, const Kernels& kernels, bool exact)
-    : kernels_(kernels),
-      exact_(exact),
-      threaded_(transport->profile().threaded),
+Group::Group(std::shared_ptr<Transport> transport)
+    : threaded_(transport->profile().threaded),
       forks_(Registry::get().forks),
       transport_(std::move(transport)) {}
 
-std::shared_ptr<Group> Group::create(std::shared_ptr<Transport> transport, const Kernels& kernels,
-                                     bool exact) {
+std::shared_ptr<Group> Group::create(std::shared_ptr<Transport> transport) {
   // A forked child has none of the threads, and must not touch the parent's transport.
   const auto destroy = [](Group* group) {
     if (!group->inherited()) delete group;
   };
-  const std::shared_ptr<Group> group(new Group(std::move(transport), kernels, exact), destroy);
+  const std::shared_ptr<Group> group(new Group(std::move(transport)), destroy);
   Registry& registry = Registry::get();
   const std::lock_guard lock(registry.mutex);
   std::erase_if(registry.groups, [](const auto& weak) { return weak.expired(); });
@@ -147,7 +126,7 @@ Failure Group::run(Call& call, uint64_t sequence, Lock& lock) {
   } else {
     try {
       if (cancelled_) throw std::runtime_error(kAborted);
-      execute(call, task, *transport_, kernels_, exact_);
+      call.executor(call, task, *transport_);
       transport_->finish();
     } catch (const Mismatch& mismatch) {
       transport_->finish();

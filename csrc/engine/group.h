@@ -10,7 +10,6 @@
 #include <string>
 
 #include "engine/call.h"
-#include "kernels/kernels.h"
 #include "transport/transport.h"
 
 namespace densecoll {
@@ -26,8 +25,7 @@ class Group : public std::enable_shared_from_this<Group> {
  public:
   using Done = std::function<void(const Failure&)>;
 
-  static std::shared_ptr<Group> create(std::shared_ptr<Transport> transport, const Kernels& kernels,
-                                       bool exact);
+  static std::shared_ptr<Group> create(std::shared_ptr<Transport> transport);
 
   // Runs the call on this thread and returns true, unless other calls are ahead of it.
   bool try_run(Call& call, Failure& failure);
@@ -39,6 +37,8 @@ class Group : public std::enable_shared_from_this<Group> {
   void help_if_in_callback();
   // The number of calls so far.
   uint64_t sequence() const;
+  // Whether this process is a forked child of the one that made the group.
+  bool inherited() const;
 
   // Takes no more calls. Those queued still run. Does not wait.
   void close();
@@ -60,8 +60,7 @@ class Group : public std::enable_shared_from_this<Group> {
   };
   using Lock = std::unique_lock<std::mutex>;
 
-  Group(std::shared_ptr<Transport> transport, const Kernels& kernels, bool exact);
-  bool inherited() const;
+  explicit Group(std::shared_ptr<Transport> transport);
   Failure unusable(const Call& call) const;
   Failure run(Call& call, uint64_t sequence, Lock& lock);
   void run_queue(Lock& lock);
@@ -69,8 +68,6 @@ class Group : public std::enable_shared_from_this<Group> {
   void serve();
   void leave_if_closed();
 
-  const Kernels& kernels_;
-  const bool exact_;
   const bool threaded_;
   const unsigned forks_;                // How many forks had led to the process that made it.
   std::atomic<bool> cancelled_{false};  // Publishes nothing but itself.

@@ -45,6 +45,7 @@ std::string in_words(const std::vector<int>& ranks) {
 }
 
 std::string fetch_counts(const Call& call, Transport& transport, int from) {
+  if (transport.profile().lane_bytes == 0) return "an uneven list";
   std::vector<int64_t> counts(transport.size());
   for (size_t i = 0; i < call.blocks.size(); ++i) counts[i] = call.blocks[i].count();
   const int64_t bytes = counts.size() * sizeof(int64_t);
@@ -92,6 +93,7 @@ std::string explain_mismatch(const Call& call, Transport& transport) {
     if (splits && !record.splits) words += " per rank";
     if (differ(&Record::op)) words += " with " + std::string(name(record.op));
     if (differ(&Record::root)) words += " with root " + to_string(record.root);
+    if (differ(&Record::on_gpu)) words += record.on_gpu ? " on a GPU" : " on the CPU";
     return words;
   };
 

@@ -33,17 +33,18 @@ struct Record {
   Operation operation;
   ReduceOp op;
   uint8_t refused;
+  uint8_t on_gpu;
   uint8_t logical_traits;
   uint8_t storage_traits;
 
   // The part in which ranks must match.
   auto signature() const {
-    return std::tie(sequence, operation, refused, dtype, count, splits, op, root);
+    return std::tie(sequence, operation, refused, dtype, count, splits, op, root, on_gpu);
   }
 };
 static_assert(sizeof(Record) == kRecordBytes);
 
-// After Transport::agree().
+// After Transport::exchange_greetings().
 inline Record record_from(const Transport& transport, int rank) {
   Record record;
   std::memcpy(&record, transport.greeting_from(rank), sizeof record);

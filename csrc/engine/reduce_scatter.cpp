@@ -1,4 +1,5 @@
 #include "engine/collective.h"
+#include "engine/wire_order.h"
 
 namespace densecoll {
 namespace {
@@ -10,25 +11,26 @@ void reduce_carried(const Collective& c) {
            {0, c.agreed.longest});
 }
 
-void reduce_natively(const Collective& c, Reduction reduction, int64_t chunk) {
+void reduce_natively(const Collective& c, NativeReduction reduction, int64_t chunk) {
   const Block& output = c.call.single;
+  const bool one_buffer = c.agreed.longest <= chunk && adjacent(c.call.blocks);
   PerLane<std::byte*> result(c.transport);
   c.pipeline(
       c.agreed.longest, chunk,
       [&](Lane& lane, Range range) {
         const int64_t bytes = range.size() * c.width;
         std::byte* all = c.call.blocks[0].direct(range);
-        if (!c.agreed.all(kAdjacent)) {
+        if (!one_buffer) {
           all = lane.borrow(c.size * bytes);
-          for (int peer = 0; peer < c.size; ++peer) {
-            c.pack(c.call.blocks[peer], range, all + peer * bytes);
-          }
+          c.pack_each(c.call.blocks, range, c.kNobody,
+                      [&](int peer) { return all + peer * bytes; });
         }
-        // A native call may not write where it reads.
-        result[lane] = c.call.in_place ? lane.borrow(bytes) : c.landing(lane, output, range);
+        // MPI may not write where it reads.
+        const bool clashes = one_buffer && c.call.in_place && !c.profile.streamed;
+        result[lane] = clashes ? lane.borrow(bytes) : c.landing(lane, output, range);
         lane.reduce_scatter(all, result[lane], range.size(), reduction, c.overlap(chunk));
       },
-      [&](Lane& lane, Range range) { c.finish_native(result[lane], output, range); });
+      [&](Lane& lane, Range range) { c.finish_native(reduction, result[lane], output, range); });
 }
 
 // Each rank collects its block from all, at the data's own width, and reduces in rank order.
@@ -46,12 +48,13 @@ void reduce_pairwise(const Collective& c) {
 void reduce_scatter(const Collective& c) {
   const Agreement& agreed = c.agreed;
   if (agreed.carried) return reduce_carried(c);
+  const std::optional<NativeReduction> native = c.native_reduction();
+  if (native && c.goes_whole()) return reduce_natively(c, *native, agreed.longest);
   // A native call takes one buffer, of bounded size. Chunks of contiguous blocks do not form one,
   // and are sent from where they lie rather than copied together.
-  const int64_t chunk = c.native_chunk_for(c.size);
-  const bool one_buffer =
-      (agreed.all(kAdjacent) && agreed.longest <= chunk) || agreed.all(kStrided) || c.is_small();
-  const std::optional<Reduction> native = c.native_reduction();
+  const int64_t chunk = c.native_chunk_for(c.size, 1);
+  const bool one_buffer = (agreed.all(kAdjacent) && agreed.longest <= chunk) ||
+                          agreed.all(kStrided) || c.profile.streamed || c.is_small();
   if (native && agreed.even && one_buffer) return reduce_natively(c, *native, chunk);
   reduce_pairwise(c);
 }

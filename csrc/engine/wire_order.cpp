@@ -109,4 +109,23 @@ uint8_t WireOrder::apply(Call& call) && {
   return 0;  // Nobody has told how their memory lies in this order.
 }
 
+uint8_t assume_wire_order(Call& call, int rank) {
+  // Otherwise each rank would compare its single tensor with a different block.
+  const auto like_first = [&](const Block& block) {
+    return block.count() == call.blocks[0].count() &&
+           block.view.dims() == call.blocks[0].view.dims();
+  };
+  if (!std::ranges::all_of(call.blocks, like_first)) return 0;
+  Record mine{};
+  WireOrder order(call, rank, mine);
+  order.consider(mine);
+  // Addresses are not promised: a list may happen to be adjacent, or a call be in place.
+  const uint8_t promised = kStrided | kContiguous | (call.flat || !call.splits() ? kAdjacent : 0);
+  return std::move(order).apply(call) & promised;
+}
+
+bool adjacent(std::span<const Block> blocks) {
+  return (traits_of(blocks, {}, false) & kAdjacent) != 0;
+}
+
 }  // namespace densecoll

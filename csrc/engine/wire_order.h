@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "engine/call.h"
@@ -36,5 +37,12 @@ class WireOrder {
   uint8_t logical_traits_ = 0xFF;
   uint8_t storage_traits_ = 0xFF;
 };
+
+// The same without an exchange, if all ranks pass the same shapes and strides. It uses nothing that
+// could still differ between them.
+uint8_t assume_wire_order(Call& call, int rank);
+
+// Whether the blocks are one contiguous buffer on this rank, in rank order.
+bool adjacent(std::span<const Block> blocks);
 
 }  // namespace densecoll

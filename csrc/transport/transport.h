@@ -22,14 +22,18 @@ inline constexpr size_t kRecordBytes = 80;
 constexpr int64_t aligned_up(int64_t bytes) {
   return (bytes + kBufferAlignment - 1) / kBufferAlignment * kBufferAlignment;
 }
-// Recipes need a lane to hold three buffers per rank.
-constexpr int64_t least_lane_bytes(int64_t ranks) {
-  return 3 * ranks * kBufferAlignment;
+// What the recipes need. A shared lane holds only what its own rank packs.
+constexpr int64_t least_lane_bytes(int64_t ranks, bool shared = false) {
+  return (shared ? ranks + 1 : 3 * ranks) * kBufferAlignment;
 }
 
 // Whether a native collective should return before it is done, so that packing can overlap it.
 // MPI does not match one kind with the other, so all ranks must choose alike.
 enum class Overlapped : bool { kNo, kYes };
+
+struct NativeReduction : Reduction {
+  double factor;  // This rank's, for PREMUL_SUM.
+};
 
 // Carries one chunk at a time: borrow and start, wait(), read what arrived, release(). A transport
 // has two, so that one chunk is packed or unpacked while another travels.
@@ -51,7 +55,7 @@ class Lane {
   virtual const std::byte* received(int peer) const = 0;
 
   // These are for a transport whose profile has native collectives.
-  // `mine` is null on all ranks or on none. Null means that it is already in its place in `all`.
+  // A null `mine` is already in its place in `all`. Unless streamed, all ranks must choose alike.
   virtual void all_gather(const std::byte* /*mine*/, std::byte* /*all*/, int64_t /*bytes_each*/,
                           Overlapped) {
     not_native();
@@ -61,10 +65,10 @@ class Lane {
   }
   // These two take only what Transport::reduces() accepts.
   virtual void reduce_scatter(const std::byte* /*all*/, std::byte* /*mine*/, int64_t /*count_each*/,
-                              Reduction, Overlapped) {
+                              NativeReduction, Overlapped) {
     not_native();
   }
-  virtual void all_reduce(std::byte* /*data*/, int64_t /*count*/, Reduction, Overlapped) {
+  virtual void all_reduce(std::byte* /*data*/, int64_t /*count*/, NativeReduction, Overlapped) {
     not_native();
   }
 
@@ -98,6 +102,10 @@ struct Profile {
   // Peers read a lane where it lies, so that what is sent from it takes no room in theirs. A
   // tensor's own memory may then be sent only if Transport::reads_in_place() says so.
   bool shared_lanes = false;
+  bool stages_all = false;  // It cannot reach a tensor's own memory.
+  // It works on a stream, as NCCL does. Its native collectives beat its messages at any size, need
+  // no scratch, and may be in place on some ranks only. A lane can lend more than lane_bytes.
+  bool streamed = false;
 };
 
 // Moves packed chunks between the ranks of one group. One thread at a time may use it.
@@ -114,20 +122,25 @@ class Transport {
   // Where this rank writes its next greeting: a record, and after it the data of a collective
   // that is small enough to travel with the agreement. The same size on all ranks.
   virtual std::span<std::byte> greeting() = 0;
-  // Exchanges greetings, and throws if the task times out or is cancelled first. The task governs
-  // the transfers that follow, and must outlive them.
-  virtual void agree(const Task& task) = 0;
+  // Starts a collective. The task governs its waits, and must outlive them.
+  virtual void begin(const Task& task) = 0;
+  // Throws if the task times out or is cancelled first.
+  virtual void exchange_greetings() = 0;
   virtual const std::byte* greeting_from(int rank) const = 0;
   // Says that this rank has completed the collective.
   virtual void finish() {}
   // A whole collective of greetings alone, for set-up.
   void synchronize(Timeout timeout) {
     const std::atomic<bool> cancelled{false};
-    agree({"set-up", 0, "", timeout, &cancelled});
+    const Task task{"set-up", 0, "", timeout, &cancelled};
+    begin(task);
+    exchange_greetings();
     finish();
   }
 
   virtual Lane& lane(int index) = 0;
+  // The transport that carries the greetings, whose lanes take the host's memory.
+  virtual Transport& on_host() { return *this; }
   // Whether the native reduction is right for this type and operator, given any order of ranks.
   virtual bool reduces(Reduction) const { return false; }
 
@@ -139,11 +152,13 @@ class Transport {
   virtual void abandon(const std::string& reason) noexcept = 0;
 
  protected:
-  explicit Transport(const Profile& profile) : profile_(profile) {}
+  explicit Transport(const Profile& profile,
+                     std::shared_ptr<Traffic> traffic = std::make_shared<Traffic>())
+      : profile_(profile), traffic_(std::move(traffic)) {}
 
  private:
   const Profile profile_;
-  const std::shared_ptr<Traffic> traffic_ = std::make_shared<Traffic>();
+  const std::shared_ptr<Traffic> traffic_;
 };
 
 }  // namespace densecoll

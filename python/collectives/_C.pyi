@@ -1,22 +1,30 @@
+from collections.abc import Callable
 from datetime import timedelta
 
-from torch import Tensor
+from torch import Tensor, device
 from torch.distributed import ProcessGroupGloo, ReduceOp
 
 class Transport:
     def synchronize(self, timeout: timedelta, /) -> None: ...
 
+_Route = tuple[str, str, int, int, int]
+
 class Backend:
     def __init__(
         self,
+        *,
         transport: Transport,
-        choice: tuple[str, str],
+        name: str,
+        reason: str,
         isa: str,
         exact: bool,
+        assume: bool,
+        second: Transport | None,
+        choose_gpu: Callable[[device], object],
         timeout: timedelta,
-        /,
     ) -> None: ...
-    def cpu_route(self) -> tuple[str, str, int, int, int]: ...
+    def cpu_route(self) -> _Route: ...
+    def gpu_route(self) -> _Route | None: ...
 
 class Reads:
     @property
@@ -66,6 +74,8 @@ class Mpi:
     ) -> Transport: ...
 
 def gloo_transport(gloo: ProcessGroupGloo, workspace: int, /) -> Transport: ...
+def has_kernels(device: device, /) -> bool: ...
+def add_accelerator(device: device, accelerator: object, /) -> None: ...
 def close_all_groups() -> None: ...
 def stop_callbacks() -> None: ...
 def instruction_sets() -> list[str]: ...

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import torch
+from torch.distributed import DistBackendError
 
 _REBUILD = (
     f"Rebuild it from densecoll's source folder or git URL: {sys.executable} -m pip install "
@@ -30,7 +31,16 @@ try:
 except ImportError as error:
     raise ImportError(f"densecoll's extension does not load ({error}). {_REBUILD}") from error
 
-__all__ = ["_C", "instruction_set"]
+__all__ = ["_C", "check_kernels", "instruction_set"]
+
+
+def check_kernels(device: torch.device) -> None:
+    if not _C.has_kernels(device):
+        raise DistBackendError(
+            f"densecoll: this build cannot move a tensor on {device}, since it was made without "
+            "nvcc. Install the CUDA toolkit that matches torch, and put its nvcc on the PATH or "
+            f"set CUDA_HOME. {_REBUILD}"
+        )
 
 
 def instruction_set(setting: str) -> str:

@@ -1,5 +1,6 @@
 """Makes a group's gloo transport."""
 
+import os
 from typing import Any
 
 import torch.distributed as dist
@@ -7,15 +8,25 @@ import torch.distributed as dist
 from collectives._extension import _C
 from collectives._members import Connected, Members, Unavailable
 
+_GLOO: Any = getattr(dist, "ProcessGroupGloo", None)
+
+
+def _device() -> Any:
+    if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0].strip():
+        return _GLOO.create_device(interface=interface)
+    return _GLOO.create_default_device()
+
 
 def connect(members: Members, settings: dict[str, Any]) -> Connected:
     """Collective over the group's members."""
-    if not dist.is_gloo_available():
+    if _GLOO is None:
         raise Unavailable("this torch was built without gloo")
+    options = _GLOO._Options()
+    options._timeout = members.timeout
+    options._threads = 1  # They run gloo's collectives, which are not used.
+    members.attempt(lambda: setattr(options, "_devices", [_device()]))
     try:
-        gloo = dist.ProcessGroupGloo(
-            members.store_for("gloo"), members.rank, members.size, members.timeout
-        )
+        gloo = _GLOO(members.store_for("gloo"), members.rank, members.size, options)
     except RuntimeError as error:
         raise members.error(
             f"gloo could not connect the ranks: {error}. GLOO_SOCKET_IFNAME chooses the network."

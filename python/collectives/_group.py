@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from collectives import _launchers, _mpi, _settings, _transports
+from collectives import _gpu, _launchers, _mpi, _settings, _transports
 from collectives._extension import _C, instruction_set
 from collectives._members import Members, ranks_in_words
 
@@ -16,8 +16,18 @@ def create_backend(group: Any, options: _settings.Options | None) -> _C.Backend:
     _compare(members, _settings.shared(settings))
     _launchers.export_local_rank()
     transport, name, reason = _transports.connect_cpu(members, settings)
-    exact = settings["reduce"] == "exact"
-    return _C.Backend(transport, (name, reason), isa, exact, members.timeout)
+    gpu = _gpu.Chooser(members, settings)
+    return _C.Backend(
+        transport=transport,
+        name=name,
+        reason=reason,
+        isa=isa,
+        exact=settings["reduce"] == "exact",
+        assume=settings["agree"] == "assume",
+        second=gpu.connect_second_transport(transport, name),
+        choose_gpu=gpu.choose,
+        timeout=members.timeout,
+    )
 
 
 def before_exit() -> None:

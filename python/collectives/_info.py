@@ -29,9 +29,11 @@ class Route:
 @dataclass(frozen=True)
 class Info:
     cpu: Route
+    cuda: Route | None = None
+    """None until the group has been passed a CUDA tensor."""
 
     def __str__(self) -> str:
-        return f"cpu: {self.cpu}"
+        return f"cpu: {self.cpu}" + (f"\ncuda: {self.cuda}" if self.cuda else "")
 
 
 def info(group: dist.ProcessGroup | None = None) -> Info:
@@ -48,5 +50,6 @@ def info(group: dist.ProcessGroup | None = None) -> Info:
         backend = group._get_backend(torch.device(device))
         backend = getattr(backend, "wrapped_pg", backend)  # With TORCH_DISTRIBUTED_DEBUG=DETAIL.
         if isinstance(backend, _C.Backend):
-            return Info(Route(*backend.cpu_route()))
+            gpu = backend.gpu_route()
+            return Info(Route(*backend.cpu_route()), Route(*gpu) if gpu else None)
     raise ValueError(f"densecoll: group has the backend {group.name()}, and not densecoll.")

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import secrets
+import time
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -41,12 +43,57 @@ class Members:
         self.name: str = group.group_id
         self.timeout: timedelta = group.timeout
         self._store: Store = group.store
-        # A store can outlive a group, and a later group can have the same name.
-        membership = zlib.crc32(repr((self.size, group.global_ranks_in_group)).encode())
-        generation = self._store.add(f"densecoll/{membership}/joined/{self.rank}", 1)
-        self._prefix = f"densecoll/{membership}/{generation}"
+        self.global_ranks: list[int] = group.global_ranks_in_group
+        self._prefix = f"densecoll/{self._meet()}"
         self._round = 0
         self.hosts = 1
+
+    def _meet(self) -> str:
+        """A name for this group's keys, which rank 0 makes up and tells each living rank.
+
+        A store can outlive a group, and under torchrun even its processes, so nothing in it is
+        trusted unless it answers a word that was made up just now.
+        """
+        membership = zlib.crc32(repr((self.size, self.global_ranks)).encode())
+        hellos = [f"densecoll/{membership}/hello/{rank}" for rank in range(self.size)]
+        word = secrets.token_hex(8)
+        self._store.set(hellos[self.rank], word)
+        if self.rank > 0:
+            self._await([f"densecoll/welcome/{word}"], lambda: self._absent(hellos) or [0])
+            name = self._store.get(f"densecoll/welcome/{word}").decode()
+            self._store.set(f"densecoll/{name}/here/{self.rank}", "1")
+            return name
+        self._await(hellos, lambda: self._absent(hellos))
+        heres = [f"densecoll/{word}/here/{rank}" for rank in range(self.size)]
+        self._store.set(heres[0], "1")
+        welcomed, start = {word}, time.monotonic()
+        while not self._store.check(heres):
+            for here, theirs in zip(heres, self._store.multi_get(hellos), strict=True):
+                if theirs.decode() not in welcomed and not self._store.check([here]):
+                    self._store.set(f"densecoll/welcome/{theirs.decode()}", word)
+                    welcomed.add(theirs.decode())
+            waited = time.monotonic() - start
+            if waited > self.timeout.total_seconds():
+                raise self._timed_out(self._absent(heres))
+            time.sleep(min(waited / 4, 0.1))
+        return word
+
+    def _absent(self, keys: list[str]) -> list[int]:
+        return [rank for rank, key in enumerate(keys) if not self._store.check([key])]
+
+    def _timed_out(self, late: list[int]) -> DistBackendError:
+        seconds = self.timeout.total_seconds()
+        return self.error(
+            f"reached the timeout of {seconds:g} s waiting for {ranks_in_words(late)}."
+        )
+
+    def _await(self, keys: list[str], late: Callable[[], list[int]]) -> None:
+        try:
+            self._store.wait(keys, self.timeout)
+        except DistNetworkError:
+            raise
+        except RuntimeError as error:  # Each kind of store has its own error for a timeout.
+            raise self._timed_out(late()) from error
 
     def introduce(self, value: Any) -> list[Any]:
         """The first exchange, which also counts the hosts."""
@@ -63,16 +110,7 @@ class Members:
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's value, which must suit JSON. Waits for them at most the group's timeout."""
         keys = self._publish({"value": value})
-        try:
-            self._store.wait(keys, self.timeout)
-        except DistNetworkError:
-            raise
-        except RuntimeError as error:  # Each kind of store has its own error for a timeout.
-            late = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
-            raise self.error(
-                f"reached the timeout of {self.timeout.total_seconds():g} s waiting for "
-                f"{ranks_in_words(late)}."
-            ) from error
+        self._await(keys, lambda: self._absent(keys))
         entries = [json.loads(entry) for entry in self._store.multi_get(keys)]
         for rank, entry in enumerate(entries):
             if "error" in entry:

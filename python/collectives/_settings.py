@@ -52,10 +52,14 @@ class Options:
     """
 
     cpu: str | None = _setting("auto", _one_of("auto", "shm", "mpi", "gloo"), shared=True)
+    cuda: str | None = _setting("auto", _one_of("auto", "nccl", "mpi", "host"), shared=True)
+    agree: str | None = _setting("auto", _one_of("auto", "always", "assume"), shared=True)
     reduce: str | None = _setting("auto", _one_of("auto", "exact"), shared=True)
     workspace: int | str | None = _setting("16MiB", _workspace, shared=True)
+    cuda_workspace: int | str | None = _setting("128MiB", _workspace, shared=True)
     isa: str | None = _setting("auto", _one_of("auto", "avx2", "portable"), shared=False)
     shm_read: str | None = _setting("auto", _one_of("auto", "on", "off"), shared=False)
+    mpi_cuda: str | None = _setting("auto", _one_of("auto", "on", "off"), shared=False)
     libmpi: str | None = _setting("", _path, shared=False)
 
     def __post_init__(self) -> None:

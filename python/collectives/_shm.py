@@ -18,7 +18,8 @@ _TOKEN_BYTES = 16
 _READS = {
     "on": "large blocks are read from the peers' tensors",
     "auto": "large blocks are read from the peers' tensors if that measures faster",
-    "off": "reading the peers' tensors is off or not permitted",
+    "off": "reading the peers' tensors is turned off",
+    "not_permitted": "reading the peers' tensors is not permitted",
 }
 
 

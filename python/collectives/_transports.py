@@ -18,8 +18,14 @@ _CPU: dict[str, tuple[Callable[[Members, dict[str, Any]], Connected], str]] = {
 
 
 def connect_cpu(members: Members, settings: dict[str, Any]) -> tuple[_C.Transport, str, str]:
-    """The transport for CPU tensors, its name, and the reason for it."""
+    """The transport for CPU tensors, its name, and the reason for it.
+
+    When it returns, no rank needs the store any more, so rank 0 may take that away by exiting.
+    """
     forced = settings["cpu"] != "auto"
+    if not forced and members.hosts == 1:
+        with contextlib.suppress(Unavailable):
+            _mpi.start_beside_shm(members, settings)
     reasons, surprises = [], []
     for name in [settings["cpu"]] if forced else _CPU:
         connect, merit = _CPU[name]
@@ -33,9 +39,6 @@ def connect_cpu(members: Members, settings: dict[str, Any]) -> tuple[_C.Transpor
             continue
         if surprises:
             warnings.warn(f"densecoll: using {name}, and {'; '.join(surprises)}.", stacklevel=2)
-        if name == "shm" and not forced:
-            with contextlib.suppress(Unavailable):
-                _mpi.start_beside_shm(members, settings)
         reasons.insert(0, f"DENSECOLL_CPU={name}" if forced else merit)
         return connected.transport, name, "; ".join(filter(None, [*reasons, connected.detail]))
     raise members.error(f"no transport works: {'; '.join(reasons)}.")

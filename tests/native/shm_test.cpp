@@ -5,6 +5,7 @@
 #include <future>
 #include <thread>
 
+#include "engine/execute.h"
 #include "engine/group.h"
 #include "random_views.h"
 #include "transport/shm/shm_transport.h"
@@ -73,11 +74,15 @@ void random_collective(Group& group, int rank, int size, int seed, int64_t most)
   const auto operation = static_cast<Operation>(shared() % 5);
   const int64_t count = shared() % 2 ? most - shared() % 64 : shared() % (1 + most / 64);
   const int root = shared() % size;
-  const int64_t step = shared() % 2 ? 1 : 1 + own() % 2;
+  const bool same_steps = shared() % 2;
+  const int64_t step = same_steps ? 1 + shared() % 4 / 3 : 1 + own() % 2;
   Call call;
   call.operation = operation;
   call.dtype = {{'u'}, Scalar::kUInt32, 4};
   call.timeout = 120s;
+  // With the same strides everywhere, the agreement may be left out.
+  const bool assumes = same_steps && shared() % 2;
+  call.executor = executor_with(kKernels, {true, assumes ? Agreeing::kAssume : Agreeing::kAlways});
 
   const int64_t whole = call.splits() ? count * size : count;
   Numbers many(whole * step), single(count * step);
@@ -121,7 +126,7 @@ void random_collective(Group& group, int rank, int size, int seed, int64_t most)
 void mixes_collectives(int size, int64_t workspace, Reads reads, int calls, int64_t most) {
   const World world(size, workspace, reads);
   world.on_each_rank([&](int rank) {
-    const auto group = Group::create(world.join(rank), kKernels, true);
+    const auto group = Group::create(world.join(rank));
     for (int seed = 0; seed < calls; ++seed) random_collective(*group, rank, size, seed, most);
     group->close();
   });
@@ -146,7 +151,8 @@ void sender_waits_and_reader_notices() {
     if (!transport->reads_in_place(1 << 20)) return;  // This kernel does not permit it.
     const std::atomic<bool> cancelled{false};
     Task task{"test", 1, "", 120s, &cancelled};
-    transport->agree(task);
+    transport->begin(task);
+    transport->exchange_greetings();
     Lane& lane = transport->lane(0);
     if (rank == 0) {
       lane.send(1, memory[0].data(), 4096);
@@ -170,7 +176,8 @@ void offsets_from_a_peer_are_checked() {
     const auto transport = world.join(rank);
     const std::atomic<bool> cancelled{false};
     const Task task{"test", 1, "", 120s, &cancelled};
-    transport->agree(task);
+    transport->begin(task);
+    transport->exchange_greetings();
     Lane& lane = transport->lane(0);
     lane.send(1 - rank, lane.borrow(64), 64);
     lane.receive(1 - rank, nullptr, 64);
@@ -182,7 +189,7 @@ void offsets_from_a_peer_are_checked() {
 }
 
 void segments_are_sized_by_the_workspace() {
-  for (int size = 1; size <= 128; ++size) {
+  for (int size = 1; size <= 200; ++size) {
     const shm::FloorPlan plan(size, 16 << 20);
     CHECK(plan.bytes() <= 16 << 20 && plan.bytes() > 15 << 20);
   }

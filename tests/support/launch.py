@@ -100,7 +100,16 @@ def installed():
 
 
 def environment(extra=None):
-    inherited = ("DENSECOLL_", "SLURM_", "PMI_", "MASTER_", "RANK", "WORLD_SIZE", "LOCAL_RANK")
+    inherited = (
+        "DENSECOLL_",
+        "TEST_DEVICE",
+        "SLURM_",
+        "PMI_",
+        "MASTER_",
+        "RANK",
+        "WORLD_SIZE",
+        "LOCAL_RANK",
+    )
     return {
         **{name: value for name, value in os.environ.items() if not name.startswith(inherited)},
         "PYTHONPATH": str(TESTS),

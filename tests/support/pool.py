@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import os
 import socket
 import sys
 import tempfile
@@ -16,8 +17,9 @@ _PATIENCE_S = 120
 
 
 class Pool:
-    def __init__(self, launcher, size):
+    def __init__(self, launcher, size, env=None):
         self.launcher, self.size = launcher, size
+        self._env = {**launcher.env, **(env or {})}
         self._stack = None
 
     def __enter__(self):
@@ -38,7 +40,7 @@ class Pool:
             listener.settimeout(1)
             command = [*self.launcher.command(self.size), sys.executable]
             command += launch.job(serve, address)
-            self._job = stack.enter_context(launch.Job(command, self.launcher.env))
+            self._job = stack.enter_context(launch.Job(command, self._env))
             by_rank, deadline = {}, time.monotonic() + _PATIENCE_S
             while len(by_rank) < self.size:
                 alive = self._job.process.poll() is None
@@ -74,6 +76,11 @@ class Pool:
 def serve(address):
     import torch.distributed as dist
 
+    from support import device
+
+    if device.KIND:
+        device.install()
+        device.mirror_collectives()
     dist.init_process_group("densecoll", timeout=datetime.timedelta(seconds=30))
     with Client(address) as connection:
         connection.send(dist.get_rank())
@@ -94,4 +101,10 @@ def group_with(**options):
 
     from collectives import Options
 
+    options["cuda_workspace"] = options.get("workspace")
     return dist.new_group(pg_options=Options(**options), timeout=datetime.timedelta(seconds=30))
+
+
+def reduces_by_nccl():
+    """On a rank: whether reductions are by default NCCL's, in its order and at the data's width."""
+    return os.environ.get("DENSECOLL_CUDA") == "nccl"

@@ -223,6 +223,51 @@ def killed_inside_a_transfer():
     work.wait()
 
 
+def asks_mpi_about_cuda(switches):
+    from collectives import _cuda_aware, _libmpi
+
+    start()
+    for env in ({}, switches):
+        say(_cuda_aware.detect(_libmpi.already_loaded().path, "auto", env))
+
+
+def leaves_at_once():
+    if start() == 0:
+        os._exit(0)
+
+
+def crashes_before_joining_once():
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and os.environ["RANK"] == "1":
+        time.sleep(2)
+        sys.exit(1)
+    says_its_transport()
+
+
+def leaves_while_its_child_lives():
+    if start(600) == 0:
+        if (child := os.fork()) == 0:
+            time.sleep(600)
+        dist.destroy_process_group()
+        return say("child", child)
+    try:
+        dist.barrier()
+    except dist.DistBackendError as error:
+        say(error)
+
+
+def aborts_a_transfer_that_is_moving():
+    start()
+    tensor = torch.ones(1 << 24)
+    group = dist.new_group(pg_options=_tiny_workspace())
+    work = dist.all_reduce(tensor, group=group, async_op=True)
+    while tensor[0] == 1:
+        time.sleep(0.001)
+    try:
+        work.wait(datetime.timedelta(milliseconds=1 if dist.get_rank() == 0 else 0))
+    except dist.DistBackendError:
+        say("stopped", "early" if (tensor[:-100] == 1).any() else "late")
+
+
 def without_room_for_files():
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
     says_its_transport()

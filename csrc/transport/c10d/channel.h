@@ -1,25 +1,54 @@
 #pragma once
 
+#include <span>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "transport/transport.h"
 
 namespace densecoll {
 
 // One of torch's own backends, gloo or NCCL, as a carrier of raw memory on one device.
 //
 // It asks nothing of gloo that NCCL would refuse: each tensor is one contiguous run, on the one
-// device, and is never empty; no rank sends to itself; a receive names its source.
+// device, and is never empty; no rank sends to itself; a receive names its source. The tensors do
+// not own their memory, so the backend keeps nothing alive.
 class Channel {
  public:
+  // Null from NCCL for work that it has put on the current stream.
   using Handle = c10::intrusive_ptr<c10d::Work>;
+
+  struct Message {
+    int peer;
+    std::byte* data;
+    int64_t bytes;
+    bool outgoing;
+  };
+  struct Manner {
+    bool own_stream;  // The backend's, which first waits for the current one.
+    Timeout timeout;
+  };
 
   Channel(c10::intrusive_ptr<c10d::Backend> backend, c10::Device device)
       : backend_(std::move(backend)), device_(device) {}
 
   c10d::Backend& backend() const { return *backend_; }
+  c10::Device device() const { return device_; }
 
   // NCCL ignores tags, and matches messages by their order alone.
   Handle send(int peer, const std::byte* data, int64_t bytes, int tag = 0) const;
   Handle receive(int peer, std::byte* into, int64_t bytes, int tag = 0) const;
+  // As one group. On NCCL, sends and receives that are started singly would wait for each other.
+  Handle exchange(std::span<const Message> messages) const;
+
+  // `mine` may be this rank's own part of `all`, and otherwise must not overlap it.
+  Handle all_gather(const std::byte* mine, std::byte* all, int64_t bytes_each, Manner) const;
+  Handle reduce_scatter(const std::byte* all, std::byte* mine, int64_t count_each, NativeReduction,
+                        Manner) const;
+  Handle all_reduce(std::byte* data, int64_t count, NativeReduction, Manner) const;
+  Handle broadcast(std::byte* data, int64_t bytes, int root, Manner) const;
+
+  // Whether the two reductions above may be given this.
+  static bool nccl_reduces(Reduction reduction);
 
  private:
   at::Tensor wrap(const std::byte* data, int64_t count, at::ScalarType type = at::kByte) const;

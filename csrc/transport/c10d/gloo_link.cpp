@@ -7,6 +7,7 @@ namespace densecoll {
 namespace {
 
 constexpr int kNoticeTag = 1;
+constexpr std::chrono::milliseconds kGrace{100};
 
 }  // namespace
 
@@ -37,9 +38,12 @@ GlooLink::Transfer GlooLink::receive(int peer, std::byte* into, int64_t bytes) {
 
 void GlooLink::wait(std::vector<Transfer>& transfers) {
   for (const Transfer& transfer : transfers) {
+    // A notice counts only after a while. Its sender may have completed this collective first.
+    Clock::duration unaware{};
     const Interrupter::Check check = [&](Clock::duration waited) {
-      // Not at once: the sender may have completed this collective, and been aborted since.
-      if (waited > std::chrono::milliseconds(100)) check_notices();
+      if (waited > kGrace) check_notices();
+      if (!has_arrived(transfer.peer)) unaware = waited;
+      if (waited > unaware + 5 * kGrace) throw std::runtime_error(has_left(transfer.peer));
       task_->check(waited, rank_, transfer.peer);
     };
     std::string failure;
@@ -48,9 +52,14 @@ void GlooLink::wait(std::vector<Transfer>& transfers) {
   transfers.clear();
 }
 
+bool GlooLink::has_arrived(int peer) {
+  return std::atomic_ref(notices_[peer].arrived).load() != 0;
+}
+
 void GlooLink::check_notices() {
-  for (Notice& notice : notices_) {
-    if (!std::atomic_ref(notice.arrived).load()) continue;
+  for (int peer = 0; peer < std::ssize(notices_); ++peer) {
+    const Notice& notice = notices_[peer];
+    if (!has_arrived(peer) || notice.reason[0] == '\0') continue;
     told_ = true;
     throw std::runtime_error(
         gave_up({notice.reason, strnlen(notice.reason, sizeof notice.reason)}));

@@ -26,6 +26,8 @@ class GlooLink {
   // Waits for them in order, and empties the list.
   void wait(std::vector<Transfer>& transfers);
 
+  // Only the first call counts. No reason means that this rank leaves in good order, which closed
+  // connections would not show while a forked child holds them too.
   void tell_peers(const std::string& reason) noexcept;
   // The connections close once this is called and no Transfer is left.
   void close() noexcept;
@@ -37,6 +39,7 @@ class GlooLink {
     char arrived;  // Set by gloo's thread, after the reason.
   };
 
+  bool has_arrived(int peer);
   void check_notices();
   [[noreturn]] void explain(int peer, const std::string& failure);
 

@@ -49,12 +49,14 @@ class GlooTransport final : public Transport {
         greetings_(profile.size),
         link_(std::move(gloo)),
         lanes_{{link_, *this}, {link_, *this}} {}
+  ~GlooTransport() override { link_.tell_peers(""); }
 
   std::span<std::byte> greeting() override { return greetings_[0]; }
 
+  void begin(const Task& task) override { link_.begin(task); }
+
   // Bruck's algorithm: each step doubles the greetings that a rank holds.
-  void agree(const Task& task) override {
-    link_.begin(task);
+  void exchange_greetings() override {
     for (int held = 1; held < size(); held *= 2) {
       const int64_t bytes = std::min(held, size() - held) * sizeof(Greeting);
       transfers_.push_back(link_.receive((rank() + held) % size(), greetings_[held].data(), bytes));

@@ -60,13 +60,13 @@ class MpiLane final : public Lane {
   }
 
   void reduce_scatter(const std::byte* all, std::byte* mine, int64_t count_each,
-                      Reduction reduction, Overlapped overlapped) override {
+                      NativeReduction reduction, Overlapped overlapped) override {
     workspace_.note_transfer(all, count_each * std::ssize(received_) * width(reduction.scalar));
     collective(overlapped, mpi_.Reduce_scatter_block, mpi_.Ireduce_scatter_block, all, mine,
                count_each, mpi_.datatype(reduction.scalar), mpi_.op(reduction.op));
   }
 
-  void all_reduce(std::byte* data, int64_t count, Reduction reduction,
+  void all_reduce(std::byte* data, int64_t count, NativeReduction reduction,
                   Overlapped overlapped) override {
     workspace_.note_transfer(data, count * width(reduction.scalar));
     collective(overlapped, mpi_.Allreduce, mpi_.Iallreduce, mpi_.in_place, data, count,
@@ -153,10 +153,8 @@ class MpiTransport final : public Transport {
   ~MpiTransport() override { Departed::get().add(std::move(greetings_)); }
 
   std::span<std::byte> greeting() override { return greetings_->mine(); }
-  void agree(const Task& task) override {
-    task_ = &task;
-    greetings_->exchange(task);
-  }
+  void begin(const Task& task) override { task_ = &task; }
+  void exchange_greetings() override { greetings_->exchange(*task_); }
   const std::byte* greeting_from(int rank) const override { return greetings_->from(rank); }
 
   Lane& lane(int index) override { return lanes_[index]; }

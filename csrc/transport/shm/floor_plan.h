@@ -69,8 +69,8 @@ class FloorPlan {
   FloorPlan(int ranks, int64_t workspace) : ranks_(ranks) {
     const int64_t share = (workspace - rooms()) / ranks;
     carried_ = std::clamp<int64_t>(rounded_down(share / 16), kApart, kMostCarried);
-    slot_ =
-        std::max(rounded_down((share - lobby_bytes()) / 4), rounded_up(least_lane_bytes(ranks)));
+    slot_ = std::max(rounded_down((share - lobby_bytes()) / 4),
+                     rounded_up(least_lane_bytes(ranks, /*shared=*/true)));
   }
 
   int64_t bytes() const { return rooms() + ranks_ * (lobby_bytes() + 4 * slot_); }

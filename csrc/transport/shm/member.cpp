@@ -74,10 +74,10 @@ Member::~Member() {
   if (seat(rank_).gone_from == 0) publish(seat(rank_).gone_from, number_ + 1);
 }
 
-uint64_t Member::begin(const Task& task) {
+void Member::begin(const Task& task) {
   task_ = &task;
   completed_ = false;
-  return ++number_;
+  ++number_;
 }
 
 // The waker raises the counter and then reads `sleepers`; a sleeper raises `sleepers` and then

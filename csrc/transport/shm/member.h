@@ -30,17 +30,18 @@ class Member {
   }
   Seat& seat(int rank) const { return *at<Seat>(plan_.seat(rank)); }
 
-  // Starts the next collective, whose task governs the waits, and returns its number.
-  uint64_t begin(const Task& task);
+  // Starts the next collective, whose task governs the waits.
+  void begin(const Task& task);
   void end() { completed_ = true; }
-  // The number of the current collective.
-  uint64_t number() const { return number_; }
 
   // Raises a counter of this rank's, and wakes those who wait for it.
   void publish(Counter& counter, uint64_t value) const;
   // Returns once a counter of the peer's has reached the value, or throws.
   void await(int peer, const Counter& counter, uint64_t value) {
     if (counter.load(std::memory_order_acquire) < value) await_slowly(peer, counter, value);
+  }
+  void check_cancelled() const {
+    if (*task_->cancelled) throw std::runtime_error(kAborted);
   }
   // Throws if a rank has given up on this collective or an earlier one.
   void check_group();
@@ -73,7 +74,7 @@ class Member {
   const uint64_t probe_;
   std::vector<Process> processes_;
   const Task* task_ = nullptr;
-  uint64_t number_ = 0;
+  uint64_t number_ = 0;  // Of the current collective.
   bool completed_ = true;
 };
 

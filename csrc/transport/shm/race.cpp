@@ -31,12 +31,13 @@ double sum_over_ranks(Lane& lane, const Profile& profile, double mine) {
 }  // namespace
 
 bool reading_is_faster(Lane& lane, const Profile& profile) {
-  const int64_t bytes = std::min(profile.lane_bytes, profile.contiguous_chunk_bytes);
-  const std::vector<std::byte> source(bytes);
-  std::vector<std::byte> target(bytes);
+  const std::vector<std::byte> source(profile.contiguous_chunk_bytes);
+  std::vector<std::byte> target(source.size());
   // The farthest rank, since neighbours are likelier to share a cache than most pairs are.
   const int distance = profile.size / 2;
-  const auto best_time = [&](bool staged) {
+  const auto time_per_byte = [&](bool staged) {
+    const int64_t bytes =
+        std::min(std::ssize(source), staged ? profile.lane_bytes : kLargestTransfer);
     Clock::duration best = Clock::duration::max();
     for (int round = 0; round < kRounds; ++round) {
       const Clock::time_point start = Clock::now();
@@ -49,10 +50,10 @@ bool reading_is_faster(Lane& lane, const Profile& profile) {
       lane.release();
       best = std::min(best, Clock::now() - start);
     }
-    return static_cast<double>(best.count());
+    return static_cast<double>(best.count()) / static_cast<double>(bytes);
   };
-  const double staging = best_time(true);
-  const double reading = best_time(false);
+  const double staging = time_per_byte(true);
+  const double reading = time_per_byte(false);
   return sum_over_ranks(lane, profile, reading - staging) < 0;
 }
 

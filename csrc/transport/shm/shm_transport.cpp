@@ -28,7 +28,8 @@ ShmTransport::ShmTransport(std::shared_ptr<const Segment> segment, const FloorPl
 Reads ShmTransport::connect(Reads wanted, Timeout timeout) {
   synchronize(timeout);
   const bool permitted = member_.meet_peers(wanted != Reads::kNever && size() > 1);
-  greeting()[0] = static_cast<std::byte>(permitted ? wanted : Reads::kNever);
+  greeting()[0] =
+      static_cast<std::byte>(permitted || wanted == Reads::kNever ? wanted : Reads::kNotPermitted);
   synchronize(timeout);
   reads_ = Reads::kAlways;
   for (int rank = 0; rank < size(); ++rank) {
@@ -40,13 +41,8 @@ Reads ShmTransport::connect(Reads wanted, Timeout timeout) {
 bool ShmTransport::reads_in_place(int64_t block_bytes) {
   if (block_bytes < kLeastRead) return false;
   if (reads_ == Reads::kIfFaster) {
-    Traffic& counts = *traffic();
-    const int64_t staged = counts.staged.get();
-    const int64_t passed_through = counts.passed_through.get();
+    const Traffic::Pause uncounted(*traffic());
     reads_ = reading_is_faster(lanes_[0], profile()) ? Reads::kAlways : Reads::kNever;
-    // The race's bytes are not the user's.
-    counts.staged += staged - counts.staged.get();
-    counts.passed_through += passed_through - counts.passed_through.get();
   }
   return reads_ == Reads::kAlways;
 }
@@ -56,13 +52,13 @@ Greeting& ShmTransport::greeting_of(int rank, uint64_t number) const {
 }
 
 std::span<std::byte> ShmTransport::greeting() {
-  const int64_t header = member_.plan().greeting(rank(), member_.number() + 1);
+  const int64_t header = member_.plan().greeting(rank(), greetings_ + 1);
   return {member_.at<std::byte>(header + offsetof(Greeting, record)),
           kRecordBytes + member_.plan().carried_bytes()};
 }
 
-void ShmTransport::agree(const Task& task) {
-  const uint64_t number = member_.begin(task);
+void ShmTransport::exchange_greetings() {
+  const uint64_t number = ++greetings_;
   member_.publish(greeting_of(rank(), number).number, number);
   for (int peer = 0; peer < size(); ++peer) {
     member_.await(peer, greeting_of(peer, number).number, number);
@@ -71,7 +67,7 @@ void ShmTransport::agree(const Task& task) {
 }
 
 const std::byte* ShmTransport::greeting_from(int rank) const {
-  const int64_t header = member_.plan().greeting(rank, member_.number());
+  const int64_t header = member_.plan().greeting(rank, greetings_);
   return member_.at<std::byte>(header + offsetof(Greeting, record));
 }
 

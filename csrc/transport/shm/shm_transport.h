@@ -7,7 +7,7 @@
 namespace densecoll::shm {
 
 // Whether ranks read large blocks straight from each other's tensors, by process_vm_readv.
-enum class Reads : uint8_t { kNever, kIfFaster, kAlways };
+enum class Reads : uint8_t { kNotPermitted, kNever, kIfFaster, kAlways };
 
 // Moves chunks through a segment that all ranks of the group have mapped.
 class ShmTransport final : public Transport {
@@ -19,7 +19,8 @@ class ShmTransport final : public Transport {
   Reads connect(Reads wanted, Timeout timeout);
 
   std::span<std::byte> greeting() override;
-  void agree(const Task& task) override;
+  void begin(const Task& task) override { member_.begin(task); }
+  void exchange_greetings() override;
   const std::byte* greeting_from(int rank) const override;
   void finish() override { member_.end(); }
   Lane& lane(int index) override { return lanes_[index]; }
@@ -31,6 +32,7 @@ class ShmTransport final : public Transport {
 
   Member member_;
   ShmLane lanes_[2];
+  uint64_t greetings_ = 0;  // Exchanged so far.
   Reads reads_ = Reads::kNever;
 };
 

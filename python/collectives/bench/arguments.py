@@ -17,7 +17,7 @@ DTYPES = ["int8", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "
 OPS = ["sum", "prod", "min", "max", "avg"]
 STDOUT = Path("-")
 PICTURES = [".png", ".svg", ".pdf"]
-PEERS = ["gloo", "mpi4py"]
+PEERS = {"cpu": ["gloo", "mpi4py"], "cuda": ["nccl"]}
 _ALIASES = {"half": "float16", "float": "float32", "double": "float64", "product": "prod"}
 _ALIASES |= {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 
@@ -34,6 +34,8 @@ class Plan:
     layouts: list[str]
     channels: list[int]
     peers: list[str]
+    lists: bool
+    device: str
     json: Path | None
     plot: Path | None
     ranks: int | None  # How many to start, if no launcher has.
@@ -99,7 +101,9 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
         default=[64],
         help="C of the N x C x H x W tensors (default: 64)",
     )
-    add("--compare", type=_names(PEERS), default=[], help=f"also time {', '.join(PEERS)}")
+    add("--list", action="store_true", help="pass all_gather and reduce_scatter a list")
+    add("--device", type=str.lower, choices=PEERS, default="cpu", help="of the tensors")
+    add("--compare", default="", help="also time gloo or mpi4py, or with --device cuda, nccl")
     add(
         "--json",
         type=Path,
@@ -126,6 +130,10 @@ def plan_from(args: argparse.Namespace, parser: argparse.ArgumentParser) -> Plan
         targets = args.targets if packs else _names(COLLECTIVES)(",".join(args.targets) or "all")
     except argparse.ArgumentTypeError as error:
         parser.error(f"{error}; or pack, by itself")
+    try:
+        peers = _names(PEERS[args.device])(args.compare) if args.compare else []
+    except argparse.ArgumentTypeError as error:
+        parser.error(f"--compare with --device {args.device}: {error}")
     last = args.maxbytes or max(args.minbytes or 0, 64 << 20)
     sizes = [args.minbytes or min(last, 64 << 20 if packs else 4 << 10)]
     if sizes[0] > last:
@@ -152,7 +160,9 @@ def plan_from(args: argparse.Namespace, parser: argparse.ArgumentParser) -> Plan
         check=args.check > 0,
         layouts=[layout for layout in layouts if not packs or layout != "mixed"],
         channels=args.channels,
-        peers=args.compare,
+        peers=peers,
+        lists=args.list,
+        device=args.device,
         json=args.json,
         plot=args.plot,
         ranks=args.ranks,

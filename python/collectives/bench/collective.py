@@ -3,6 +3,7 @@
 import functools
 import importlib
 import itertools
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -55,7 +56,7 @@ class Case:
 class Operands:
     """One rank's tensors for a case, and what the output should become."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, device: torch.device, lists: bool) -> None:
         self._case = case
         self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
         splits = case.collective in ("all_gather", "reduce_scatter")
@@ -66,12 +67,14 @@ class Operands:
         layout = case.layout
         if layout == "mixed":
             layout = ("channels_last", "contiguous")[self._rank % 2]
-        piece = tensors.blank(layout, self.shape, case.dtype)
+        piece = tensors.blank(layout, self.shape, case.dtype, device)
         whole = piece
         if splits:
-            whole = tensors.blank(layout, (parts * self.shape[0], *self.shape[1:]), case.dtype)
+            whole = tensors.blank(
+                layout, (parts * self.shape[0], *self.shape[1:]), case.dtype, device
+            )
         output, source = (whole, piece) if case.collective == "all_gather" else (piece, whole)
-        self.call = Call(case.collective, case.op, output, source)
+        self.call = Call(case.collective, case.op, output, source, lists and splits)
         self.count, self.bytes = piece.numel(), whole.nbytes
 
     def _block(self, sender: int, index: int) -> torch.Tensor:
@@ -110,8 +113,19 @@ def _bus_factor(collective: str, ranks: int) -> float:
     return (2 if collective == "all_reduce" else 1) * (ranks - 1) / ranks
 
 
-def _rows(plan: Plan, case: Case, peers: dict[str, Callable[[Call], Run]]) -> list[dict[str, Any]]:
-    operands = Operands(case)
+def _count_wrong(call: Call, expected: torch.Tensor) -> int:
+    output = call.output.cpu()
+    if call.op == "avg" and call.output.is_cuda and output.is_floating_point():
+        # NCCL multiplies each operand by 1 / ranks.
+        slack = dist.get_world_size() * torch.finfo(output.dtype).eps
+        return int((~torch.isclose(output, expected, rtol=slack, atol=0)).sum())
+    return int((output != expected).sum())
+
+
+def _rows(
+    plan: Plan, case: Case, device: torch.device, peers: dict[str, Callable[[Call], Run]]
+) -> list[dict[str, Any]]:
+    operands = Operands(case, device, plan.lists)
     call = operands.call
     expected = operands.expected() if plan.check else None
     # A new group has not touched its workspace yet, so the first call shows all that it needs.
@@ -126,14 +140,15 @@ def _rows(plan: Plan, case: Case, peers: dict[str, Callable[[Call], Run]]) -> li
     runs, findings = {}, {}
     for name, bind in {"densecoll": ours, **peers}.items():
         operands.reset()
-        runs[name], extra = measure.added_memory(functools.partial(first_call, bind))
-        wrong = 0 if expected is None else int((call.output != expected).sum())
+        added_memory = measure.added_gpu_memory if call.output.is_cuda else measure.added_memory
+        runs[name], extra = added_memory(functools.partial(first_call, bind))
+        wrong = 0 if expected is None else _count_wrong(call, expected)
         most = _over_ranks(-1 if extra is None else extra, dist.ReduceOp.MAX)
         findings[name] = {
             "wrong": int(_over_ranks(wrong, dist.ReduceOp.SUM)) if plan.check else None,
             "extra_bytes": None if most < 0 else int(most),
         }
-    times = measure.microseconds(runs, plan.iterations, plan.warmups, dist.barrier)
+    times = measure.microseconds(runs, plan.iterations, plan.warmups, device, dist.barrier)
     times = {name: _over_ranks(time, dist.ReduceOp.MAX) for name, time in times.items()}
     dist.destroy_process_group(group)
     bus_factor = _bus_factor(case.collective, dist.get_world_size())
@@ -147,6 +162,7 @@ def _rows(plan: Plan, case: Case, peers: dict[str, Callable[[Call], Run]]) -> li
             "type": tensors.dtype_name(case.dtype),
             "redop": case.op or "none",
             "layout": case.layout,
+            "list": call.lists,
             "backend": name,
             "time_us": time,
             "algbw_gbps": operands.bytes / time / 1e3,
@@ -160,9 +176,10 @@ def _rows(plan: Plan, case: Case, peers: dict[str, Callable[[Call], Run]]) -> li
 
 def _peers(plan: Plan) -> dict[str, Callable[[Call], Run]]:
     peers: dict[str, Callable[[Call], Run]] = {}
-    if "gloo" in plan.peers:
-        gloo = dist.new_group(backend="gloo")
-        peers["gloo"] = functools.partial(contenders.through_gloo, group=gloo)
+    for name in ("gloo", "nccl"):
+        if name in plan.peers:
+            group = dist.new_group(backend=name)
+            peers[name] = functools.partial(contenders.through_stock_backend, group=group)
     if "mpi4py" in plan.peers:
         # Imported now, or it would count as extra memory.
         if importlib.import_module("mpi4py.MPI").COMM_WORLD.size != dist.get_world_size():
@@ -183,22 +200,25 @@ def run(plan: Plan, **rendezvous: Any) -> int:
     """One rank's part."""
     torch.set_num_threads(1)
     dist.init_process_group("densecoll", **rendezvous)
+    device = measure.choose_device(plan.device, int(os.environ.get("LOCAL_RANK", dist.get_rank())))
+    dist.all_reduce(torch.zeros(1, device=device))  # Chooses the transport.
+    info = collectives.info()
     peers = _peers(plan)
     mpi = _libmpi.already_loaded()
     setup = {
-        "transport": collectives.info().cpu.transport,
+        "transport": (info.cuda or info.cpu).transport,
         "mpi": mpi and mpi.version,
         "ranks": dist.get_world_size(),
         "iterations": plan.iterations,
     }
-    report = Report(_COLUMNS, setup, plan.json, visible=dist.get_rank() == 0)
+    report = Report(_COLUMNS, setup, plan.json, device, visible=dist.get_rank() == 0)
     cases = [case for collective in plan.targets for case in _cases(plan, collective)]
     wrong = 0
     for index, case in enumerate(cases):
         if index == 0 or case.collective != cases[index - 1].collective:
             report.heading(case.collective)
         report.progress(f"[{index + 1}/{len(cases)}] {case.collective} {case.layout} {case.size} B")
-        rows = _rows(plan, case, peers)
+        rows = _rows(plan, case, device, peers)
         wrong += rows[0]["wrong"] or 0
         for row in rows:
             report.add(row)

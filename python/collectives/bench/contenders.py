@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
@@ -19,6 +19,7 @@ class Call:
     op: str | None
     output: torch.Tensor
     input: torch.Tensor  # The output itself, for all_reduce and broadcast.
+    lists: bool  # Whether torch is given the larger tensor as a list of its parts.
 
 
 def through_torch(call: Call, group: dist.ProcessGroup | None) -> Run:
@@ -26,6 +27,9 @@ def through_torch(call: Call, group: dist.ProcessGroup | None) -> Run:
         return functools.partial(dist.barrier, group)
     if call.collective == "broadcast":
         return functools.partial(dist.broadcast, call.output, 0, group=group)
+    size = dist.get_world_size()
+    if call.collective == "all_gather" and call.lists:
+        return functools.partial(dist.all_gather, list(call.output.chunk(size)), call.input, group)
     # torch 2.13 renamed the flat forms, and the old names warn.
     if call.collective == "all_gather":
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -33,6 +37,9 @@ def through_torch(call: Call, group: dist.ProcessGroup | None) -> Run:
     op = getattr(dist.ReduceOp, _TORCH_OPS[str(call.op)])
     if call.collective == "all_reduce":
         return functools.partial(dist.all_reduce, call.output, op, group=group)
+    if call.lists:
+        parts = list(call.input.chunk(size))
+        return functools.partial(dist.reduce_scatter, call.output, parts, op, group)
     scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
     return functools.partial(scatter, call.output, call.input, op, group=group)
 
@@ -45,12 +52,13 @@ def _by_hand(call: Call, wire: torch.dtype, bind: Callable[[Call], Run]) -> Run:
 
     def staged(tensor: torch.Tensor) -> torch.Tensor:
         ready = tensor.is_contiguous() and tensor.dtype == wire
-        return tensor if ready else torch.empty(tensor.shape, dtype=wire)
+        return tensor if ready else tensor.new_empty(tensor.shape, dtype=wire)
 
     source = staged(call.input)
     result = source if call.output is call.input else staged(call.output)
-    steps = [bind(Call(call.collective, "sum" if call.op == "avg" else call.op, result, source))]
-    if call.op == "avg":
+    divides = call.op == "avg" and not (source.is_cuda and wire.is_floating_point)
+    steps = [bind(replace(call, op="sum" if divides else call.op, output=result, input=source))]
+    if divides:
         rounding = None if wire.is_floating_point else "trunc"
         steps.append(functools.partial(result.div_, dist.get_world_size(), rounding_mode=rounding))
     is_root = dist.get_rank() == 0
@@ -61,7 +69,7 @@ def _by_hand(call: Call, wire: torch.dtype, bind: Callable[[Call], Run]) -> Run:
     return steps[0] if len(steps) == 1 else lambda: [step() for step in steps]
 
 
-def through_gloo(call: Call, group: dist.ProcessGroup) -> Run:
+def through_stock_backend(call: Call, group: dist.ProcessGroup) -> Run:
     return _by_hand(call, call.input.dtype, lambda staged: through_torch(staged, group))
 
 

@@ -1,4 +1,4 @@
-"""`densecoll bench pack`: the kernels beside Tensor.copy_ and memcpy, on one thread."""
+"""`densecoll bench pack`: the kernels beside Tensor.copy_ and memcpy, on one thread or a GPU."""
 
 import ctypes
 import itertools
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from collectives import _settings
-from collectives._extension import _C, instruction_set
+from collectives._extension import _C, check_kernels, instruction_set
 from collectives.bench import measure, tensors
 from collectives.bench.arguments import Plan
 from collectives.bench.report import Column, Report
@@ -29,11 +29,17 @@ _COLUMNS = [
 
 
 def _rows(
-    plan: Plan, isa: str, dtype: torch.dtype, channels: int, layout: str, size: int
+    plan: Plan,
+    isa: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    channels: int,
+    layout: str,
+    size: int,
 ) -> list[dict[str, Any]]:
     shape = tensors.shape_for(size // dtype.itemsize, channels)
     view, flat, spare = (
-        tensors.blank(name, shape, dtype) for name in (layout, *["contiguous"] * 2)
+        tensors.blank(name, shape, dtype, device) for name in (layout, *["contiguous"] * 2)
     )
     wrong: dict[str, int | None] = {"pack": None, "unpack": None}
     if plan.check:
@@ -50,7 +56,9 @@ def _rows(
         "unpack by copy_": lambda: view.copy_(flat),
         "memcpy": lambda: ctypes.memmove(spare.data_ptr(), flat.data_ptr(), flat.nbytes),
     }
-    times = measure.microseconds(runs, plan.iterations, plan.warmups)
+    if device.type != "cpu":
+        runs["memcpy"] = lambda: spare.copy_(flat)  # torch calls cudaMemcpyAsync for this.
+    times = measure.microseconds(runs, plan.iterations, plan.warmups, device)
     return [
         {
             "size": flat.nbytes,
@@ -73,11 +81,18 @@ def _rows(
 def run(plan: Plan) -> int:
     torch.set_num_threads(1)
     isa = instruction_set(_settings.resolve()["isa"])
-    report = Report(_COLUMNS, {"kernels": isa, "iterations": plan.iterations}, plan.json)
-    report.heading("pack and unpack, on one thread; a ratio under 1 is faster")
+    device = measure.choose_device(plan.device)
+    on_cpu = device.type == "cpu"
+    if not on_cpu:
+        check_kernels(device)
+    setup = {"kernels": isa if on_cpu else "cuda", "iterations": plan.iterations}
+    report = Report(_COLUMNS, setup, plan.json, device)
+    report.heading(
+        f"pack and unpack{', on one thread' if on_cpu else ''}; a ratio under 1 is faster"
+    )
     wrong = 0
     for case in itertools.product(plan.dtypes, plan.channels, plan.layouts, plan.sizes):
-        for row in _rows(plan, isa, *case):
+        for row in _rows(plan, isa, device, *case):
             report.add(row)
             wrong += row["wrong"] or 0
     report.save()

@@ -8,12 +8,46 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
+import torch
+
 Run = Callable[[], object]
 Result = TypeVar("Result")
 
 
+def choose_device(kind: str, local_rank: int = 0) -> torch.device:
+    """Also makes it the current one."""
+    if kind == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise ValueError("densecoll: --device cuda needs a GPU, and torch finds none.")
+    torch.cuda.set_device(local_rank % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _on_host(run: Run, calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    return (time.perf_counter() - start) * 1e6
+
+
+def _on_stream(run: Run, calls: int) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    run()  # Keeps the stream busy while the first timed call is launched.
+    start.record()
+    for _ in range(calls):
+        run()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) * 1e3
+
+
 def microseconds(
-    runs: Mapping[str, Run], iterations: int, warmups: int, align: Run = lambda: None
+    runs: Mapping[str, Run],
+    iterations: int,
+    warmups: int,
+    device: torch.device,
+    align: Run = lambda: None,
 ) -> dict[str, float]:
     """The time of one call of each run: the median of up to five rounds' means.
 
@@ -30,10 +64,8 @@ def microseconds(
             if warmups:
                 run()  # The last turn has cooled this one's caches.
             align()
-            start = time.perf_counter()
-            for _ in range(calls):
-                run()
-            means[name].append((time.perf_counter() - start) / calls * 1e6)
+            timer = _on_host if device.type == "cpu" else _on_stream
+            means[name].append(timer(run, calls) / calls)
     return {name: statistics.median(times) for name, times in means.items()}
 
 
@@ -42,6 +74,14 @@ def _status(field: str) -> int:
     if not match:
         raise OSError(f"/proc/self/status has no {field}")
     return int(match[1]) << 10
+
+
+def added_gpu_memory(action: Callable[[], Result]) -> tuple[Result, int | None]:
+    """Its result, and the bytes it takes from torch's allocator at its peak."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    result = action()
+    return result, torch.cuda.max_memory_allocated() - before
 
 
 def added_memory(action: Callable[[], Result]) -> tuple[Result, int | None]:

@@ -8,7 +8,8 @@ from typing import Any
 from collectives.bench.report import write_whole
 
 _COLOURS = {"densecoll": "#0072b2", "gloo": "#d55e00", "mpi4py": "#009e73", "nccl": "#cc79a7"}
-_STYLES = [("-", "o"), ("--", "s"), (":", "^"), ("-.", "D")]
+_DASHES = ["-", "--", ":", "-."]
+_MARKERS = "os^Dvx+*PXhp<>1"  # With the dashes, 60 looks.
 _VARIANT_KEYS = ["type", "layout", "redop", "channels"]
 
 
@@ -35,7 +36,11 @@ def draw(rows: list[dict[str, Any]], setup: dict[str, Any], path: Path) -> None:
 
     variants = list(dict.fromkeys(map(variant_of, rows)))
     names = _distinct(rows, "collective")
-    figure = Figure(figsize=(max(3.4 * len(names), 8), 6.4), layout="constrained")
+    width = max(3.4 * len(names), 8)
+    backends = len(_distinct(rows, "backend"))
+    columns = backends if len(variants) <= 4 else int(width / 3.6)
+    height = 6 + 0.22 * math.ceil(backends * len(variants) / columns)
+    figure = Figure(figsize=(width, height), layout="constrained")
     grid = figure.subplots(2, len(names), sharex=True, sharey="row", squeeze=False)
     powers = sorted({1 << round(math.log2(row["size"])) for row in rows})
     ticks = powers[::-1][:: math.ceil(len(powers) / 4)]
@@ -46,7 +51,8 @@ def draw(rows: list[dict[str, Any]], setup: dict[str, Any], path: Path) -> None:
             if row["collective"] == name:
                 lines.setdefault((row["backend"], variant_of(row)), []).append(row)
         for (backend, variant), points in lines.items():
-            dash, marker = _STYLES[variants.index(variant) % len(_STYLES)]
+            index = variants.index(variant)
+            dash, marker = _DASHES[index % len(_DASHES)], _MARKERS[index % len(_MARKERS)]
             look = {"color": _COLOURS[backend], "linestyle": dash, "marker": marker, "ms": 3.5}
             sizes = [point["size"] for point in points]
             extras = [point["extra_bytes"] for point in points]
@@ -64,7 +70,6 @@ def draw(rows: list[dict[str, Any]], setup: dict[str, Any], path: Path) -> None:
         axes.set_ylabel(label)
         axes.set_ylim(bottom=0)
     labels = sorted(legend)
-    columns = len(_distinct(rows, "backend"))
     figure.legend(
         [legend[label] for label in labels], labels, loc="outside lower center", ncols=columns
     )

@@ -13,7 +13,7 @@ import torch.multiprocessing
 from torch.distributed import DistError
 
 from collectives import _launchers, _settings
-from collectives.bench import collective
+from collectives.bench import collective, measure
 from collectives.bench.arguments import Plan
 from collectives.bench.report import TERMINAL
 
@@ -23,6 +23,8 @@ def run(plan: Plan, argv: Sequence[str]) -> int:
         _require("--compare mpi4py", "mpi4py", "numpy")
     if plan.plot:
         _require("--plot", "matplotlib")
+    if plan.device == "cuda" and torch.cuda.device_count() == 0:
+        measure.choose_device(plan.device)  # Says so once, and not on each rank.
     launcher = _launchers.detect()
     launched = launcher.size if launcher else int(os.environ.get("WORLD_SIZE") or 0)
     if launched and plan.ranks not in (None, launched):
@@ -51,7 +53,7 @@ def _start_with_mpirun(count: int, argv: Sequence[str]) -> int:
     if mpirun is None:
         raise OSError("densecoll: timing MPI needs an mpirun on the PATH: pip install mpich")
     # mpirun gives its ranks pipes, so they cannot tell that this is a terminal.
-    env = os.environ | ({TERMINAL: "1"} if sys.stderr.isatty() else {})
+    env = os.environ | ({TERMINAL: "1"} if sys.stdout.isatty() else {})
     command = [mpirun, "-n", str(count), sys.executable, "-m", "collectives", *argv]
     return subprocess.call(command, env=env)
 

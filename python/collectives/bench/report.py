@@ -31,7 +31,9 @@ class Column:
     scale: float = 1
 
 
-def _processor() -> str:
+def _processor(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
     match = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return match[1] if match else platform.machine()
 
@@ -58,17 +60,19 @@ class Report:
         columns: list[Column],
         setup: dict[str, Any],
         json_path: Path | None,
+        device: torch.device,
         visible: bool = True,
     ) -> None:
         self._columns = columns
         self._json_path = json_path if visible else None
         self._prints = visible and json_path != STDOUT
-        self._on_terminal = visible and (sys.stderr.isatty() or TERMINAL in os.environ)
+        # Progress shares the table's stream. A launcher would not keep two streams in order.
+        self._on_terminal = self._prints and (sys.stdout.isatty() or TERMINAL in os.environ)
         self.rows: list[dict[str, Any]] = []
         self.setup = {
             "densecoll": version("densecoll"),
             "torch": str(torch.__version__),
-            "processor": _processor(),
+            "processor": _processor(device),
             **setup,
         }
         self.note(
@@ -108,7 +112,7 @@ class Report:
         """Shows what is running, on a terminal only. The next line of any kind replaces it."""
         if self._on_terminal:
             width = shutil.get_terminal_size().columns - 1
-            print(f"\r\033[K{text[:width]}", end="", file=sys.stderr, flush=True)
+            print(f"\r\033[K{text[:width]}", end="", flush=True)
 
     def _line(self, cells: list[str]) -> str:
         padded = (cell.rjust(c.width) for cell, c in zip(cells, self._columns, strict=True))

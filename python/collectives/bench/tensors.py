@@ -35,9 +35,11 @@ def values(shape: Shape, seed: int) -> torch.Tensor:
     return torch.randint(1, 8, shape, generator=generator, dtype=torch.int8)
 
 
-def blank(layout: str, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+def blank(layout: str, shape: Shape, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Zeros, in pages that are already resident."""
-    return LAYOUTS[layout](lambda *sizes: torch.empty(sizes, dtype=dtype).fill_(0), *shape)
+    return LAYOUTS[layout](
+        lambda *sizes: torch.empty(sizes, dtype=dtype, device=device).fill_(0), *shape
+    )
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -1,0 +1,80 @@
+#include <c10/core/StreamGuard.h>
+
+#include "backend/route.h"
+#include "transport/relay.h"
+
+namespace densecoll {
+namespace {
+
+// A collective is over when its last kernel is, so wait() needs to order no stream, and holding the
+// tensors until then keeps their memory from being reused.
+class RelayRoute final : public Route, public std::enable_shared_from_this<RelayRoute> {
+ public:
+  RelayRoute(Setup setup, bool device_pointers, int64_t workspace_bytes)
+      : Route(std::move(setup), std::make_shared<Traffic>()),
+        gpu_(setup_.device),
+        device_pointers_(device_pointers),
+        most_bytes_(workspace_bytes) {}
+
+  Handle launch(Call& call, const Request& request) override {
+    const c10::Stream callers = gpu_.current_stream();
+    if (gpu_.accelerator().is_capturing(callers)) {
+      throw Refusal("is capturing a CUDA graph, which only NCCL allows. This group uses " +
+                    setup_.transport + ": " + setup_.reason + ".");
+    }
+    call.executor = [self = shared_from_this(),
+                     inputs = std::make_shared<c10::Event>(Gpu::mark(callers))](
+                        Call& call, const Task& task, Transport& host) {
+      // Before anything is queued or agreed, so that this wait can still be given up.
+      self->gpu_.await(Hazard::kInputs, *inputs, &task);
+      self->run(call, task, host);
+    };
+    return run_or_queue(call, request, gpu_);
+  }
+
+  const Gpu* gpu() const override { return &gpu_; }
+
+ private:
+  // The group lets one thread at a time in here.
+  void run(Call& call, const Task& task, Transport& host) {
+    const c10::Stream stream = gpu_.own_stream();
+    const c10::StreamGuard guard(stream);
+    const auto await_kernels = [&](Hazard hazard) { gpu_.await(hazard, Gpu::mark(stream)); };
+    Relay relay(
+        host,
+        {device_pointers_, workspace(host.profile()), [&] { await_kernels(Hazard::kPacked); }},
+        traffic_);
+    try {
+      execute(call, task, relay, *gpu_.accelerator().kernels(stream), setup_.rules);
+    } catch (...) {
+      await_kernels(Hazard::kUnpacked);  // Nothing may be written after the error.
+      throw;
+    }
+    await_kernels(Hazard::kUnpacked);
+  }
+
+  // All at once: once a transfer has begun, running out of memory would strand the peers.
+  std::span<std::byte> workspace(const Profile& host) {
+    const size_t bytes = Relay::workspace_bytes(host, most_bytes_);
+    if (!memory_ && device_pointers_) {
+      memory_ = gpu_.allocate(bytes);
+    } else if (!memory_) {
+      memory_ = c10::Storage({}, bytes, gpu_.accelerator().allocate_pinned(bytes));
+    }
+    return {static_cast<std::byte*>(memory_.mutable_data()), bytes};
+  }
+
+  const Gpu gpu_;
+  const bool device_pointers_;
+  const int64_t most_bytes_;
+  c10::Storage memory_;
+};
+
+}  // namespace
+
+std::shared_ptr<Route> make_relay_route(Route::Setup setup, bool device_pointers,
+                                        int64_t workspace_bytes) {
+  return std::make_shared<RelayRoute>(std::move(setup), device_pointers, workspace_bytes);
+}
+
+}  // namespace densecoll

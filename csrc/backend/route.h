@@ -1,0 +1,76 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "device/gpu.h"
+#include "engine/execute.h"
+#include "engine/group.h"
+
+namespace densecoll {
+
+// A call's tensors, and how torch wants it run.
+struct Request {
+  c10d::OpType type;
+  bool async;
+  at::TensorList outputs;
+  at::TensorList inputs;
+  std::function<void(const Task&)> first;  // What a barrier waits for before it meets the peers.
+};
+
+// How a backend moves the tensors of one device. Any thread may call it.
+class Route {
+ public:
+  using Handle = c10::intrusive_ptr<c10d::Work>;
+
+  struct Setup {
+    int rank;
+    c10::Device device;
+    std::string transport;
+    std::string reason;
+    std::shared_ptr<Group> group;  // Routes may share one.
+    Rules rules;
+  };
+
+  virtual ~Route() = default;
+
+  const Setup& setup() const { return setup_; }
+  const Traffic& traffic() const { return *traffic_; }
+
+  // Throws DistBackendError, or Refusal before the peers know of the call.
+  virtual Handle launch(Call& call, const Request& request) = 0;
+  // Tells the peers of a refused call, so that they raise too and all stay in step. Returns its
+  // sequence number.
+  virtual uint64_t refuse(Call call);
+
+  virtual const Gpu* gpu() const { return nullptr; }
+  virtual void set_timeout(Timeout) {}
+  virtual void close() { setup_.group->close(); }
+  virtual void abort() { setup_.group->abort(); }
+
+ protected:
+  Route(Setup setup, std::shared_ptr<Traffic> traffic)
+      : setup_(std::move(setup)), traffic_(std::move(traffic)) {}
+
+  // For a call that is over when its executor returns: runs it here, or on the group's thread.
+  Handle run_or_queue(Call& call, const Request& request, const std::optional<Gpu>& gpu) const;
+  // An executor that gets as far as the agreement.
+  Executor refusing() const;
+
+  const Setup setup_;
+  const std::shared_ptr<Traffic> traffic_;
+};
+
+// CPU tensors.
+std::shared_ptr<Route> make_host_route(Route::Setup setup, const Kernels& kernels,
+                                       std::shared_ptr<Traffic> traffic);
+// A GPU's tensors over the group's transport on the host.
+std::shared_ptr<Route> make_relay_route(Route::Setup setup, bool device_pointers,
+                                        int64_t workspace_bytes);
+// A GPU's tensors over NCCL. The group carries agreements, and is null if there are to be none.
+std::shared_ptr<Route> make_nccl_route(Route::Setup setup, c10::intrusive_ptr<c10d::Backend> nccl,
+                                       int64_t workspace_bytes);
+
+}  // namespace densecoll

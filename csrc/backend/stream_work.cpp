@@ -1,0 +1,38 @@
+#include "backend/stream_work.h"
+
+#include "backend/work.h"
+
+namespace densecoll {
+
+StreamWork::StreamWork(int rank, const Request& request, const Gpu& gpu, std::weak_ptr<Route> route,
+                       std::string error_prefix)
+    : c10d::Work(rank, request.type),
+      gpu_(gpu),
+      route_(std::move(route)),
+      prefix_(std::move(error_prefix)),
+      outputs_(request.outputs.vec()),
+      done_(Gpu::mark(gpu.own_stream())),
+      future_(new_future(gpu.prevents(Hazard::kFuture) ? std::optional(gpu) : std::nullopt)) {
+  // It marks the current stream, and makes whoever uses the value wait for that.
+  future_->markCompleted(c10::IValue(outputs_));
+}
+
+void StreamWork::synchronize() {
+  gpu_.order(Hazard::kOutputs, done_, gpu_.current_stream());
+}
+
+bool StreamWork::wait(std::chrono::milliseconds timeout) {
+  synchronize();
+  if (timeout <= kNoTimeout) return true;
+  const std::atomic<bool> cancelled{false};
+  const Task task{"", 0, "", timeout, &cancelled};
+  try {
+    gpu_.await(Hazard::kOutputs, done_, &task);
+  } catch (const std::runtime_error&) {
+    if (const std::shared_ptr<Route> route = route_.lock()) route->abort();
+    raise(prefix_ + wait_timed_out(timeout));
+  }
+  return true;
+}
+
+}  // namespace densecoll

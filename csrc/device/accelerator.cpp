@@ -1,0 +1,49 @@
+#include "device/accelerator.h"
+
+#include <array>
+
+#ifdef DENSECOLL_HAS_CUDA
+#include <ATen/detail/CUDAHooksInterface.h>
+
+#include "kernels/cuda/cuda_kernels.h"
+#endif
+
+namespace densecoll {
+namespace {
+
+#ifdef DENSECOLL_HAS_CUDA
+class CudaAccelerator final : public Accelerator {
+  std::unique_ptr<Kernels> kernels(c10::Stream stream) const override {
+    return cuda_kernels(stream.device_index(), stream.native_handle());
+  }
+  bool is_capturing(c10::Stream stream) const override {
+    return cuda_is_capturing(stream.device_index(), stream.native_handle());
+  }
+  c10::DataPtr allocate_pinned(int64_t bytes) const override {
+    return at::detail::getCUDAHooks().getPinnedMemoryAllocator()->allocate(bytes);
+  }
+};
+#endif
+
+const Accelerator*& accelerator_of(c10::DeviceType type) {
+  static auto table = [] {
+    std::array<const Accelerator*, c10::COMPILE_TIME_MAX_DEVICE_TYPES> found{};
+#ifdef DENSECOLL_HAS_CUDA
+    found[static_cast<size_t>(c10::kCUDA)] = new CudaAccelerator;
+#endif
+    return found;
+  }();
+  return table.at(static_cast<size_t>(type));
+}
+
+}  // namespace
+
+const Accelerator* find_accelerator(c10::DeviceType type) {
+  return accelerator_of(type);
+}
+
+void add_accelerator(c10::DeviceType type, const Accelerator& accelerator) {
+  accelerator_of(type) = &accelerator;
+}
+
+}  // namespace densecoll

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <c10/core/Allocator.h>
+#include <c10/core/Stream.h>
+
+#include <memory>
+
+#include "kernels/kernels.h"
+
+namespace densecoll {
+
+// Each thing that could go wrong between streams and the host, and that one wait or one keep-alive
+// prevents. The tests leave out each in turn, and expect a wrong result.
+enum class Hazard {
+  kInputs,          // A collective starts before the caller's stream has produced its tensors.
+  kOutputs,         // A stream that called wait() goes on before the collective is done.
+  kFuture,          // The same for a stream that waits on the future.
+  kTensorsFreed,    // The allocator reuses a tensor's memory while the collective needs it.
+  kTransfer,        // A chunk is unpacked or overwritten while NCCL is moving it.
+  kWorkspace,       // Collectives on different streams use the workspace at once.
+  kWorkspaceFreed,  // The allocator reuses the workspace of a destroyed group too soon.
+  kPacked,          // The host sends a chunk before it has been packed.
+  kUnpacked,        // The host reports a collective done before its last chunk is unpacked.
+  kBarrier,  // A barrier lets the peers go while this rank's GPU still has work from before it.
+};
+
+// What a kind of device has beyond torch's own streams, events and allocator, which are the same
+// for all. CUDA is one, and the tests bring another. Any thread may call it.
+class Accelerator {
+ public:
+  virtual ~Accelerator() = default;
+
+  virtual std::unique_ptr<Kernels> kernels(c10::Stream stream) const = 0;
+  virtual bool is_capturing(c10::Stream stream) const = 0;
+  // Host memory that kernels can read and write.
+  virtual c10::DataPtr allocate_pinned(int64_t bytes) const = 0;
+  virtual bool prevents(Hazard) const { return true; }
+};
+
+// Null if this build has none for that type.
+const Accelerator* find_accelerator(c10::DeviceType type);
+// Before any tensor of that type is passed. It must live for good.
+void add_accelerator(c10::DeviceType type, const Accelerator& accelerator);
+
+}  // namespace densecoll

@@ -1,0 +1,60 @@
+#include "device/gpu.h"
+
+#include <ATen/ops/empty.h>
+
+#include "transport/backoff.h"
+
+namespace densecoll {
+
+using c10::impl::getDeviceGuardImpl;
+
+Gpu::Gpu(c10::Device device)
+    : accelerator_(find_accelerator(device.type())),
+      own_(getDeviceGuardImpl(device.type())->getStreamFromGlobalPool(device)) {}
+
+c10::Stream Gpu::current_stream() const {
+  return getDeviceGuardImpl(own_.device_type())->getStream(device());
+}
+
+c10::Event Gpu::mark(c10::Stream stream) {
+  c10::Event event(stream.device_type());
+  event.record(stream);
+  return event;
+}
+
+void Gpu::order(Hazard hazard, const c10::Event& event, c10::Stream stream) const {
+  if (prevents(hazard)) event.block(stream);
+}
+
+void Gpu::await(Hazard hazard, const c10::Event& event, const Task* task) const {
+  if (!prevents(hazard)) return;
+  for (Backoff backoff(std::chrono::milliseconds(2)); !event.query();) {
+    const Clock::duration waited = backoff.pause();
+    if (!task) continue;
+    if (*task->cancelled) throw std::runtime_error(kAborted);
+    if (std::chrono::floor<Timeout>(waited) >= task->timeout) {
+      throw std::runtime_error("reached the timeout of " + in_words(task->timeout) +
+                               " waiting for work on " + device().str() + ".");
+    }
+  }
+}
+
+void Gpu::keep(Hazard hazard, const c10::Storage& memory, c10::Stream stream) const {
+  if (!prevents(hazard)) return;
+  getDeviceGuardImpl(stream.device_type())->recordDataPtrOnStream(memory.data_ptr(), stream);
+}
+
+std::function<void(const Task&)> Gpu::barrier() const {
+  if (accelerator_->is_capturing(current_stream())) return nullptr;
+  return [*this, callers = std::make_shared<c10::Event>(mark(current_stream())),
+          ours = std::make_shared<c10::Event>(mark(own_))](const Task& task) {
+    await(Hazard::kBarrier, *callers, &task);
+    await(Hazard::kBarrier, *ours, &task);
+  };
+}
+
+c10::Storage Gpu::allocate(int64_t bytes) const {
+  return at::empty({bytes}, at::TensorOptions(device()).dtype(at::kByte)).storage();
+}
+
+}  // namespace densecoll

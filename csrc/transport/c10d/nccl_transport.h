@@ -1,0 +1,68 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "device/stream_workspace.h"
+#include "transport/c10d/channel.h"
+#include "transport/layered.h"
+
+namespace densecoll {
+
+// Moves a GPU's chunks through torch's NCCL backend. It only queues work on the current stream, and
+// never makes the host wait. It is made for one collective.
+class NcclTransport final : public Layered {
+ public:
+  static int64_t lane_bytes(int size, int64_t workspace_bytes);
+
+  // `host` carries the agreement, if there is one.
+  NcclTransport(const Channel& channel, const Gpu& gpu, std::span<StreamWorkspace, 2> workspaces,
+                Transport& host, Timeout timeout, std::shared_ptr<Traffic> traffic);
+
+  Lane& lane(int index) override { return lanes_[index]; }
+  bool reduces(Reduction reduction) const override {
+    return size() > 1 && Channel::nccl_reduces(reduction);
+  }
+
+ private:
+  class NcclLane final : public Lane {
+   public:
+    NcclLane(NcclTransport& transport, StreamWorkspace& workspace);
+
+    std::byte* borrow(int64_t bytes) override;
+    void send(int peer, const std::byte* data, int64_t bytes) override;
+    void receive(int peer, std::byte* into, int64_t bytes) override;
+    const std::byte* received(int peer) const override;
+    void all_gather(const std::byte* mine, std::byte* all, int64_t bytes_each,
+                    Overlapped overlapped) override;
+    void broadcast(std::byte* data, int64_t bytes, int root, Overlapped overlapped) override;
+    void reduce_scatter(const std::byte* all, std::byte* mine, int64_t count_each,
+                        NativeReduction reduction, Overlapped overlapped) override;
+    void all_reduce(std::byte* data, int64_t count, NativeReduction reduction,
+                    Overlapped overlapped) override;
+    void launch() override;
+    void wait() override;
+    void release() override { workspace_.release(); }
+
+   private:
+    void note_transfer(const std::byte* data, int64_t bytes) const;
+    Channel::Manner manner(Overlapped overlapped) const;
+
+    NcclTransport& transport_;
+    StreamWorkspace& workspace_;
+    std::vector<Channel::Message> messages_;
+    std::vector<std::byte*> received_;
+    Channel::Handle work_;  // Null if the work is on the current stream already.
+  };
+
+  const Channel& channel_;
+  const Gpu& gpu_;
+  const Timeout timeout_;
+  NcclLane lanes_[2];
+};
+
+// For a group that has no channel on the host: greetings go through NCCL, and the host waits for
+// them. Only PREMUL_SUM needs that, where NCCL cannot do it. It has no lanes.
+std::shared_ptr<Transport> make_nccl_greeter(const Channel& channel);
+
+}  // namespace densecoll

@@ -1,0 +1,102 @@
+"""Chooses how a group moves CUDA tensors. Every rank makes the same choice."""
+
+import functools
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from collectives import _cuda_aware, _libmpi, _mpi, _nccl, _transports
+from collectives._extension import _C, check_kernels
+from collectives._members import Members, Unavailable, ranks_in_words
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The extension reads these fields."""
+
+    transport: str
+    reason: str
+    workspace: int
+    device_pointers: bool = False
+    nccl: Any = None
+
+
+class Chooser:
+    def __init__(self, members: Members, settings: dict[str, Any]) -> None:
+        self._members, self._settings = members, settings
+        self._mpi_aware, self._mpi_reason = False, ""
+
+    def connect_second_transport(self, first: _C.Transport, name: str) -> _C.Transport | None:
+        """Collective, as the group is made: what CUDA tensors need on the host beside `first`."""
+        members, settings = self._members, self._settings
+        if settings["cuda"] == "mpi":
+            try:
+                second = None if name == "mpi" else _mpi.connect(members, settings).transport
+            except Unavailable as why:
+                raise members.error(f"DENSECOLL_CUDA=mpi cannot work: {why}.") from None
+            self._ask_mpi()
+            first.synchronize(members.timeout)  # Rank 0 may leave now, with the store.
+            return second
+        if settings["cuda"] != "host" and settings["agree"] == "always":
+            # It carries only records, and lists of counts for errors.
+            return _transports.connect_cpu(members, settings | {"workspace": 1})[0]
+        return None
+
+    def _ask_mpi(self) -> None:
+        mpi = _libmpi.load(None, "")
+        answers = self._members.exchange(_cuda_aware.detect(mpi.path, self._settings["mpi_cuda"]))
+        refusers = [rank for rank, (aware, _) in enumerate(answers) if not aware]
+        self._mpi_aware = not refusers
+        if refusers:
+            verdict = f"is not CUDA-aware on {ranks_in_words(refusers)}: {answers[refusers[0]][1]}"
+        else:
+            verdict = f"takes device pointers: {answers[0][1]}"
+        self._mpi_reason = f"{mpi.version} {verdict}"
+
+    def choose(self, device: torch.device) -> Choice:
+        """For the first CUDA tensor. Only now is it known which GPU a rank uses."""
+        settings = self._settings
+        forced = f"DENSECOLL_CUDA={settings['cuda']}"
+        if settings["cuda"] in ("auto", "nccl"):
+            return self._choose_nccl(device, forced)
+        check_kernels(device)
+        if settings["cuda"] == "host":
+            return Choice("host", forced, settings["workspace"])
+        reason = f"{forced}; {self._mpi_reason}"
+        if self._mpi_aware:
+            return Choice("mpi", reason, settings["cuda_workspace"], device_pointers=True)
+        _warn_once(f"{self._mpi_reason}. DENSECOLL_MPI_CUDA=on overrides that")
+        return Choice("mpi", reason, settings["workspace"])
+
+    def _choose_nccl(self, device: torch.device, forced: str) -> Choice:
+        members, settings = self._members, self._settings
+        with members.sharing_errors():
+            check_kernels(device)
+            mine = {"gpu": _nccl.gpu_name(device), "nccl": _nccl.is_available()}
+        offers = members.exchange(mine)
+        obstacle = None
+        if lacking := [rank for rank, offer in enumerate(offers) if not offer["nccl"]]:
+            obstacle = f"torch has no NCCL on {ranks_in_words(lacking)}"
+        elif settings["cuda"] == "auto":  # NCCL has ways to share a GPU, for those who ask for it.
+            holders: dict[str, list[int]] = {}
+            for rank, offer in enumerate(offers):
+                holders.setdefault(offer["gpu"], []).append(rank)
+            if len(sharers := max(holders.values(), key=len)) > 1:
+                obstacle = f"{ranks_in_words(sharers)} share a GPU"
+        if obstacle is None:
+            reason = forced if settings["cuda"] == "nccl" else "each rank has a GPU of its own"
+            nccl = _nccl.create(members, device)
+            return Choice("nccl", reason, settings["cuda_workspace"], nccl=nccl)
+        if settings["cuda"] == "nccl":
+            raise members.error(f"{forced} cannot work: {obstacle}.")
+        _warn_once(obstacle)
+        return Choice("host", f"not nccl, since {obstacle}", settings["workspace"])
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(
+        f"densecoll: CUDA tensors are staged through host memory, since {reason}.", stacklevel=2
+    )

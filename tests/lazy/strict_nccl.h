@@ -1,0 +1,192 @@
+#pragma once
+
+// Stands for torch's NCCL backend: it refuses what that refuses, puts work on the same streams, and
+// returns the same handles. The data moves over gloo when the machine gets to it.
+
+#include <ATen/Functions.h>
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "torch_device.h"
+
+namespace lazy {
+
+class StrictNccl final : public c10d::Backend {
+ public:
+  using Handle = c10::intrusive_ptr<c10d::Work>;
+  using Tensors = std::vector<at::Tensor>;
+
+  StrictNccl(c10::intrusive_ptr<c10d::Backend> gloo, c10::Device device)
+      : Backend(gloo->getRank(), gloo->getSize()),
+        gloo_(std::move(gloo)),
+        device_(device),
+        own_(new_stream(device.index())) {}
+
+  // Each call's name and bytes, and whether it overlaps later work on the caller's stream.
+  std::vector<std::tuple<std::string, int64_t, bool>> calls;
+
+  Handle _allgather_base(at::Tensor& output, at::Tensor& input,
+                         const c10d::AllgatherOptions& options) override {
+    check_halves(output, input);
+    return launch("all_gather", output.nbytes(), options.asyncOp,
+                  [gloo = gloo_, to = on_host(output), from = on_host(input)] {
+                    to.copy_(gathered(*gloo, from).view(-1));
+                  });
+  }
+
+  Handle _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                              const c10d::ReduceScatterOptions& options) override {
+    check_halves(input, output);
+    return launch("reduce_scatter", input.nbytes(), options.asyncOp,
+                  [to = on_host(output), total = reducing(input, options.reduceOp), rank = rank_] {
+                    to.copy_(total().narrow(0, rank * to.numel(), to.numel()));
+                  });
+  }
+
+  Handle allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
+    TORCH_CHECK(tensors.size() == 1);
+    return launch("all_reduce", tensors[0].nbytes(), options.asyncOp,
+                  [to = on_host(tensors[0]), total = reducing(tensors[0], options.reduceOp)] {
+                    to.copy_(total());
+                  });
+  }
+
+  Handle broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
+    TORCH_CHECK(tensors.size() == 1);
+    return launch(
+        "broadcast", tensors[0].nbytes(), options.asyncOp,
+        [gloo = gloo_, data = on_host(tensors[0]), root = options.rootRank, rank = rank_] {
+          const at::Tensor all = gathered(*gloo, data);
+          if (rank != root) data.copy_(all[root]);
+        });
+  }
+
+  void startCoalescing() override {
+    TORCH_CHECK(!batch_, "groups do not nest");
+    batch_.emplace();
+  }
+  Handle send(Tensors& tensors, int peer, int tag) override {
+    return add(tensors, peer, tag, true);
+  }
+  Handle recv(Tensors& tensors, int peer, int tag) override {
+    return add(tensors, peer, tag, false);
+  }
+  Handle endCoalescing() override {
+    const std::vector<Message> batch = std::exchange(batch_, std::nullopt).value();
+    if (batch.empty()) return nullptr;
+    int64_t bytes = 0;
+    for (const Message& message : batch) bytes += message.data.nbytes();
+    return launch("messages", bytes, true, [gloo = gloo_, batch] {
+      std::vector<Handle> works;
+      for (const auto& [data, peer, outgoing] : batch) {
+        Tensors one{data};
+        works.push_back(outgoing ? gloo->send(one, peer, 0) : gloo->recv(one, peer, 0));
+      }
+      for (const Handle& work : works) work->wait();
+    });
+  }
+
+  const std::string getBackendName() const override { return "strict nccl"; }
+  void setTimeout(std::chrono::milliseconds) override {}
+  void shutdown() override { calls.emplace_back("shutdown", 0, false); }
+  void abort() override { calls.emplace_back("abort", 0, false); }
+
+ private:
+  struct Message {
+    at::Tensor data;
+    int peer;
+    bool outgoing;
+  };
+
+  struct QueuedWork final : c10d::Work {
+    QueuedWork(Point end, c10::Device device) : end(std::move(end)), device(device) {}
+    bool wait(std::chrono::milliseconds timeout) override {
+      TORCH_CHECK(timeout == kNoTimeout, "a timeout makes the host wait");
+      Machine::get().wait(current_stream(device), end);
+      return true;
+    }
+    const Point end;
+    const c10::Device device;
+  };
+
+  at::Tensor on_host(const at::Tensor& tensor) const {
+    static const std::set kTypes{at::kChar, at::kByte,  at::kInt,    at::kLong,
+                                 at::kHalf, at::kFloat, at::kDouble, at::kBFloat16};
+    TORCH_CHECK(tensor.device() == device_ && tensor.is_contiguous() && tensor.numel() > 0);
+    TORCH_CHECK(kTypes.contains(tensor.scalar_type()), "NCCL has no ", tensor.scalar_type());
+    Machine::get().check_reachable(static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes());
+    return at::from_blob(tensor.data_ptr(), {tensor.numel()}, tensor.scalar_type());
+  }
+
+  // NCCL works in place only at this rank's own offset.
+  void check_halves(const at::Tensor& all, const at::Tensor& mine) const {
+    TORCH_CHECK(all.dtype() == mine.dtype() && all.numel() == size_ * mine.numel());
+    const int64_t bytes = mine.nbytes();
+    const int64_t offset = static_cast<char*>(mine.data_ptr()) - static_cast<char*>(all.data_ptr());
+    TORCH_CHECK(offset == rank_ * bytes || offset <= -bytes || offset >= size_ * bytes);
+  }
+
+  // NCCL would hang or corrupt memory if the ranks' sizes differed.
+  static at::Tensor gathered(c10d::Backend& gloo, const at::Tensor& mine) {
+    const auto gather = [&](at::Tensor part) {
+      at::Tensor all = at::empty({gloo.getSize() * part.numel()}, part.options());
+      gloo._allgather_base(all, part)->wait();
+      return all.view({gloo.getSize(), -1});
+    };
+    const int64_t bytes = mine.nbytes();
+    TORCH_CHECK(gather(at::full({1}, bytes, at::kLong)).eq(bytes).all().item<bool>(),
+                "the ranks make different NCCL calls");
+    return gather(mine.clone());
+  }
+
+  // From the last rank to the first, since NCCL promises no order.
+  std::function<at::Tensor()> reducing(const at::Tensor& input, const c10d::ReduceOp& op) const {
+    using Op = c10d::ReduceOp;
+    const bool floating = input.is_floating_point();
+    TORCH_CHECK(op.op_ <= Op::MAX || (op.op_ == Op::PREMUL_SUM && floating), "NCCL has no such op");
+    const auto* premul = dynamic_cast<c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
+    return [gloo = gloo_, mine = on_host(input), op = op.op_, floating,
+            factor = op.op_ == Op::PREMUL_SUM ? premul->double_factor : 1] {
+      at::Tensor wide = floating && mine.element_size() == 2 ? mine.to(at::kFloat) : mine;
+      const at::Tensor all = gathered(*gloo, floating ? wide * factor : wide);
+      at::Tensor total = all[-1];
+      for (int64_t rank = all.size(0) - 1; rank-- > 0;) {
+        total = op == Op::PRODUCT ? total * all[rank]
+                : op == Op::MIN   ? at::fmin(total, all[rank])
+                : op == Op::MAX   ? at::fmax(total, all[rank])
+                                  : total + all[rank];
+      }
+      return op == Op::AVG ? total / at::full_like(total, all.size(0)) : total;
+    };
+  }
+
+  Handle add(const Tensors& tensors, int peer, int tag, bool outgoing) {
+    TORCH_CHECK(batch_, "single sends and receives would wait for each other");
+    TORCH_CHECK(tensors.size() == 1 && tag == 0 && peer != rank_ && peer >= 0 && peer < size_);
+    batch_->push_back({on_host(tensors[0]), peer, outgoing});
+    return nullptr;
+  }
+
+  // A communicator's calls run in order, whatever their streams.
+  Handle launch(const char* name, int64_t bytes, bool own_stream, Work work) {
+    TORCH_CHECK(!batch_);
+    calls.emplace_back(name, bytes, own_stream);
+    Machine& machine = Machine::get();
+    const StreamId current = current_stream(device_);
+    if (own_stream) machine.wait(own_, machine.tail(current));
+    const StreamId stream = own_stream ? own_ : current;
+    const bool captured = machine.is_capturing(stream);
+    const Point end = machine.enqueue(stream, std::move(work), captured ? nullptr : last_);
+    if (!captured) last_ = end;
+    if (!own_stream) return nullptr;
+    return c10::make_intrusive<QueuedWork>(end, device_);
+  }
+
+  const c10::intrusive_ptr<c10d::Backend> gloo_;
+  const c10::Device device_;
+  const StreamId own_;
+  Point last_;
+  std::optional<std::vector<Message>> batch_;
+};
+
+}  // namespace lazy

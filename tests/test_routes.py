@@ -1,0 +1,243 @@
+"""What each route for a GPU's tensors does with them, and how one is chosen."""
+
+import os
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import collectives
+from collectives import Options, _gpu, _nccl
+from support import device, tensors
+from support.tensors import (
+    CHANNELS_LAST,
+    CONTIGUOUS,
+    NARROWED,
+    all_gather_flat,
+    guarded,
+    ramp,
+    reduce_scatter_flat,
+)
+
+SHAPE = (2, 4, 16, 32)
+BYTES = 16 << 10
+
+
+def on_device(layout, images=1, dtype=torch.float32, shape=SHAPE):
+    host = guarded((images * shape[0], *shape[1:]), dtype, layout)
+    return device.Twin(host.zero_()).view_like(host)
+
+
+def calls_of(size, layout, group, dtype=torch.float32, shape=SHAPE):
+    piece, whole = (on_device(layout, n, dtype, shape) for n in (1, size))
+    parts = [on_device(layout, 1, dtype, shape) for _ in range(size)]
+    return {
+        "flat gather": lambda: all_gather_flat(whole, piece, group=group),
+        "flat scatter": lambda: reduce_scatter_flat(piece, whole, group=group),
+        "list gather": lambda: dist.all_gather(parts, piece, group=group),
+        "list scatter": lambda: dist.reduce_scatter(piece, parts, group=group),
+        "all_reduce": lambda: dist.all_reduce(piece, group=group),
+        "broadcast": lambda: dist.broadcast(piece, 0, group=group),
+    }
+
+
+def schedule(rank, size, layout, options, dtype=torch.float32):
+    """For each form: NCCL's calls, the kernels launched, and the bytes staged."""
+    group = dist.new_group(pg_options=Options(cuda_workspace=BYTES // 2, **options))
+    dist.all_reduce(torch.ones(1), group=group)
+    found = {}
+    for name, call in calls_of(size, layout, group, dtype).items():
+        device.nccls[-1].take_calls(), device.lazy.take_launches()
+        before = collectives.info(group).cuda.staged_bytes
+        call()
+        staged = collectives.info(group).cuda.staged_bytes - before
+        found[name] = device.nccls[-1].take_calls(), device.lazy.take_launches(), staged
+    torch.accelerator.current_stream(device.here()).synchronize()
+    dist.destroy_process_group(group)
+    assert device.nccls[-1].take_calls() == [("shutdown", 0, False)]
+    return found
+
+
+@pytest.mark.lazy
+@pytest.mark.pools("nccl")
+@pytest.mark.parametrize("reduce", ["auto", "exact"])
+def test_nccl_calls_do_not_depend_on_layout(peers, reduce):
+    plain, *others = (
+        {
+            name: calls
+            for name, (calls, _, _) in peers.run(schedule, layout, {"reduce": reduce})[0].items()
+        }
+        for layout in (CONTIGUOUS, CHANNELS_LAST, NARROWED)
+    )
+    assert others == [plain, plain]
+    assert plain["flat gather"] == [("all_gather", peers.size * BYTES, False)]
+    assert plain["broadcast"] == [("broadcast", BYTES // 4, True)] * 4
+    if reduce == "auto":
+        assert plain["flat scatter"] == [("reduce_scatter", peers.size * BYTES, False)]
+        assert plain["all_reduce"] == [("all_reduce", BYTES // 4, True)] * 4
+    else:
+        assert {call[0] for call in plain["flat scatter"] + plain["all_reduce"]} == {"messages"}
+
+
+@pytest.mark.lazy
+@pytest.mark.pools("nccl")
+@pytest.mark.parametrize(
+    ("layout", "agree"),
+    [(CONTIGUOUS, "auto"), (CHANNELS_LAST, "always"), (CHANNELS_LAST, "assume")],
+)
+def test_dense_single_tensors_go_to_nccl_uncopied(peers, layout, agree):
+    for found in peers.run(schedule, layout, {"agree": agree}, torch.bfloat16):
+        for name in ("flat gather", "flat scatter", "all_reduce", "broadcast"):
+            calls, launches, staged = found[name]
+            assert (launches, staged) == (0, 0)
+            assert len(calls) == 1 or (agree == "auto" and "flat" not in name)
+
+
+@pytest.mark.lazy
+@pytest.mark.pools("nccl")
+def test_a_list_takes_one_launch_per_chunk(peers):
+    for found in peers.run(schedule, CONTIGUOUS, {}):
+        for calls, launches, _ in (found["list gather"], found["list scatter"]):
+            assert launches == len(calls) > 1
+
+
+def memory_used(rank, size, agree):
+    group = dist.new_group(pg_options=Options(cuda_workspace="256K", workspace="256K", agree=agree))
+    dist.all_reduce(torch.ones(1), group=group)
+    calls = calls_of(size, NARROWED, group, shape=(16, 4, 64, 64))
+    used = {name: device.added_memory(call) for name, call in calls.items()}
+    torch.accelerator.current_stream(device.here()).synchronize()
+    dist.destroy_process_group(group)
+    return used
+
+
+@pytest.mark.pools("nccl", "relay")
+@pytest.mark.parametrize("agree", ["auto", "always"])
+def test_staging_is_the_workspace(peers, agree):
+    for used in peers.run(memory_used, agree):
+        if (peers.name, agree) == ("nccl", "auto"):  # One call, and so staged whole.
+            assert min(used.pop("flat gather"), used.pop("flat scatter")) >= peers.size << 20
+        assert sum(used.values()) <= 256 << 10
+
+
+def route_of(rank, size):
+    group = dist.new_group()
+    assert collectives.info(group).cuda is None
+    for call in calls_of(size, CONTIGUOUS, group).values():
+        call()
+    return collectives.info(group)
+
+
+@pytest.mark.pools("relay")
+def test_only_a_cuda_aware_mpi_is_given_the_tensors(peers):
+    for info in peers.run(route_of):
+        assert info.cuda.transport == ("mpi" if peers.name in ("aware", "staged_mpi") else "host")
+        assert (info.cuda.passed_through_bytes > 0) == (peers.name == "aware")
+        assert info.cpu.staged_bytes == info.cpu.passed_through_bytes == 0
+
+
+def warnings_and_reason(options):
+    _gpu._warn_once.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            group = dist.new_group(pg_options=options)
+            total = ramp(dist.get_rank(), 100)
+            dist.all_reduce(total, group=group)
+            assert torch.equal(total, tensors.ramp_sum(range(dist.get_world_size()), 100))
+    return [str(warning.message) for warning in caught], collectives.info(group).cuda
+
+
+def last_rank_is_not_aware(rank, size):
+    return warnings_and_reason(Options(mpi_cuda="off" if rank == size - 1 else "on"))
+
+
+@pytest.mark.pools("aware", "staged_mpi")
+def test_all_ranks_stage_if_one_must_and_warn_once(peers):
+    for (warning,), route in peers.run(last_rank_is_not_aware):
+        assert f"not CUDA-aware on rank {peers.size - 1}: DENSECOLL_MPI_CUDA is off" in warning
+        assert route.passed_through_bytes == 0
+
+
+def automatic(rank, size, gpus, has_nccl):
+    with (
+        mock.patch.object(_nccl, "gpu_name", lambda _: str(rank % gpus)),
+        mock.patch.object(_nccl, "is_available", lambda: has_nccl or rank > 0),
+    ):
+        if not has_nccl:
+            with pytest.raises(dist.DistBackendError, match="DENSECOLL_CUDA=nccl cannot work"):
+                dist.all_reduce(torch.ones(1), group=dist.new_group())
+        return warnings_and_reason(Options(cuda="auto"))
+
+
+@pytest.mark.pools("nccl")
+def test_automatic_choice(peers):
+    for caught, route in peers.run(automatic, peers.size, True):
+        assert (caught, route.transport) == ([], "nccl")
+    for (warning,), route in peers.run(automatic, peers.size - 1, True):
+        assert route.transport == "host" and f"ranks 0, {peers.size - 1} share a GPU" in warning
+    for (warning,), route in peers.run(automatic, peers.size, False):
+        assert route.transport == "host" and "torch has no NCCL on rank 0" in warning
+
+
+def mixed_devices(rank, size):
+    ours = on_device(CONTIGUOUS)
+    dist.all_reduce(ours)
+    with pytest.raises(dist.DistBackendError, match="passed tensors on both cpu and"):
+        all_gather_flat.__wrapped__(on_device(CONTIGUOUS, size), torch.ones(SHAPE))
+    if device.KIND == "lazy" or torch.cuda.device_count() > 1:
+        other = torch.device(ours.device.type, int(ours.device.index == 0))
+        with pytest.raises(dist.DistBackendError, match="Each rank has one device"):
+            dist.all_reduce(torch.empty(4, device=other))
+    if os.environ["DENSECOLL_CUDA"] == "host" and size > 1:
+        with pytest.raises(dist.DistBackendError, match="rank 0 passed 4096 x float32 on the CPU"):
+            dist.all_reduce.__wrapped__(ours if rank else torch.ones(SHAPE))
+    total = ramp(rank, 100)
+    dist.all_reduce(total)
+    assert torch.equal(total, tensors.ramp_sum(range(size), 100))
+
+
+@pytest.mark.pools("nccl", "agreeing", "relay")
+def test_mixed_devices_are_refused(ranks):
+    ranks.run(mixed_devices)
+
+
+def trains_on_the_gpu(rank, size):
+    torch.manual_seed(0)
+    model = torch.nn.Conv2d(3, 4, 3).to(
+        device.here(), torch.float64, memory_format=torch.channels_last
+    )
+    batches = torch.randn(size, 2, 3, 8, 8).to(device.here(), torch.float64)
+    (want,) = torch.autograd.grad(model(batches.flatten(0, 1)).square().mean(), model.weight)
+    parallel = torch.nn.parallel.DistributedDataParallel(model)
+    parallel(batches[rank]).square().mean().backward()
+    torch.testing.assert_close(model.weight.grad, want)
+
+
+@pytest.mark.pools("nccl", "relay")
+@pytest.mark.skipif(device.KIND != "cuda", reason="the lazy device cannot run a model")
+def test_data_parallel_training(ranks):
+    ranks.run(trains_on_the_gpu)
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="this torch has no CUDA")
+def test_torchs_own_nccl_is_what_gets_made():
+    """With no GPU, torch gets as far as saying so."""
+    members = mock.Mock(rank=0, size=1, global_ranks=[0], timeout=dist.default_pg_timeout)
+    members.name, members.store_for = "test", lambda _: dist.HashStore()
+    if not torch.cuda.is_available():
+        with pytest.raises(Exception, match=r"no GPUs found|NVIDIA driver|CUDA driver|CUDA device"):
+            _nccl.create(members, torch.device("cuda", 0))
+        return
+    backend = _nccl.create(members, torch.device("cuda", 0))
+    assert "NCCL" in type(backend).__name__
+    backend.shutdown()
+
+
+def test_build_without_cuda_says_how_to_get_it(monkeypatch):
+    monkeypatch.setattr(_gpu._C, "has_kernels", lambda _: False)
+    chooser = _gpu.Chooser(mock.Mock(), {"cuda": "host"})
+    with pytest.raises(dist.DistBackendError, match=r"without nvcc.*CUDA_HOME.*--force-reinstall"):
+        chooser.choose(torch.device("cuda", 0))

@@ -1,0 +1,248 @@
+"""Streams, futures, memory and graphs on a device. Functions before a test run on every rank."""
+
+import datetime
+import gc
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from collectives import Options
+from support import device
+from support.device import Twin, on_stream, stalled
+from support.launch import ROOT
+from support.tensors import all_gather_flat, ramp, ramp_sum
+
+pytestmark = pytest.mark.pools("nccl", "relay")
+
+
+def small_group(**options):
+    """A new group, whose lanes hold 2 KiB, and which has chosen its route."""
+    group = dist.new_group(pg_options=Options(workspace="4K", cuda_workspace="4K", **options))
+    dist.all_reduce(torch.ones(1), group=group)
+    return group
+
+
+class Operand:
+    """A transposed tensor, which the current stream is slow to produce. A gap forces packing."""
+
+    def __init__(self, values, gap=1):
+        rows, columns = values.shape
+        self._host = torch.zeros(columns, rows + gap)[:, :rows].t().copy_(values)
+        self._twin = Twin(self._host)
+        device.produce_slowly(self._twin.memory)
+        self.tensor = self._twin.view_like(self._host)
+
+    def read(self):
+        self._twin.download()
+        return self._host
+
+    def write(self, values):
+        self._host.copy_(values)
+        self._twin.upload()
+
+
+# These return whether the result is right. One that raised would leave its peers behind.
+
+
+def produced_and_used_on_other_streams(rank, size):
+    group = small_group()
+    with on_stream():
+        operand = Operand(ramp(rank, 40, 50))
+        work = dist.all_reduce(operand.tensor, group=group, async_op=True)
+    with on_stream():
+        work.wait()
+        return torch.equal(operand.read(), ramp_sum(range(size), 40, 50))
+
+
+def synchronous_on_the_callers_stream(rank, size):
+    group = small_group()
+    with on_stream():
+        operand = Operand(ramp(rank, 40, 50))
+        dist.all_reduce(operand.tensor, group=group)
+        return torch.equal(operand.read(), ramp_sum(range(size), 40, 50))
+
+
+def used_through_the_future(rank, size):
+    group, result = small_group(), torch.zeros(50, 40)
+    copy = torch.empty(50, 40, device=device.here())
+    with on_stream():
+        operand = Operand(ramp(rank, 40, 50), gap=0)
+        future = dist.all_reduce(operand.tensor, group=group, async_op=True).get_future()
+    with on_stream():
+        result.copy_(future.then(lambda done: copy.copy_(done.value()[0].t())).wait())
+    return torch.equal(result.t(), ramp_sum(range(size), 40, 50))
+
+
+def input_freed_at_once(rank, size):
+    group, output = small_group(), Operand(torch.zeros(size * 20, 30))
+    source = Operand(ramp(rank, 20, 30))
+    with stalled():
+        work = all_gather_flat(output.tensor, source.tensor, group=group, async_op=True)
+        del source
+        newcomers = [Twin(torch.full((630,), -1.0)) for _ in range(4)]
+    work.wait()
+    del newcomers
+    return torch.equal(output.read(), torch.cat([ramp(r, 20, 30) for r in range(size)]))
+
+
+def two_streams_share_the_workspace(rank, size, destroy=False):
+    group, operands = small_group(), []
+    for offset in range(2):
+        with on_stream() as stream:
+            operands.append((stream, offset, Operand(ramp(rank + offset, 10, 20))))
+            dist.all_reduce(operands[-1][2].tensor, group=group)
+    if destroy:
+        dist.destroy_process_group(group)
+        del group
+        gc.collect()
+    right = []
+    for stream, offset, operand in reversed(operands):
+        with on_stream(stream):
+            right.append(
+                torch.equal(operand.read(), ramp_sum(range(offset, size + offset), 10, 20))
+            )
+    return all(right)
+
+
+def group_destroyed_while_work_is_queued(rank, size):
+    return two_streams_share_the_workspace(rank, size, destroy=True)
+
+
+def barrier_waits_for_the_stream(rank, size):
+    group = small_group()
+    with on_stream() as stream:
+        Operand(ramp(rank, 4, 5))
+        dist.barrier(group)
+        return stream.query()
+
+
+# Each wait and keep-alive, and for each kind of route that has it, a scenario that needs it.
+HAZARDS = {
+    "kInputs": dict.fromkeys(["nccl", "relay"], produced_and_used_on_other_streams),
+    "kOutputs": {"nccl": produced_and_used_on_other_streams},
+    "kFuture": {"nccl": used_through_the_future},
+    "kTensorsFreed": dict.fromkeys(["nccl", "relay"], input_freed_at_once),
+    "kTransfer": {"nccl": synchronous_on_the_callers_stream},
+    "kWorkspace": {"nccl": two_streams_share_the_workspace},
+    "kWorkspaceFreed": {"nccl": group_destroyed_while_work_is_queued},
+    "kPacked": {"relay": synchronous_on_the_callers_stream},
+    "kUnpacked": {"relay": synchronous_on_the_callers_stream},
+    "kBarrier": dict.fromkeys(["nccl", "relay"], barrier_waits_for_the_stream),
+}
+SCENARIOS = list(dict.fromkeys(s for routes in HAZARDS.values() for s in routes.values()))
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_scenario(ranks, scenario):
+    assert all(ranks.run(scenario))
+
+
+def test_every_hazard_is_listed():
+    header = (ROOT / "csrc" / "device" / "accelerator.h").read_text()
+    assert re.findall(r"^  (k\w+),", header, re.MULTILINE) == list(HAZARDS)
+
+
+def ignoring(rank, size, hazard, scenario):
+    device.lazy.ignore(list(HAZARDS).index(hazard))
+    try:
+        return scenario(rank, size)
+    finally:
+        device.lazy.ignore(-1)
+
+
+@pytest.mark.lazy
+@pytest.mark.parametrize(
+    ("hazard", "scenario"),
+    [
+        pytest.param(hazard, scenario, marks=pytest.mark.pools(route), id=hazard)
+        for hazard, routes in HAZARDS.items()
+        for route, scenario in routes.items()
+    ],
+)
+def test_leaving_out_one_wait_or_keep_alive_gives_a_wrong_result(peers, hazard, scenario):
+    assert not all(peers.run(ignoring, hazard, scenario))
+
+
+def host_runs_ahead(rank, size):
+    group, operand = small_group(), Operand(ramp(rank, 40, 50))
+    dist.all_reduce(torch.ones(50, 40).t(), group=group)  # Loading a kernel may wait for the GPU.
+    for turn in range(size):
+        if turn == rank:  # The later ranks have not even made the call.
+            with stalled():
+                work = dist.all_reduce(operand.tensor, group=group, async_op=True)
+                work.wait()
+                dist.all_reduce(operand.tensor, group=group)
+                assert not any(work.is_completed() for _ in range(3))
+        dist.all_gather_object([None] * size, None)  # Unlike a barrier, it ignores the device.
+    assert torch.equal(operand.read(), size * ramp_sum(range(size), 40, 50))
+    assert any(work.is_completed() for _ in range(3))
+
+
+@pytest.mark.pools("nccl")
+def test_host_waits_for_neither_the_stream_nor_a_peer(ranks):
+    ranks.run(host_runs_ahead)
+
+
+def graph_of_collectives(rank, size, async_op):
+    group = small_group()
+    total, whole = Operand(ramp(rank, 40, 50)), Operand(torch.zeros(size * 40, 50))
+    parts = [Operand(torch.zeros(40, 50)) for _ in range(size)]
+
+    def step():
+        for call in (
+            lambda **how: dist.all_reduce(total.tensor, **how),
+            lambda **how: all_gather_flat(whole.tensor, total.tensor, **how),
+            lambda **how: dist.all_gather([part.tensor for part in parts], total.tensor, **how),
+        ):
+            if work := call(group=group, async_op=async_op):
+                work.wait()
+
+    step()  # So the workspace exists, and has an event from outside the capture.
+    total.read()
+    graph = device.captured(step)
+    for offset in (1, 2):
+        total.write(ramp(rank + offset, 40, 50))
+        with torch.accelerator.device_index(device.here().index):
+            graph.replay()
+        want = ramp_sum(range(offset, size + offset), 40, 50)
+        assert torch.equal(whole.read(), want.repeat(size, 1))
+        assert all(torch.equal(part.read(), want) for part in parts)
+        step()
+        assert torch.equal(total.read(), size * want)
+
+
+@pytest.mark.pools("nccl")
+@pytest.mark.parametrize("async_op", [False, True])
+def test_graph_capture(ranks, async_op):
+    ranks.run(graph_of_collectives, async_op)
+
+
+def capture_is_refused(rank, size):
+    operand = Operand(ramp(rank, 4, 5))
+    dist.all_reduce(operand.tensor)
+    with pytest.raises(dist.DistBackendError, match="capturing a CUDA graph, which only NCCL"):
+        device.captured(lambda: dist.all_reduce(operand.tensor))
+    dist.all_reduce(operand.tensor)
+    assert torch.equal(operand.read(), size * ramp_sum(range(size), 4, 5))
+
+
+@pytest.mark.pools("relay")
+def test_graph_capture_needs_nccl(ranks):
+    ranks.run(capture_is_refused)
+
+
+def wait_times_out(rank, size):
+    group, operand = small_group(), Operand(ramp(rank, 4, 5))
+    with on_stream(), stalled():
+        work = dist.all_reduce(operand.tensor, group=group, async_op=True)
+        with pytest.raises(dist.DistBackendError, match=r"wait\(\) reached its timeout of 50 ms"):
+            work.wait(datetime.timedelta(milliseconds=50))
+    with pytest.raises(dist.DistBackendError, match="the group was aborted"):
+        dist.all_reduce(operand.tensor, group=group)
+
+
+@pytest.mark.lazy
+def test_wait_with_a_timeout_aborts_the_group(ranks):
+    ranks.run(wait_times_out)
