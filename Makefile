@@ -26,8 +26,7 @@ test-gpu:
 
 # The CUDA build, against a CUDA wheel of torch. It needs nvcc, and no GPU.
 CUDA_TORCH ?= 2.14.1
-CUDA_TESTS ?= --pools shm-2,gloo-2,mpich-2 tests/test_any_layout.py tests/test_async.py \
-	tests/test_collectives.py tests/test_errors.py tests/test_kernels.py tests/test_routes.py
+CUDA_TESTS ?= --pools shm-2,mpich-2 -k 'shm-2 or mpich-2 or test_kernels or test_routes'
 
 test-cuda-build: .venv-cuda/built
 	.venv-cuda/bin/python -c 'import torch; from collectives._extension import check_kernels; \

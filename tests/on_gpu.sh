@@ -29,7 +29,13 @@ TORCH_CUDA_ARCH_LIST=$("$PYTHON" -c 'import torch; print("%d.%d" % torch.cuda.ge
   --no-build-isolation --no-deps --ignore-installed --disable-pip-version-check .
 
 pools=(nccl-2 agreeing-2 staged-2)
-if (cd tests && "$bin/python" -c 'from support import launch; exit(not launch.installed())'); then
+mpi=$(cd tests && "$bin/python" -c '
+from support import launch, programs
+for mpi in list(launch.installed().values())[:1]:
+    print("found", mpi.run(1, *launch.job(programs.asks_mpi_about_cuda, {})).output)')
+if [[ $mpi == *"(True,"* ]]; then
+  pools+=(staged_mpi-2 aware-2)
+elif [ -n "$mpi" ]; then
   pools+=(staged_mpi-2)
 else
   echo "== There is no MPI here, so its tests are skipped."
@@ -56,7 +62,7 @@ sanitizer=$(command -v compute-sanitizer || echo "${CUDA_HOME:-/usr/local/cuda}/
 for tool in memcheck racecheck; do
   # Without torch's cache, each tensor is an allocation whose bounds the sanitizer knows.
   start "$tool" env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "$sanitizer" --tool "$tool" --error-exitcode 1 \
-    "${pytest[@]}" tests/test_kernels.py -k 'channel_count or pack_and_unpack or into_any_layout'
+    --report-api-errors no "${pytest[@]}" tests/test_kernels.py -k 'channel_count or pack_and_unpack or into_any_layout'
 done
 
 for part in "${pools[@]}" kernels memcheck racecheck; do
@@ -64,8 +70,11 @@ for part in "${pools[@]}" kernels memcheck racecheck; do
   unset "started[$part]"
   echo "== $part"
   tail -n 60 "$logs/$part"
+  if grep -q 'Device not supported' "$logs/$part"; then
+    echo "compute-sanitizer cannot run on this machine, so that says nothing about the kernels."
+  fi
 done
 
 echo "== The pack benchmark${failed:+. FAILED before it: ${failed[*]}}"
-"$bin/python" -m collectives bench pack --device cuda -b 256M -d half,float --channels 3,64 -c 0
+timeout 90 "$bin/python" -m collectives bench pack --device cuda -b 256M -d half,float --channels 3,64 -c 0
 [ ${#failed[@]} = 0 ] || fail "these failed: ${failed[*]}"

@@ -132,10 +132,10 @@ def test_failure_of_its_own_ranks_is_reported():
     assert "Traceback" not in ended.output
 
 
-@pytest.mark.parametrize("target", [["pack"], ["-N", "2"]])
+@pytest.mark.parametrize("target", [["pack"], ["-N", "2", "--compare", "nccl", "--list"]])
 def test_on_a_gpu_or_saying_that_there_is_none(target):
     flags = ["--device", "cuda", "-b", "1M", "-e", "1M", "--layout", "channels_last", *QUICK]
-    ended = launch.run([*COMMAND, *target, *flags])
+    ended = launch.run([*COMMAND, *target, *flags], {"DENSECOLL_CUDA": "nccl"})
     if torch.cuda.is_available():
         assert torch.cuda.get_device_name(0) in ended.check()
     else:

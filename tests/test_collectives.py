@@ -64,11 +64,11 @@ def same_strides_in_different_shapes(rank, size):
 
 
 def list_on_one_rank_and_flat_on_another(rank, size):
-    whole = torch.zeros(size, 100)
+    whole, group = torch.zeros(size, 100), group_with(workspace="1", agree="always")
     if rank % 2:
-        dist.all_gather(list(whole), ramp(rank, 100))
+        dist.all_gather(list(whole), ramp(rank, 100), group)
     else:
-        all_gather_flat(whole.view(-1), ramp(rank, 100))
+        all_gather_flat(whole.view(-1), ramp(rank, 100), group)
     assert torch.equal(whole, torch.stack([ramp(r, 100) for r in range(size)]))
 
 

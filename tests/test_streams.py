@@ -3,6 +3,7 @@
 import datetime
 import gc
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from collectives import Options
 from support import device
 from support.device import Twin, on_stream, stalled
 from support.launch import ROOT
-from support.tensors import all_gather_flat, ramp, ramp_sum
+from support.tensors import all_gather_flat, ramp, ramp_sum, reduce_op
 
 pytestmark = pytest.mark.pools("nccl", "relay")
 
@@ -134,7 +135,32 @@ HAZARDS = {
 SCENARIOS = list(dict.fromkeys(s for routes in HAZARDS.values() for s in routes.values()))
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS)
+def many_in_flight(rank, size):
+    group, operand = small_group(), Operand(ramp(rank, 40, 50))
+    works = [dist.all_reduce(operand.tensor, group=group, async_op=True) for _ in range(5)]
+    works[-1].wait()
+    return torch.equal(operand.read(), size**4 * ramp_sum(range(size), 40, 50))
+
+
+def callback_starts_another_collective(rank, size):
+    group, operand = small_group(), Operand(ramp(rank, 40, 50))
+
+    def again(future):
+        return dist.all_reduce(future.value()[0], group=group, async_op=True).get_future().wait()[0]
+
+    dist.all_reduce(operand.tensor, group=group, async_op=True).get_future().then(again).wait()
+    return torch.equal(operand.read(), size * ramp_sum(range(size), 40, 50))
+
+
+def called_from_a_new_thread(rank, size):
+    with ThreadPoolExecutor() as threads:
+        return threads.submit(produced_and_used_on_other_streams, rank, size).result()
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [*SCENARIOS, many_in_flight, callback_starts_another_collective, called_from_a_new_thread],
+)
 def test_scenario(ranks, scenario):
     assert all(ranks.run(scenario))
 
@@ -167,7 +193,6 @@ def test_leaving_out_one_wait_or_keep_alive_gives_a_wrong_result(peers, hazard, 
 
 def host_runs_ahead(rank, size):
     group, operand = small_group(), Operand(ramp(rank, 40, 50))
-    dist.all_reduce(torch.ones(50, 40).t(), group=group)  # Loading a kernel may wait for the GPU.
     for turn in range(size):
         if turn == rank:  # The later ranks have not even made the call.
             with stalled():
@@ -243,6 +268,58 @@ def wait_times_out(rank, size):
         dist.all_reduce(operand.tensor, group=group)
 
 
-@pytest.mark.lazy
 def test_wait_with_a_timeout_aborts_the_group(ranks):
     ranks.run(wait_times_out)
+
+
+def events_on_other_devices(rank, size):
+    gc.collect()
+    device.lazy.take_strays()
+    group = small_group()
+    dist.all_reduce(Operand(ramp(rank, 40, 50)).tensor, group=group, async_op=True).wait()
+    dist.barrier(group)
+    dist.destroy_process_group(group)
+    del group
+    gc.collect()
+    return device.lazy.take_strays()
+
+
+@pytest.mark.lazy
+def test_no_thread_touches_a_device_that_the_tensors_are_not_on(ranks):
+    assert ranks.run(events_on_other_devices) == [0] * ranks.size
+
+
+def retries_after_running_out_of_memory(rank, size):
+    group, operand = small_group(), Operand(ramp(rank, 40, 50))
+    if rank == 0:
+        device.lazy.set_full(True)
+        with pytest.raises(torch.OutOfMemoryError):
+            dist.all_reduce(operand.tensor, group=group)
+        device.lazy.set_full(False)
+    dist.all_reduce(operand.tensor, group=group)
+    assert torch.equal(operand.read(), ramp_sum(range(size), 40, 50))
+
+
+def captures_premul_sum(rank, size, agree):
+    group, operand = small_group(reduce="exact", agree=agree), Operand(ramp(rank, 4, 5))
+
+    def step():
+        dist.all_reduce(operand.tensor, reduce_op("PREMUL_SUM", rank + 1.0), group)
+
+    if agree == "auto":
+        with pytest.raises(dist.DistBackendError, match="cannot be captured"):
+            device.captured(step)
+        step()
+    else:
+        graph = device.captured(step)
+        with torch.accelerator.device_index(device.here().index):
+            graph.replay()
+    assert torch.equal(operand.read(), sum((r + 1) * ramp(r, 4, 5) for r in range(size)))
+
+
+@pytest.mark.lazy
+@pytest.mark.pools("nccl")
+def test_errors_that_leave_an_nccl_group_usable(peers):
+    peers.run(retries_after_running_out_of_memory)
+    for agree in ("auto", "always"):
+        peers.run(captures_premul_sum, agree)

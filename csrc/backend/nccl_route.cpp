@@ -18,18 +18,20 @@ class NcclRoute final : public Route, public std::enable_shared_from_this<NcclRo
       : Route(std::move(setup), std::make_shared<Traffic>()),
         gpu_(setup_.device),
         channel_(std::move(channel)),
-        workspaces_{{gpu_, lane_bytes}, {gpu_, lane_bytes}} {}
+        workspace_(gpu_, lane_bytes) {}
 
   Handle launch(Call& call, const Request& request) override {
     const std::lock_guard lock(mutex_);
     const c10::Stream callers = gpu_.current_stream();
     const c10::Stream stream = request.async ? gpu_.own_stream() : callers;
     const c10::StreamGuard guard(stream);
+    std::exception_ptr harmless;
     call.executor = [&](Call& call, const Task& task, Transport& host) {
       if (request.async) follow(callers, request);
-      run(call, task, host, stream);
+      harmless = run(call, task, host, stream);
     };
     if (const Failure failure = run_here(call)) raise(*failure);
+    if (harmless) std::rethrow_exception(harmless);
     if (!request.async) return Work::completed(setup_.rank, request, gpu_);
     return c10::make_intrusive<StreamWork>(
         setup_.rank, request, gpu_, weak_from_this(),
@@ -66,7 +68,7 @@ class NcclRoute final : public Route, public std::enable_shared_from_this<NcclRo
   }
 
   void follow(c10::Stream callers, const Request& request) const {
-    gpu_.order(Hazard::kInputs, Gpu::mark(callers), gpu_.own_stream());
+    gpu_.order(Hazard::kInputs, Mark(callers), gpu_.own_stream());
     for (at::TensorList tensors : {request.inputs, request.outputs}) {
       for (const at::Tensor& tensor : tensors) {
         gpu_.keep(Hazard::kTensorsFreed, tensor.storage(), gpu_.own_stream());
@@ -74,18 +76,27 @@ class NcclRoute final : public Route, public std::enable_shared_from_this<NcclRo
     }
   }
 
-  void run(Call& call, const Task& task, Transport& host, c10::Stream stream) {
-    NcclTransport transport(channel_, gpu_, workspaces_, host, task.timeout, traffic_);
-    for (StreamWorkspace& workspace : workspaces_) workspace.begin(stream);
-    execute(call, task, transport, *gpu_.accelerator().kernels(stream), setup_.rules);
-    for (StreamWorkspace& workspace : workspaces_) workspace.end();
+  // Returns the error if memory ran out before the peers heard anything, so that the call can be
+  // made again.
+  std::exception_ptr run(Call& call, const Task& task, Transport& host, c10::Stream stream) {
+    StreamWorkspace::Use workspace(workspace_, stream);
+    NcclTransport transport(channel_, gpu_, workspace, host, task.timeout, traffic_);
+    std::exception_ptr harmless;
+    try {
+      execute(call, task, transport, *gpu_.accelerator().kernels(stream), setup_.rules);
+    } catch (const c10::OutOfMemoryError&) {
+      if (transport.has_spoken()) throw;
+      harmless = std::current_exception();
+    }
+    workspace.finish();
+    return harmless;
   }
 
   const Gpu gpu_;
   const Channel channel_;
   std::atomic<bool> ended_{false};  // Publishes nothing but itself.
   std::mutex mutex_;
-  StreamWorkspace workspaces_[2];
+  StreamWorkspace workspace_;
 };
 
 }  // namespace

@@ -22,8 +22,7 @@ class RelayRoute final : public Route, public std::enable_shared_from_this<Relay
       throw Refusal("is capturing a CUDA graph, which only NCCL allows. This group uses " +
                     setup_.transport + ": " + setup_.reason + ".");
     }
-    call.executor = [self = shared_from_this(),
-                     inputs = std::make_shared<c10::Event>(Gpu::mark(callers))](
+    call.executor = [self = shared_from_this(), inputs = std::make_shared<Mark>(callers)](
                         Call& call, const Task& task, Transport& host) {
       // Before anything is queued or agreed, so that this wait can still be given up.
       self->gpu_.await(Hazard::kInputs, *inputs, &task);
@@ -39,7 +38,7 @@ class RelayRoute final : public Route, public std::enable_shared_from_this<Relay
   void run(Call& call, const Task& task, Transport& host) {
     const c10::Stream stream = gpu_.own_stream();
     const c10::StreamGuard guard(stream);
-    const auto await_kernels = [&](Hazard hazard) { gpu_.await(hazard, Gpu::mark(stream)); };
+    const auto await_kernels = [&](Hazard hazard) { gpu_.await(hazard, Mark(stream)); };
     Relay relay(
         host,
         {device_pointers_, workspace(host.profile()), [&] { await_kernels(Hazard::kPacked); }},

@@ -10,13 +10,14 @@ class StreamWork final : public c10d::Work {
   // While that stream is current, and nothing else has been queued on it.
   StreamWork(int rank, const Request& request, const Gpu& gpu, std::weak_ptr<Route> route,
              std::string error_prefix);
+  ~StreamWork() override;
 
   // Orders the current stream. Only with a timeout does it block, as with torch's NCCL; if that
   // passes, the group is aborted.
   bool wait(std::chrono::milliseconds timeout = kNoTimeout) override;
   void synchronize() override;
   void blockCurrentStream() override { synchronize(); }
-  bool isCompleted() override { return done_.query(); }
+  bool isCompleted() override { return done_.reached(); }
   std::vector<at::Tensor> result() override { return outputs_; }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
 
@@ -25,8 +26,8 @@ class StreamWork final : public c10d::Work {
   const std::weak_ptr<Route> route_;
   const std::string prefix_;
   const std::vector<at::Tensor> outputs_;
-  const c10::Event done_;
-  const c10::intrusive_ptr<c10::ivalue::Future> future_;
+  const Mark done_;
+  c10::intrusive_ptr<c10::ivalue::Future> future_;
 };
 
 }  // namespace densecoll

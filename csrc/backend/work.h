@@ -14,6 +14,8 @@ namespace densecoll {
 std::string wait_timed_out(Timeout timeout);
 // For a list of tensors. On a GPU, it orders the streams of those who use its value.
 c10::intrusive_ptr<c10::ivalue::Future> new_future(const std::optional<Gpu>& gpu);
+// Its events need the same care as a Mark does.
+void drop_future(c10::intrusive_ptr<c10::ivalue::Future>& future, const Gpu& gpu) noexcept;
 
 // torch's handle on a collective that the host sees to its end. Any thread may call it.
 class Work final : public c10d::Work {
@@ -27,6 +29,9 @@ class Work final : public c10d::Work {
                                          const std::shared_ptr<Group>& group, Call call);
 
   Work(int rank, const Request& request, const std::optional<Gpu>& gpu);
+  ~Work() override {
+    if (gpu_) drop_future(future_, *gpu_);
+  }
 
   // If `timeout` passes first, the group is aborted, so that nothing is written after the error.
   bool wait(std::chrono::milliseconds timeout = kNoTimeout) override;

@@ -13,6 +13,7 @@ namespace {
 
 #ifdef DENSECOLL_HAS_CUDA
 class CudaAccelerator final : public Accelerator {
+  void load_kernels(c10::Device device) const override { cuda_load_kernels(device.index()); }
   std::unique_ptr<Kernels> kernels(c10::Stream stream) const override {
     return cuda_kernels(stream.device_index(), stream.native_handle());
   }

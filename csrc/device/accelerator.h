@@ -30,6 +30,8 @@ class Accelerator {
  public:
   virtual ~Accelerator() = default;
 
+  // Loading a kernel at its first launch may wait for running work, which may wait for a peer.
+  virtual void load_kernels(c10::Device) const {}
   virtual std::unique_ptr<Kernels> kernels(c10::Stream stream) const = 0;
   virtual bool is_capturing(c10::Stream stream) const = 0;
   // Host memory that kernels can read and write.

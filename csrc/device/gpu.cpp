@@ -8,27 +8,24 @@ namespace densecoll {
 
 using c10::impl::getDeviceGuardImpl;
 
+// torch hands out a few streams in turn. The program is less likely to share one of high priority.
 Gpu::Gpu(c10::Device device)
     : accelerator_(find_accelerator(device.type())),
-      own_(getDeviceGuardImpl(device.type())->getStreamFromGlobalPool(device)) {}
+      own_(getDeviceGuardImpl(device.type())->getStreamFromGlobalPool(device, true)) {
+  accelerator_->load_kernels(device);
+}
 
 c10::Stream Gpu::current_stream() const {
   return getDeviceGuardImpl(own_.device_type())->getStream(device());
 }
 
-c10::Event Gpu::mark(c10::Stream stream) {
-  c10::Event event(stream.device_type());
-  event.record(stream);
-  return event;
+void Gpu::order(Hazard hazard, const Mark& mark, c10::Stream stream) const {
+  if (prevents(hazard)) mark.block(stream);
 }
 
-void Gpu::order(Hazard hazard, const c10::Event& event, c10::Stream stream) const {
-  if (prevents(hazard)) event.block(stream);
-}
-
-void Gpu::await(Hazard hazard, const c10::Event& event, const Task* task) const {
+void Gpu::await(Hazard hazard, const Mark& mark, const Task* task) const {
   if (!prevents(hazard)) return;
-  for (Backoff backoff(std::chrono::milliseconds(2)); !event.query();) {
+  for (Backoff backoff(std::chrono::milliseconds(2)); !mark.reached();) {
     const Clock::duration waited = backoff.pause();
     if (!task) continue;
     if (*task->cancelled) throw std::runtime_error(kAborted);
@@ -46,8 +43,8 @@ void Gpu::keep(Hazard hazard, const c10::Storage& memory, c10::Stream stream) co
 
 std::function<void(const Task&)> Gpu::barrier() const {
   if (accelerator_->is_capturing(current_stream())) return nullptr;
-  return [*this, callers = std::make_shared<c10::Event>(mark(current_stream())),
-          ours = std::make_shared<c10::Event>(mark(own_))](const Task& task) {
+  return [*this, callers = std::make_shared<Mark>(current_stream()),
+          ours = std::make_shared<Mark>(own_)](const Task& task) {
     await(Hazard::kBarrier, *callers, &task);
     await(Hazard::kBarrier, *ours, &task);
   };

@@ -1,12 +1,12 @@
 #pragma once
 
-#include <c10/core/Event.h>
 #include <c10/core/Storage.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <functional>
 
 #include "device/accelerator.h"
+#include "device/mark.h"
 #include "transport/task.h"
 
 namespace densecoll {
@@ -15,7 +15,7 @@ namespace densecoll {
 // waits for the whole device. Copies are cheap, and any thread may call.
 class Gpu {
  public:
-  // The type must have an accelerator.
+  // The type must have an accelerator. This may wait for work on the GPU, to load the kernels.
   explicit Gpu(c10::Device device);
 
   c10::Device device() const { return own_.device(); }
@@ -26,12 +26,10 @@ class Gpu {
   // For work that must not hold up the caller's stream.
   c10::Stream own_stream() const { return own_; }
 
-  // An event for all that is queued on the stream so far.
-  static c10::Event mark(c10::Stream stream);
-  // Makes later work on the stream wait for the event. Does not block.
-  void order(Hazard hazard, const c10::Event& event, c10::Stream stream) const;
+  // Makes later work on the stream wait for the mark. Does not block.
+  void order(Hazard hazard, const Mark& mark, c10::Stream stream) const;
   // Blocks this thread. With a task, it throws if that times out or is cancelled first.
-  void await(Hazard hazard, const c10::Event& event, const Task* task = nullptr) const;
+  void await(Hazard hazard, const Mark& mark, const Task* task = nullptr) const;
   // If the memory is freed, it is not reused before the stream's work at that time is done.
   void keep(Hazard hazard, const c10::Storage& memory, c10::Stream stream) const;
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <stdexcept>
 #include <vector>
 
 #include "engine/record.h"
@@ -31,11 +30,6 @@ struct Agreement {
   std::vector<double> factors;  // Of each rank, for PREMUL_SUM.
 
   bool all(Trait trait) const { return (traits & trait) != 0; }
-};
-
-// The ranks' calls differ, or one was refused. All ranks get it, and the group stays in step.
-struct Mismatch : std::runtime_error {
-  using std::runtime_error::runtime_error;
 };
 
 // Exchanges records if the rules or the call need it, or throws. Permutes the call's views to the

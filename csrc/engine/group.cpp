@@ -7,8 +7,6 @@
 #include <utility>
 #include <vector>
 
-#include "engine/agreement.h"
-
 namespace densecoll {
 namespace {
 

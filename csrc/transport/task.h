@@ -31,6 +31,11 @@ inline std::string error_prefix(std::string_view operation, uint64_t sequence,
 
 inline constexpr char kAborted[] = "the group was aborted.";
 
+// The ranks' calls differ, or were refused. All ranks get it, and the group stays in step.
+struct Mismatch : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 // What a wait is for, and when to give it up.
 struct Task {
   std::string_view operation;

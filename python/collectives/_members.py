@@ -102,7 +102,8 @@ class Members:
         return list(values)
 
     def store_for(self, purpose: str) -> Store:
-        return PrefixStore(f"{self._prefix}/{purpose}", self._store)
+        """Empty, as long as all ranks have made an exchange since they last asked."""
+        return PrefixStore(f"{self._prefix}/{self._round}/{purpose}", self._store)
 
     def error(self, problem: str) -> DistBackendError:
         return DistBackendError(f'densecoll: creating group "{self.name}": {problem}')

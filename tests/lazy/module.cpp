@@ -104,6 +104,8 @@ PYBIND11_MODULE(lazy_device, module) {
   module.def("release_holds", [] { Machine::get().release_holds(); });
   module.def("take_peak", [] { return Machine::get().take_peak(); });
   module.def("take_launches", [] { return launches.exchange(0); });
+  module.def("take_strays", [] { return strays.exchange(0); });
+  module.def("set_full", [](bool full) { out_of_memory = full; });
   module.def("begin_capture", [=] { Machine::get().begin_capture(stream()); });
   module.def("end_capture", [=] { return Graph{Machine::get().end_capture(stream())}; });
   py::class_<Graph>(module, "Graph").def("replay", [=](const Graph& graph) {

@@ -38,8 +38,17 @@ inline void synchronize(const Point& point) {
 
 struct Event {
   Point point;
+  c10::DeviceIndex device;
   std::atomic<bool> polled{false};
 };
+
+// Calls on an event from another device. With CUDA, each can create a context there.
+inline std::atomic<int> strays{0};
+inline Event& used(void* event) {
+  strays += static_cast<Event*>(event)->device != current_device;
+  return *static_cast<Event*>(event);
+}
+inline std::atomic<bool> out_of_memory{false};
 
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   static c10::Stream stream_of(StreamId id) {
@@ -79,28 +88,27 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex,
               c10::EventFlag) const override {
     delete static_cast<Event*>(*event);
-    *event = new Event{Machine::get().tail(stream.id())};
+    *event = &used(new Event{Machine::get().tail(stream.id()), stream.device_index()});
   }
   void block(void* event, const c10::Stream& stream) const override {
-    Machine::get().wait(stream.id(), static_cast<Event*>(event)->point);
+    Machine::get().wait(stream.id(), used(event).point);
   }
   // Work that is polled must end some time, but need not have by the first poll.
   bool queryEvent(void* handle) const override {
-    Event& event = *static_cast<Event*>(handle);
+    Event& event = used(handle);
     return event.polled.exchange(true) && Machine::get().run_to(event.point);
   }
   void synchronizeEvent(void* event) const override {
     synchronize(static_cast<Event*>(event)->point);
   }
-  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
-    delete static_cast<Event*>(event);
-  }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete &used(event); }
   void recordDataPtrOnStream(const c10::DataPtr& memory, const c10::Stream& stream) const override {
     if (memory.get_context()) Machine::get().record_use(memory.get(), stream.id());
   }
 };
 
 inline c10::DataPtr allocate(size_t bytes, bool pinned) {
+  TORCH_CHECK_WITH(OutOfMemoryError, !out_of_memory, "the device is full");
   std::byte* const data = Machine::get().allocate(bytes, current_streams[current_device], pinned);
   const c10::Device device = pinned ? c10::kCPU : c10::Device(kType, current_device);
   return {data, data, [](void* start) { Machine::get().free(start); }, device};

@@ -126,6 +126,16 @@ struct Runner {
   }
 };
 
+struct Loader {
+  template <class Program, int Bytes>
+  void run() const {
+    if constexpr (Bytes <= kPortableTableBytes || CUDART_VERSION >= kLargeTablesVersion) {
+      cudaFuncAttributes attributes;
+      check(cudaFuncGetAttributes(&attributes, kernel<Program, Bytes>), "cudaFuncGetAttributes");
+    }
+  }
+};
+
 class StreamLauncher final : public Launcher {
  public:
   StreamLauncher(int device, cudaStream_t stream) : device_(device), stream_(stream) {}
@@ -156,6 +166,22 @@ class StreamLauncher final : public Launcher {
 std::unique_ptr<Kernels> cuda_kernels(int device, void* stream) {
   return cuda::table_kernels(
       std::make_unique<cuda::StreamLauncher>(device, static_cast<cudaStream_t>(stream)));
+}
+
+void cuda_load_kernels(int device) {
+  using namespace cuda;
+  const OnDevice on_device(device);
+  Loader loader;
+  for (int scalar = 0; scalar <= static_cast<int>(Scalar::kComplex128); ++scalar) {
+    Header header{};
+    header.source_count = scalar > 0;  // With none, it is a copy.
+    header.arithmetic.reduction.scalar = static_cast<Scalar>(scalar);
+    const int largest = StreamLauncher(device, nullptr).table_limit();
+    for (int bytes : {kSmallTableBytes, kPortableTableBytes, largest}) {
+      const Launch launch{reinterpret_cast<const std::byte*>(&header), bytes, 0, 0};
+      Dispatcher<Loader>(launch, loader).dispatch();
+    }
+  }
 }
 
 bool cuda_is_capturing(int device, void* stream) {

@@ -32,7 +32,14 @@ class NcclGreeter final : public Transport {
   void begin(const Task& task) override { timeout_ = task.timeout; }
   void exchange_greetings() override {
     if (size() == 1) return;
-    const at::Tensor all = greetings_.to(channel_.device());
+    const c10::Device device = channel_.device();
+    const c10::Stream stream = c10::impl::getDeviceGuardImpl(device.type())->getStream(device);
+    if (find_accelerator(device.type())->is_capturing(stream)) {
+      throw Mismatch(
+          "this PREMUL_SUM makes the host wait for the other ranks' factors, and so cannot be "
+          "captured. Set DENSECOLL_AGREE=always.");
+    }
+    const at::Tensor all = greetings_.to(device);
     const Channel::Handle work = channel_.all_gather(at(all, rank()), at(all, 0), kRecordBytes,
                                                      {.own_stream = false, .timeout = timeout_});
     if (work) work->wait();
@@ -59,24 +66,31 @@ std::shared_ptr<Transport> make_nccl_greeter(const Channel& channel) {
 }
 
 int64_t NcclTransport::lane_bytes(int size, int64_t workspace_bytes) {
-  return std::max(workspace_bytes / 2, least_lane_bytes(size));
+  return std::max(workspace_bytes / 2 / kBufferAlignment * kBufferAlignment,
+                  least_lane_bytes(size));
 }
 
 NcclTransport::NcclTransport(const Channel& channel, const Gpu& gpu,
-                             std::span<StreamWorkspace, 2> workspaces, Transport& host,
-                             Timeout timeout, std::shared_ptr<Traffic> traffic)
-    : Layered(nccl_profile(channel, workspaces[0].bytes()), host, std::move(traffic)),
+                             StreamWorkspace::Use& workspace, Transport& host, Timeout timeout,
+                             std::shared_ptr<Traffic> traffic)
+    : Layered(nccl_profile(channel, workspace.lane_bytes()), host, std::move(traffic)),
       channel_(channel),
       gpu_(gpu),
       timeout_(timeout),
-      lanes_{{*this, workspaces[0]}, {*this, workspaces[1]}} {}
+      lanes_{{*this, workspace, 0}, {*this, workspace, 1}} {}
 
-NcclTransport::NcclLane::NcclLane(NcclTransport& transport, StreamWorkspace& workspace)
-    : transport_(transport), workspace_(workspace) {}
+void NcclTransport::exchange_greetings() {
+  spoken_ = true;
+  Layered::exchange_greetings();
+}
+
+NcclTransport::NcclLane::NcclLane(NcclTransport& transport, StreamWorkspace::Use& workspace,
+                                  int index)
+    : transport_(transport), workspace_(workspace), index_(index) {}
 
 std::byte* NcclTransport::NcclLane::borrow(int64_t bytes) {
   transport_.traffic()->staged += bytes;
-  return workspace_.borrow(bytes);
+  return workspace_.borrow(index_, bytes);
 }
 
 void NcclTransport::NcclLane::note_transfer(const std::byte* data, int64_t bytes) const {
@@ -109,14 +123,14 @@ void NcclTransport::NcclLane::all_gather(const std::byte* mine, std::byte* all, 
                                          Overlapped overlapped) {
   note_transfer(all, bytes_each * transport_.size());
   if (mine && workspace_.has_lent(all)) note_transfer(mine, bytes_each);
-  work_ = transport_.channel_.all_gather(mine ? mine : all + transport_.rank() * bytes_each, all,
-                                         bytes_each, manner(overlapped));
+  work_ = transport_.speak().all_gather(mine ? mine : all + transport_.rank() * bytes_each, all,
+                                        bytes_each, manner(overlapped));
 }
 
 void NcclTransport::NcclLane::broadcast(std::byte* data, int64_t bytes, int root,
                                         Overlapped overlapped) {
   note_transfer(data, bytes);
-  work_ = transport_.channel_.broadcast(data, bytes, root, manner(overlapped));
+  work_ = transport_.speak().broadcast(data, bytes, root, manner(overlapped));
 }
 
 void NcclTransport::NcclLane::reduce_scatter(const std::byte* all, std::byte* mine,
@@ -125,17 +139,17 @@ void NcclTransport::NcclLane::reduce_scatter(const std::byte* all, std::byte* mi
   const int64_t bytes = count_each * width(reduction.scalar);
   note_transfer(all, bytes * transport_.size());
   if (workspace_.has_lent(all)) note_transfer(mine, bytes);
-  work_ = transport_.channel_.reduce_scatter(all, mine, count_each, reduction, manner(overlapped));
+  work_ = transport_.speak().reduce_scatter(all, mine, count_each, reduction, manner(overlapped));
 }
 
 void NcclTransport::NcclLane::all_reduce(std::byte* data, int64_t count, NativeReduction reduction,
                                          Overlapped overlapped) {
   note_transfer(data, count * width(reduction.scalar));
-  work_ = transport_.channel_.all_reduce(data, count, reduction, manner(overlapped));
+  work_ = transport_.speak().all_reduce(data, count, reduction, manner(overlapped));
 }
 
 void NcclTransport::NcclLane::launch() {
-  if (!messages_.empty()) work_ = transport_.channel_.exchange(std::exchange(messages_, {}));
+  if (!messages_.empty()) work_ = transport_.speak().exchange(std::exchange(messages_, {}));
 }
 
 void NcclTransport::NcclLane::wait() {

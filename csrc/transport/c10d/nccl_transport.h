@@ -16,9 +16,13 @@ class NcclTransport final : public Layered {
   static int64_t lane_bytes(int size, int64_t workspace_bytes);
 
   // `host` carries the agreement, if there is one.
-  NcclTransport(const Channel& channel, const Gpu& gpu, std::span<StreamWorkspace, 2> workspaces,
+  NcclTransport(const Channel& channel, const Gpu& gpu, StreamWorkspace::Use& workspace,
                 Transport& host, Timeout timeout, std::shared_ptr<Traffic> traffic);
 
+  // Whether the peers have been sent anything.
+  bool has_spoken() const { return spoken_; }
+
+  void exchange_greetings() override;
   Lane& lane(int index) override { return lanes_[index]; }
   bool reduces(Reduction reduction) const override {
     return size() > 1 && Channel::nccl_reduces(reduction);
@@ -27,7 +31,7 @@ class NcclTransport final : public Layered {
  private:
   class NcclLane final : public Lane {
    public:
-    NcclLane(NcclTransport& transport, StreamWorkspace& workspace);
+    NcclLane(NcclTransport& transport, StreamWorkspace::Use& workspace, int index);
 
     std::byte* borrow(int64_t bytes) override;
     void send(int peer, const std::byte* data, int64_t bytes) override;
@@ -42,20 +46,27 @@ class NcclTransport final : public Layered {
                     Overlapped overlapped) override;
     void launch() override;
     void wait() override;
-    void release() override { workspace_.release(); }
+    void release() override { workspace_.release(index_); }
 
    private:
     void note_transfer(const std::byte* data, int64_t bytes) const;
     Channel::Manner manner(Overlapped overlapped) const;
 
     NcclTransport& transport_;
-    StreamWorkspace& workspace_;
+    StreamWorkspace::Use& workspace_;
+    const int index_;
     std::vector<Channel::Message> messages_;
     std::vector<std::byte*> received_;
     Channel::Handle work_;  // Null if the work is on the current stream already.
   };
 
+  const Channel& speak() {
+    spoken_ = true;
+    return channel_;
+  }
+
   const Channel& channel_;
+  bool spoken_ = false;
   const Gpu& gpu_;
   const Timeout timeout_;
   NcclLane lanes_[2];

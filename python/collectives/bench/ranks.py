@@ -70,6 +70,10 @@ def _start_processes(plan: Plan, count: int) -> int:
 
 
 def _rank(rank: int, plan: Plan, store: str) -> None:
+    if plan.device == "cuda" and (plan.ranks or 0) > torch.cuda.device_count():
+        # NCCL lets ranks share a GPU if it takes them for different hosts.
+        os.environ.setdefault("NCCL_HOSTID", f"densecoll-{rank}")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     try:
         status = collective.run(plan, init_method=store, rank=rank, world_size=plan.ranks)
     except (ImportError, OSError, ValueError, DistError) as error:

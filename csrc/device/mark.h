@@ -1,0 +1,44 @@
+#pragma once
+
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/Event.h>
+
+#include <optional>
+
+namespace densecoll {
+
+// An event for all that is queued on a stream so far. Any thread may use it.
+//
+// torch's events end each call by going back to the thread's device, which for a thread that has
+// chosen none creates a context on GPU 0. A guard goes back without doing so.
+class Mark {
+ public:
+  explicit Mark(c10::Stream stream) : device_(stream.device()), event_(stream.device_type()) {
+    const c10::DeviceGuard guard(device_);
+    event_->record(stream);
+  }
+  Mark(const Mark&) = delete;
+  Mark& operator=(const Mark&) = delete;
+  ~Mark() {
+    try {
+      const c10::DeviceGuard guard(device_);
+      event_.reset();
+    } catch (const c10::Error&) {  // The driver has failed, or is shutting down.
+    }
+  }
+
+  bool reached() const {
+    const c10::DeviceGuard guard(device_);
+    return event_->query();
+  }
+  void block(c10::Stream stream) const {
+    const c10::DeviceGuard guard(device_);
+    event_->block(stream);
+  }
+
+ private:
+  const c10::Device device_;
+  std::optional<c10::Event> event_;
+};
+
+}  // namespace densecoll
