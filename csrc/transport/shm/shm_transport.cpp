@@ -9,6 +9,8 @@ namespace {
 
 // Below this, the system call and the acknowledgement cost more than the copy that they save.
 constexpr int64_t kLeastRead = 128 << 10;
+// From here on memory is the limit, and unpacking saves a third of its traffic by streaming stores.
+constexpr int64_t kUncachedBlock = 16 << 20;
 
 }  // namespace
 
@@ -40,11 +42,13 @@ Reads ShmTransport::connect(Reads wanted, Timeout timeout) {
 
 bool ShmTransport::reads_in_place(int64_t block_bytes) {
   if (block_bytes < kLeastRead) return false;
-  if (reads_ == Reads::kIfFaster) {
+  if (reads_ != Reads::kIfFaster) return reads_ == Reads::kAlways;
+  if (block_bytes >= kUncachedBlock) return false;
+  if (!reading_won_) {
     const Traffic::Pause uncounted(*traffic());
-    reads_ = reading_is_faster(lanes_[0], profile()) ? Reads::kAlways : Reads::kNever;
+    reading_won_ = reading_is_faster(lanes_[0], profile());
   }
-  return reads_ == Reads::kAlways;
+  return *reading_won_;
 }
 
 Greeting& ShmTransport::greeting_of(int rank, uint64_t number) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "transport/shm/shm_lane.h"
 
@@ -34,6 +35,7 @@ class ShmTransport final : public Transport {
   ShmLane lanes_[2];
   uint64_t greetings_ = 0;  // Exchanged so far.
   Reads reads_ = Reads::kNever;
+  std::optional<bool> reading_won_;
 };
 
 }  // namespace densecoll::shm
