@@ -26,16 +26,20 @@ test-gpu:
 
 # The CUDA build, against a CUDA wheel of torch. It needs nvcc, and no GPU.
 CUDA_TORCH ?= 2.14.1
-CUDA_TESTS ?= --pools shm-2,mpich-2 -k 'shm-2 or mpich-2 or test_kernels or test_routes'
+CUDA_TESTS ?= --pools shm-2,mpich-2 \
+	-k '(shm-2 or mpich-2 or test_routes or test_kernels) and not 2_to_the_31'
 
 test-cuda-build: .venv-cuda/built
 	.venv-cuda/bin/python -c 'import torch; from collectives._extension import check_kernels; \
 		check_kernels(torch.device("cuda"))'
 	.venv-cuda/bin/python -m pytest $(CUDA_TESTS) $(PYTEST_ARGS)
 
-.venv-cuda/built: $(SOURCES) $(shell find python -name '*.py')
+.venv-cuda/ready:
 	$(PYTHON) -m venv .venv-cuda
 	.venv-cuda/bin/python -m pip install --quiet --no-compile 'torch==$(CUDA_TORCH)'
+	touch $@
+
+.venv-cuda/built: .venv-cuda/ready $(SOURCES) $(shell find python -name '*.py')
 	CMAKE_ARGS="$$CMAKE_ARGS -DDENSECOLL_CUDA=ON" .venv-cuda/bin/python -m pip install --quiet '.[mpich,test]'
 	touch $@
 

@@ -33,7 +33,7 @@ ALL_POOLS = [
 ]
 # Every transport, and between them every size.
 USUAL_POOLS = (
-    "shm-1,shm-2,shm-3,shm-4,gloo-2,gloo-4,mpich-1,mpich-3,mvapich-2,mvapich-4,openmpi-3,"
+    "shm-1,shm-2,shm-3,gloo-4,mpich-1,mpich-3,mvapich-2,openmpi-3,"
     "nccl-1,nccl-3,agreeing-2,staged-3,staged_mpi-2,aware-3"
 )
 

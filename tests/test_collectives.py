@@ -185,7 +185,9 @@ def peak_memory(rank, size):
         lambda: dist.all_reduce(piece),
         lambda: dist.broadcast(piece, 0),
     ]
-    return [added_memory(call)[1] for call in calls]
+    extra = [added_memory(call)[1] for call in calls]
+    time.sleep(0.2 * (rank == 0))  # A late root leaves some peers asleep when the data comes.
+    return [*extra, added_memory(calls[-1])[1]]
 
 
 @pytest.mark.pools("host")

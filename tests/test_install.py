@@ -53,7 +53,8 @@ def test_pip_install_from_git_builds_against_the_torch_that_is_there(request, an
 
     # That folder may hold this checkout's install as well, hence the reinstall.
     install = [python, "-m", "pip", "install", "--upgrade", f"git+file://{source}"]
-    launch.run(install, timeout=900).check()
+    unoptimised = {"CMAKE_ARGS": "-DCMAKE_CXX_FLAGS_RELEASE=-O0"}  # Takes half the time.
+    launch.run(install, unoptimised, timeout=900).check()
     shutil.rmtree(source)
     assert not (packages / "torch").exists()
     assert (packages / "collectives" / "_built_for.txt").read_text().strip() == torch.__version__

@@ -241,3 +241,19 @@ def test_build_without_cuda_says_how_to_get_it(monkeypatch):
     chooser = _gpu.Chooser(mock.Mock(), {"cuda": "host"})
     with pytest.raises(dist.DistBackendError, match=r"without nvcc.*CUDA_HOME.*--force-reinstall"):
         chooser.choose(torch.device("cuda", 0))
+
+
+def premul_calls(rank, size):
+    piece, whole = (on_device(CONTIGUOUS, n, torch.bfloat16) for n in (1, size))
+    group = dist.new_group()
+    op = tensors.reduce_op("PREMUL_SUM", 0.5 + rank)
+    dist.all_reduce(piece, op, group)
+    reduce_scatter_flat(piece, whole, op, group)
+    dist.barrier(group)
+    return [call[0] for call in device.nccls[-1].take_calls()]
+
+
+@pytest.mark.lazy
+@pytest.mark.pools("nccl")
+def test_premul_sum_of_bfloat16_needs_no_exchange_of_factors(peers):
+    assert peers.run(premul_calls) == [["all_reduce", "reduce_scatter"]] * peers.size

@@ -47,13 +47,22 @@ void pack_inputs(const Call& call, int rank, const Kernels& kernels, std::byte* 
   }
 }
 
+std::optional<NativeReduction> native_form(const Call& call, const Transport& transport) {
+  NativeReduction reduction{call.reduction(), call.factor};
+  if (transport.reduces(reduction)) return reduction;
+  // An integer sum could wrap before it is divided. Off a stream, factors come with the records.
+  if ((call.op == ReduceOp::kAvg && reduction.scalar >= Scalar::kFloat32) ||
+      (call.op == ReduceOp::kPremulSum && transport.profile().streamed)) {
+    reduction.op = ReduceOp::kSum;
+  }
+  return transport.reduces(reduction) ? std::optional(reduction) : std::nullopt;
+}
+
 // Whether the records bring something that the call cannot do without.
-bool needs_exchange(const Call& call, const Agreement& agreement, const Transport& transport,
-                    bool exact) {
+bool needs_exchange(const Call& call, const Agreement& agreement) {
   if (call.operation == Operation::kBarrier) return true;
   if (agreement.longest == 0) return false;
-  const bool native = !exact && agreement.even && transport.reduces(call.reduction());
-  return agreement.carried || (call.op == ReduceOp::kPremulSum && !native);
+  return agreement.carried || (call.op == ReduceOp::kPremulSum && !agreement.native);
 }
 
 }  // namespace
@@ -66,9 +75,10 @@ Agreement agree(Call& call, const Task& task, Transport& transport, const Kernel
   const std::span<std::byte> greeting = transport.greeting();
   const int64_t input = call.operation == Operation::kAllGather ? agreement.longest : mine.count;
   agreement.carried = input * call.dtype.width <= std::ssize(greeting.subspan(kRecordBytes));
+  if (!rules.exact && agreement.even) agreement.native = native_form(call, transport);
   if (rules.agreeing != Agreeing::kAlways) {
     if (call.refused) throw Mismatch("the arguments were refused.");
-    if (!needs_exchange(call, agreement, transport, rules.exact)) {
+    if (!needs_exchange(call, agreement)) {
       agreement.blind = rules.agreeing == Agreeing::kNever;
       if (!agreement.blind && input > 0)
         agreement.traits = assume_wire_order(call, transport.rank());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "engine/record.h"
@@ -27,6 +28,8 @@ struct Agreement {
   bool carried = false;  // Each rank's input came with its record, in logical order.
   bool blind = false;    // Nothing is known of the layouts, by choice.
   uint8_t traits = 0;
+  // What to ask of the transport's own reduction, if that meets the contract.
+  std::optional<NativeReduction> native;
   std::vector<double> factors;  // Of each rank, for PREMUL_SUM.
 
   bool all(Trait trait) const { return (traits & trait) != 0; }

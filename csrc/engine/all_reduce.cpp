@@ -10,6 +10,7 @@ void reduce_natively(const Collective& c, const Block& tensor, NativeReduction r
       tensor.count(), chunk,
       [&](Lane& lane, Range range) {
         data[lane] = c.packed(lane, tensor, range);
+        c.start_native(reduction, data[lane], range.size());
         lane.all_reduce(data[lane], range.size(), reduction, c.overlap(chunk));
       },
       [&](Lane& lane, Range range) { c.finish_native(reduction, data[lane], tensor, range); });
@@ -68,8 +69,8 @@ void all_reduce(const Collective& c) {
   const Block& tensor = c.call.blocks.front();
   if (c.agreed.carried) {
     c.reduce([&](int peer) { return carried_from(c.transport, peer); }, tensor, tensor.range);
-  } else if (const std::optional<NativeReduction> native = c.native_reduction()) {
-    reduce_natively(c, tensor, *native);
+  } else if (c.agreed.native) {
+    reduce_natively(c, tensor, *c.agreed.native);
   } else if (c.is_small() && c.has_native()) {
     reduce_gathered(c, tensor);
   } else if (c.is_small()) {

@@ -77,9 +77,11 @@ void broadcast_in_shares(const Collective& c, const Block& tensor, int root) {
 void broadcast(const Collective& c) {
   const Block& tensor = c.call.blocks.front();
   const int root = c.call.root;
+  // MVAPICH sends a large broadcast in eager pieces, all of which a late rank has to buffer.
+  const bool bounded = c.profile.streamed || tensor.count() * c.width <= c.profile.native_bytes;
   if (c.agreed.carried) {
     if (c.rank != root) c.unpack(carried_from(c.transport, root), tensor, tensor.range);
-  } else if (c.has_native()) {
+  } else if (c.has_native() && bounded) {
     broadcast_natively(c, tensor, root);
   } else if (c.profile.shared_lanes || c.size <= 3 || c.is_small()) {
     broadcast_directly(c, tensor, root);

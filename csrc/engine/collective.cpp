@@ -23,7 +23,7 @@ bool sends_uncopied(const Call& call, const Agreement& agreed, Transport& transp
 }  // namespace
 
 Collective::Collective(const Call& call, const Agreement& agreed, Transport& transport,
-                       const Kernels& kernels, bool exact)
+                       const Kernels& kernels)
     : call(call),
       agreed(agreed),
       transport(transport),
@@ -32,8 +32,7 @@ Collective::Collective(const Call& call, const Agreement& agreed, Transport& tra
       size(transport.size()),
       width(call.dtype.width),
       uncopied(sends_uncopied(call, agreed, transport)),
-      kernels_(kernels),
-      exact_(exact) {}
+      kernels_(kernels) {}
 
 int64_t Collective::chunk_for(int packed, int received) const {
   const int buffers = (direct() ? 0 : packed) + (profile.shared_lanes && !uncopied ? 0 : received);
@@ -56,17 +55,6 @@ bool Collective::is_small() const {
   return agreed.longest * width <= kSmallBlockBytes &&
          agreed.longest <=
              (has_native() ? native_chunk_for(size, 1) : profile.lane_bytes / 2 / size / width);
-}
-
-std::optional<NativeReduction> Collective::native_reduction() const {
-  NativeReduction reduction{call.reduction(), call.factor};
-  // An integer sum could wrap before it is divided.
-  if (reduction.op == ReduceOp::kAvg && reduction.scalar >= Scalar::kFloat32 &&
-      !transport.reduces(reduction)) {
-    reduction.op = ReduceOp::kSum;
-  }
-  if (exact_ || !transport.reduces(reduction)) return std::nullopt;
-  return reduction;
 }
 
 Overlapped Collective::overlap(int64_t chunk) const {
@@ -105,9 +93,17 @@ void Collective::reduce_sources(std::span<const std::byte* const> sources, const
                   block.locate(chunk));
 }
 
+void Collective::start_native(Reduction native, std::byte* data, int64_t count) const {
+  if (!premultiplies(native)) return;
+  const std::byte* const source = data;
+  kernels_.reduce(call.reduction(), {{&source, 1}, {&call.factor, 1}, size},
+                  View::flat(data, call.dtype.width, count), {0, count});
+}
+
 void Collective::finish_native(Reduction native, const std::byte* from, const Block& block,
                                Range chunk) const {
-  if (native.op != call.op) return reduce_sources({&from, 1}, block, chunk);
+  if (call.op == ReduceOp::kAvg && native.op != call.op)
+    return reduce_sources({&from, 1}, block, chunk);
   unpack(from, block, chunk);
 }
 

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "engine/agreement.h"
 #include "engine/call.h"
 #include "kernels/kernels.h"
@@ -12,9 +10,8 @@ namespace densecoll {
 // A call on which all ranks have agreed, with the steps that the recipes below are made of.
 class Collective {
  public:
-  // With `exact`, no reduction is left to the transport.
   Collective(const Call& call, const Agreement& agreed, Transport& transport,
-             const Kernels& kernels, bool exact);
+             const Kernels& kernels);
 
   const Call& call;
   const Agreement& agreed;
@@ -41,8 +38,6 @@ class Collective {
   bool has_native() const { return profile.native_bytes > 0; }
   // Whether a block from every rank is so little that latency counts for more than copies.
   bool is_small() const;
-  // What to ask of the transport's own reduction, if that meets the contract.
-  std::optional<NativeReduction> native_reduction() const;
   // Worth it only if there is a next chunk, and some rank has to pack it.
   Overlapped overlap(int64_t chunk) const;
 
@@ -91,6 +86,12 @@ class Collective {
     for (int peer = 0; peer < size; ++peer) sources[peer] = source(peer);
     reduce_sources(sources, block, chunk);
   }
+  // Whether the native reduction is a sum in place of PREMUL_SUM.
+  bool premultiplies(Reduction native) const {
+    return call.op == ReduceOp::kPremulSum && native.op != call.op;
+  }
+  // If so, multiplies packed operands by this rank's factor.
+  void start_native(Reduction native, std::byte* data, int64_t count) const;
   // Unpacks the result of a native reduction, and divides it if that was a sum in place of AVG.
   void finish_native(Reduction native, const std::byte* from, const Block& block,
                      Range chunk) const;
@@ -127,7 +128,6 @@ class Collective {
                       Range chunk) const;
 
   const Kernels& kernels_;
-  const bool exact_;
 };
 
 // A value for each of the chunks in flight.

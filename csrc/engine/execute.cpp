@@ -8,7 +8,7 @@ void execute(Call& call, const Task& task, Transport& transport, const Kernels& 
              Rules rules) {
   const Agreement agreed = agree(call, task, transport, kernels, rules);
   if (agreed.longest == 0) return;
-  const Collective collective(call, agreed, transport, kernels, rules.exact);
+  const Collective collective(call, agreed, transport, kernels);
   switch (call.operation) {
     case Operation::kAllGather:
       return all_gather(collective);

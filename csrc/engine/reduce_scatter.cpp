@@ -13,7 +13,8 @@ void reduce_carried(const Collective& c) {
 
 void reduce_natively(const Collective& c, NativeReduction reduction, int64_t chunk) {
   const Block& output = c.call.single;
-  const bool one_buffer = c.agreed.longest <= chunk && adjacent(c.call.blocks);
+  const bool one_buffer =
+      c.agreed.longest <= chunk && adjacent(c.call.blocks) && !c.premultiplies(reduction);
   PerLane<std::byte*> result(c.transport);
   c.pipeline(
       c.agreed.longest, chunk,
@@ -24,6 +25,7 @@ void reduce_natively(const Collective& c, NativeReduction reduction, int64_t chu
           all = lane.borrow(c.size * bytes);
           c.pack_each(c.call.blocks, range, c.kNobody,
                       [&](int peer) { return all + peer * bytes; });
+          c.start_native(reduction, all, c.size * range.size());
         }
         // MPI may not write where it reads.
         const bool clashes = one_buffer && c.call.in_place && !c.profile.streamed;
@@ -48,14 +50,15 @@ void reduce_pairwise(const Collective& c) {
 void reduce_scatter(const Collective& c) {
   const Agreement& agreed = c.agreed;
   if (agreed.carried) return reduce_carried(c);
-  const std::optional<NativeReduction> native = c.native_reduction();
-  if (native && c.goes_whole()) return reduce_natively(c, *native, agreed.longest);
+  const std::optional<NativeReduction>& native = agreed.native;
+  if (native && c.goes_whole() && !c.premultiplies(*native))
+    return reduce_natively(c, *native, agreed.longest);
   // A native call takes one buffer, of bounded size. Chunks of contiguous blocks do not form one,
   // and are sent from where they lie rather than copied together.
   const int64_t chunk = c.native_chunk_for(c.size, 1);
   const bool one_buffer = (agreed.all(kAdjacent) && agreed.longest <= chunk) ||
                           agreed.all(kStrided) || c.profile.streamed || c.is_small();
-  if (native && agreed.even && one_buffer) return reduce_natively(c, *native, chunk);
+  if (native && one_buffer) return reduce_natively(c, *native, chunk);
   reduce_pairwise(c);
 }
 

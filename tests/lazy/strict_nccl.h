@@ -4,6 +4,7 @@
 // returns the same handles. The data moves over gloo when the machine gets to it.
 
 #include <ATen/Functions.h>
+#include <torch/version.h>
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
@@ -144,6 +145,9 @@ class StrictNccl final : public c10d::Backend {
     using Op = c10d::ReduceOp;
     const bool floating = input.is_floating_point();
     TORCH_CHECK(op.op_ <= Op::MAX || (op.op_ == Op::PREMUL_SUM && floating), "NCCL has no such op");
+    TORCH_CHECK(op.op_ != Op::PREMUL_SUM || input.scalar_type() != at::kBFloat16 ||
+                    TORCH_VERSION_MINOR >= 14,
+                "NCCL would get a wrong factor");
     const auto* premul = dynamic_cast<c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
     return [gloo = gloo_, mine = on_host(input), op = op.op_, floating,
             factor = op.op_ == Op::PREMUL_SUM ? premul->double_factor : 1] {

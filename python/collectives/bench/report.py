@@ -67,7 +67,9 @@ class Report:
         self._json_path = json_path if visible else None
         self._prints = visible and json_path != STDOUT
         # Progress shares the table's stream. A launcher would not keep two streams in order.
-        self._on_terminal = self._prints and (sys.stdout.isatty() or TERMINAL in os.environ)
+        # Open MPI makes a rank's stdout a terminal even if mpirun's is a file, but not its stderr.
+        is_terminal = sys.stdout.isatty() and sys.stderr.isatty()
+        self._on_terminal = self._prints and (is_terminal or TERMINAL in os.environ)
         self.rows: list[dict[str, Any]] = []
         self.setup = {
             "densecoll": version("densecoll"),
