@@ -126,7 +126,7 @@ struct Runner {
   }
 };
 
-struct Loader {
+struct Preloader {
   template <class Program, int Bytes>
   void run() const {
     if constexpr (Bytes <= kPortableTableBytes || CUDART_VERSION >= kLargeTablesVersion) {
@@ -171,7 +171,7 @@ std::unique_ptr<Kernels> cuda_kernels(int device, void* stream) {
 void cuda_load_kernels(int device) {
   using namespace cuda;
   const OnDevice on_device(device);
-  Loader loader;
+  Preloader preloader;
   for (int scalar = 0; scalar <= static_cast<int>(Scalar::kComplex128); ++scalar) {
     Header header{};
     header.source_count = scalar > 0;  // With none, it is a copy.
@@ -179,7 +179,7 @@ void cuda_load_kernels(int device) {
     const int largest = StreamLauncher(device, nullptr).table_limit();
     for (int bytes : {kSmallTableBytes, kPortableTableBytes, largest}) {
       const Launch launch{reinterpret_cast<const std::byte*>(&header), bytes, 0, 0};
-      Dispatcher<Loader>(launch, loader).dispatch();
+      Dispatcher<Preloader>(launch, preloader).dispatch();
     }
   }
 }
