@@ -8,7 +8,7 @@ namespace densecoll::shm {
 // the second is faster. Between cores that share a cache, two plain copies beat the kernel's one,
 // which must pin every page; between distant cores they lose.
 //
-// Collective, with the same answer on all ranks. It takes about a millisecond.
+// Collective, with the same answer on all ranks.
 bool reading_is_faster(Lane& lane, const Profile& profile);
 
 }  // namespace densecoll::shm
