@@ -14,28 +14,17 @@ from typing import Any
 _registered = False
 
 
-class _Plugins(dict[str, Any]):
-    """torch's table of plugins, with ours left out of keys().
-
-    Before 2.14, any plugin in keys() leaves a group such as "cpu:gloo" with no default backend.
-    Installing densecoll must not change programs that never ask for it.
-    """
-
-    def keys(self) -> Any:
-        return {name: None for name in self if name != "DENSECOLL"}.keys()
-
-
 def register() -> None:
     global _registered
-    import torch
     import torch.distributed as dist
+
+    import _densecoll_torch_versions
 
     if _registered or not dist.is_available():
         return
     _registered = True
     dist.Backend.register_backend("densecoll", _create, extended_api=True, devices=["cpu", "cuda"])
-    if torch.__version__.startswith(("2.11.", "2.12.", "2.13.")):
-        dist.Backend._plugins = _Plugins(dist.Backend._plugins)
+    _densecoll_torch_versions.after_registering()
     handlers = getattr(sys.modules.get("torch.distributed.rendezvous"), "_rendezvous_handlers", {})
     if "env" in handlers:
         handlers["env"] = _with_launchers(handlers["env"])

@@ -1,28 +1,59 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <atomic>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
+#include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "backend/route.h"
+#include "torch_versions.h"
 
 namespace densecoll {
 
+// What torch copies from a group to those that it splits from it.
+struct BackendOptions final : c10d::Backend::Options {
+  BackendOptions(std::shared_ptr<void> settings, Timeout timeout)
+      : Options("densecoll", timeout), settings(std::move(settings)) {}
+  c10::intrusive_ptr<Options> clone() const DENSECOLL_OVERRIDE_SINCE_2_14 {
+    return c10::make_intrusive<BackendOptions>(*this);
+  }
+
+  std::shared_ptr<void> settings;  // Python's. Null for those of the parent.
+};
+
 // torch's view of a group: it turns tensors into calls. Any thread may call it, but every rank must
-// make its calls in the same order.
+// make its collective calls in the same order.
 class Backend final : public c10d::Backend {
  public:
   using Tensors = std::vector<at::Tensor>;
   using Handle = c10::intrusive_ptr<c10d::Work>;
-  // Collective. Makes the route for a GPU, when the first tensor on one is passed.
-  using Connect = std::function<std::shared_ptr<Route>(c10::Device, const Backend&)>;
+
+  // Who is sure to take part in the first call with a GPU's tensors.
+  struct Company {
+    std::optional<std::vector<int>> peers;  // None for a collective. Empty for any source.
+    bool batch = false;
+  };
+  // What needs Python.
+  struct Hooks {
+    // Makes the route for a GPU, when the first tensor on one is passed.
+    std::function<std::shared_ptr<Route>(c10::Device, const Company&, const Backend&)> connect;
+    // Collective over `ranks`, which are ranks of this group.
+    std::function<c10::intrusive_ptr<c10d::Backend>(const c10::intrusive_ptr<c10d::Store>&,
+                                                    const std::vector<int>& ranks, const Options&)>
+        split;
+  };
 
   // `second` is for the GPU's route, if that is to have a transport of its own on the host.
-  Backend(int size, std::shared_ptr<Route> cpu, std::shared_ptr<Group> second, Connect connect,
-          Timeout timeout);
+  Backend(int size, std::shared_ptr<Route> cpu, std::shared_ptr<Group> second, Hooks hooks,
+          bool may_use_nccl, Timeout timeout);
   ~Backend() override;
+
+  // ---- collectives.cpp
 
   Handle allgather(std::vector<Tensors>& outputs, Tensors& inputs,
                    const c10d::AllgatherOptions& options) override;
@@ -33,10 +64,49 @@ class Backend final : public c10d::Backend {
   Handle _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                               const c10d::ReduceScatterOptions& options) override;
   Handle allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
+  Handle allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
   Handle broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
+  Handle reduce(Tensors& tensors, const c10d::ReduceOptions& options) override;
+  Handle gather(std::vector<Tensors>& outputs, Tensors& inputs,
+                const c10d::GatherOptions& options) override;
+  Handle gather_single(at::Tensor& output, at::Tensor& input,
+                       const c10d::GatherOptions& options) DENSECOLL_OVERRIDE_SINCE_2_14;
+  Handle scatter(Tensors& outputs, std::vector<Tensors>& inputs,
+                 const c10d::ScatterOptions& options) override;
+  Handle alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) override;
+  Handle alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_splits,
+                       std::vector<int64_t>& input_splits,
+                       const c10d::AllToAllOptions& options) override;
   Handle barrier(const c10d::BarrierOptions& options) override;
 
+  Handle allreduce_coalesced(Tensors& tensors,
+                             const c10d::AllreduceCoalescedOptions& options) override;
+  Handle allgather_coalesced(std::vector<Tensors>& outputs, Tensors& inputs,
+                             const c10d::AllgatherOptions& options) override;
+  Handle allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                         const c10d::AllgatherOptions& options) override;
+  Handle reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                         const c10d::ReduceScatterOptions& options) override;
+
+  // ---- messages.cpp
+
+  Handle send(Tensors& tensors, int peer, int tag) override;
+  Handle recv(Tensors& tensors, int peer, int tag) override;
+  Handle recvAnysource(Tensors& tensors, int tag) override;
+  void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) override;
+  bool supportsCoalescing() const override;
+  void startCoalescing() override;
+  Handle endCoalescing() override;
+
+  // ---- backend.cpp
+
   const std::string getBackendName() const override { return "densecoll"; }
+  c10::intrusive_ptr<Options> getBackendOptions() override;
+  bool supportsSplitting() const override { return true; }
+  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
+                                          const std::vector<int>& ranks,
+                                          const c10::intrusive_ptr<Options>& options) override;
+  void eagerConnectSingleDevice(at::Device device) override;
   void setTimeout(Timeout timeout) override;
   void setSequenceNumberForGroup() override {}  // Every rank counts from zero.
   uint64_t getSequenceNumberForGroup() override;
@@ -48,20 +118,47 @@ class Backend final : public c10d::Backend {
   const std::shared_ptr<Group>& second_group() const { return second_; }
 
  private:
+  struct Manner {
+    Manner(const auto& options) : async(options.asyncOp), timeout(options.timeout) {}
+    bool async;
+    Timeout timeout;
+  };
+  // What one thread has called since startCoalescing().
+  struct Batch {
+    std::vector<Handle> works;
+    std::vector<Posting> postings;  // Those of a GPU, which wait for the batch's end.
+  };
+
   // `describe` adds the operands to the call, or throws Refusal.
-  template <class CallOptions, class Describe>
-  Handle launch(Operation operation, c10d::OpType type, const CallOptions& options,
-                at::TensorList outputs, at::TensorList inputs, Describe describe);
-  Route& route_for(c10::Device device);
+  Handle launch(Operation operation, c10d::OpType type, Manner manner, at::TensorList outputs,
+                at::TensorList inputs, c10::function_ref<void(Call&)> describe);
+  // The same for a list, of which `describe` makes a call for each index.
+  Handle launch_each(Operation coalesced, Operation each, Manner manner, size_t count,
+                     at::TensorList outputs, at::TensorList inputs,
+                     c10::function_ref<void(Call&, size_t)> describe);
+  Handle post(Operation operation, Tensors& tensors, std::optional<int> peer, int64_t tag);
+  Call new_call(Operation operation, c10::Device device) const;
+  Route& route_for(c10::Device device, const Company& company);
+  void check_device(c10::Device device, const Route& route) const;
+  [[noreturn]] void refuse(const std::string& prefix, const Refusal& refusal) const;
+  Batch* open_batch();
+  Batch take_batch();
 
   const std::shared_ptr<Route> cpu_;
   const std::shared_ptr<Group> second_;
-  const Connect connect_;
+  const Hooks hooks_;
+  const bool may_use_nccl_;
   std::mutex connecting_;
   std::shared_ptr<Route> gpu_owner_;
   std::atomic<Route*> gpu_{nullptr};  // Publishes that route.
   std::atomic<bool> ended_{false};    // Publishes nothing but itself.
   std::atomic<Timeout> timeout_;      // Likewise.
+
+  std::mutex mutex_;
+  std::map<std::thread::id, Batch> batches_;
+  std::atomic<bool> has_batches_{false};  // Spares other calls the mutex.
+  c10::weak_intrusive_ptr<c10d::Store> split_store_{c10::intrusive_ptr<c10d::Store>()};
+  c10::weak_intrusive_ptr<c10d::Backend> split_{c10::intrusive_ptr<c10d::Backend>()};
 };
 
 }  // namespace densecoll

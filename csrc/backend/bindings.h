@@ -9,6 +9,7 @@ namespace densecoll {
 namespace py = pybind11;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
+void bind_backend(py::module_& module);
 void bind_transports(py::module_& module);
 // The kernels alone, for the benchmark and the tests.
 void bind_kernels(py::module_& module);

@@ -1,5 +1,7 @@
 #include <c10/core/StreamGuard.h>
 
+#include "backend/gpu_dock.h"
+#include "backend/message_work.h"
 #include "backend/route.h"
 #include "transport/relay.h"
 
@@ -18,10 +20,7 @@ class RelayRoute final : public Route, public std::enable_shared_from_this<Relay
 
   Handle launch(Call& call, const Request& request) override {
     const c10::Stream callers = gpu_.current_stream();
-    if (gpu_.accelerator().is_capturing(callers)) {
-      throw Refusal("is capturing a CUDA graph, which only NCCL allows. This group uses " +
-                    setup_.transport + ": " + setup_.reason + ".");
-    }
+    refuse_capture();
     call.executor = [self = shared_from_this(), inputs = std::make_shared<Mark>(callers)](
                         Call& call, const Task& task, Transport& host) {
       // Before anything is queued or agreed, so that this wait can still be given up.
@@ -33,7 +32,28 @@ class RelayRoute final : public Route, public std::enable_shared_from_this<Relay
 
   const Gpu* gpu() const override { return &gpu_; }
 
+  void check(const Posting&, bool) const override { refuse_capture(); }
+
+  Handle post(Posting posting) override {
+    std::call_once(docking_, [&] {
+      dock_ = std::make_shared<GpuDock>(gpu_, setup_.group->mailroom()->profile(), device_pointers_,
+                                        most_bytes_);
+      mail_traffic_ = &dock_->traffic;
+    });
+    const auto ready = [gpu = gpu_, inputs = std::make_shared<Mark>(gpu_.current_stream())] {
+      return !gpu.prevents(Hazard::kInputs) || inputs->reached();
+    };
+    return MessageWork::posted(setup_, std::move(posting), dock_, ready, gpu_);
+  }
+  const Traffic* mail_traffic() const override { return mail_traffic_; }
+
  private:
+  void refuse_capture() const {
+    if (!gpu_.accelerator().is_capturing(gpu_.current_stream())) return;
+    throw Refusal("is capturing a CUDA graph, which only NCCL allows. This group uses " +
+                  setup_.transport + ": " + setup_.reason + ".");
+  }
+
   // The group lets one thread at a time in here.
   void run(Call& call, const Task& task, Transport& host) {
     const c10::Stream stream = gpu_.own_stream();
@@ -67,6 +87,9 @@ class RelayRoute final : public Route, public std::enable_shared_from_this<Relay
   const bool device_pointers_;
   const int64_t most_bytes_;
   c10::Storage memory_;
+  std::once_flag docking_;
+  std::shared_ptr<Dock> dock_;
+  std::atomic<const Traffic*> mail_traffic_{nullptr};  // Publishes the dock.
 };
 
 }  // namespace

@@ -1,6 +1,8 @@
 #include "backend/route.h"
 
+#include "backend/message_work.h"
 #include "backend/work.h"
+#include "backend/works.h"
 #include "kernels/cpu/cpu_kernels.h"
 
 namespace densecoll {
@@ -9,7 +11,9 @@ namespace {
 class HostRoute final : public Route {
  public:
   HostRoute(Setup setup, const Kernels& kernels, std::shared_ptr<Traffic> traffic)
-      : Route(std::move(setup), std::move(traffic)), kernels_(kernels) {}
+      : Route(std::move(setup), std::move(traffic)),
+        kernels_(kernels),
+        dock_(std::make_shared<HostDock>(kernels, setup_.group->mailroom()->profile())) {}
 
   Handle launch(Call& call, const Request& request) override {
     call.executor = executor_with(kernels_, setup_.rules);
@@ -23,8 +27,14 @@ class HostRoute final : public Route {
     return run_or_queue(call, request, std::nullopt);
   }
 
+  Handle post(Posting posting) override {
+    return MessageWork::posted(setup_, std::move(posting), dock_, nullptr, std::nullopt);
+  }
+  const Traffic* mail_traffic() const override { return &dock_->traffic; }
+
  private:
   const Kernels& kernels_;
+  const std::shared_ptr<Dock> dock_;
 };
 
 }  // namespace
@@ -36,6 +46,12 @@ Executor Route::refusing() const {
 uint64_t Route::refuse(Call call) {
   call.executor = refusing();
   return setup_.group->submit(std::move(call), [](const Failure&) {});
+}
+
+Route::Handle Route::post_batch(std::vector<Posting> postings) {
+  std::vector<Handle> works;
+  for (Posting& posting : postings) works.push_back(post(std::move(posting)));
+  return combine(setup_.rank, std::move(works));
 }
 
 Route::Handle Route::run_or_queue(Call& call, const Request& request,

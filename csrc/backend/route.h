@@ -8,6 +8,7 @@
 #include "device/gpu.h"
 #include "engine/execute.h"
 #include "engine/group.h"
+#include "engine/mail/message.h"
 
 namespace densecoll {
 
@@ -18,6 +19,28 @@ struct Request {
   at::TensorList outputs;
   at::TensorList inputs;
   std::function<void(const Task&)> first;  // What a barrier waits for before it meets the peers.
+  std::function<void()> end_event;         // For the profiler.
+};
+
+// A send or a receive, whose arguments have been checked.
+struct Posting {
+  Call call;
+  int peer;
+  int64_t tag;
+  at::Tensor tensor;
+  std::function<void()> end_event;
+
+  bool sends() const { return call.operation == Operation::kSend; }
+  Request request() const {
+    return {.type = sends()              ? c10d::OpType::SEND
+                    : peer == kAnySource ? c10d::OpType::RECVANYSOURCE
+                                         : c10d::OpType::RECV,
+            .async = true,
+            .outputs = tensor,
+            .inputs = {},
+            .first = nullptr,
+            .end_event = end_event};
+  }
 };
 
 // How a backend moves the tensors of one device. Any thread may call it.
@@ -38,6 +61,8 @@ class Route {
 
   const Setup& setup() const { return setup_; }
   const Traffic& traffic() const { return *traffic_; }
+  // That of point-to-point messages, if it is counted apart.
+  virtual const Traffic* mail_traffic() const { return nullptr; }
 
   // Throws DistBackendError, or Refusal before the peers know of the call.
   virtual Handle launch(Call& call, const Request& request) = 0;
@@ -45,6 +70,15 @@ class Route {
   // sequence number.
   virtual uint64_t refuse(Call call);
 
+  // Throws Refusal for what post() cannot take.
+  virtual void check(const Posting&, bool /*batched*/) const {}
+  virtual Handle post(Posting posting) = 0;
+  // Whether messages that wait for each other have to be posted as one batch.
+  virtual bool needs_batches() const { return false; }
+  virtual Handle post_batch(std::vector<Posting> postings);
+
+  // Collective. Does now what the first call would have to.
+  virtual void connect() {}
   virtual const Gpu* gpu() const { return nullptr; }
   virtual void set_timeout(Timeout) {}
   virtual void close() { setup_.group->close(); }

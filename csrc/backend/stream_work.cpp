@@ -11,10 +11,11 @@ StreamWork::StreamWork(int rank, const Request& request, const Gpu& gpu, std::we
       route_(std::move(route)),
       prefix_(std::move(error_prefix)),
       outputs_(request.outputs.vec()),
-      done_(gpu.own_stream()),
+      done_(gpu.current_stream()),
       future_(new_future(gpu.prevents(Hazard::kFuture) ? std::optional(gpu) : std::nullopt)) {
   // It marks the current stream, and makes whoever uses the value wait for that.
   future_->markCompleted(c10::IValue(outputs_));
+  if (request.end_event) request.end_event();
 }
 
 StreamWork::~StreamWork() {

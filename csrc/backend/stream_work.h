@@ -4,7 +4,7 @@
 
 namespace densecoll {
 
-// torch's handle on a collective that is queued on a GPU's own stream. Any thread may call it.
+// torch's handle on a call that is queued on a stream of the group's. Any thread may call it.
 class StreamWork final : public c10d::Work {
  public:
   // While that stream is current, and nothing else has been queued on it.

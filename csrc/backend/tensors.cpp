@@ -41,7 +41,9 @@ View view_of(const at::Tensor& tensor) {
                   ", for which this build of densecoll has no kernels.");
   }
   if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_quantized()) {
-    throw Refusal("passed a sparse, nested or quantized tensor. Pass a dense one.");
+    throw Refusal(
+        "passed a sparse, nested or quantized tensor. Pass a dense one; all_reduce also takes "
+        "sparse COO.");
   }
   if (tensor.is_conj() || tensor.is_neg()) {
     throw Refusal("passed a lazily conjugated or negated tensor. Resolve it first.");
@@ -56,15 +58,18 @@ View view_of(const at::Tensor& tensor) {
   return view;
 }
 
+void check_same_device(const at::Tensor& tensor, const at::Tensor& like) {
+  if (tensor.device() == like.device()) return;
+  throw Refusal("passed tensors on both " + like.device().str() + " and " + tensor.device().str() +
+                ". All must be on one device.");
+}
+
 View view_of(const at::Tensor& tensor, const at::Tensor& like) {
   if (tensor.scalar_type() != like.scalar_type()) {
     throw Refusal("passed both " + dtype_name(like) + " and " + dtype_name(tensor) +
                   " tensors. All must have one dtype.");
   }
-  if (tensor.device() != like.device()) {
-    throw Refusal("passed tensors on both " + like.device().str() + " and " +
-                  tensor.device().str() + ". All must be on one device.");
-  }
+  check_same_device(tensor, like);
   return view_of(tensor);
 }
 
@@ -72,6 +77,36 @@ std::vector<View> views_of(const std::vector<at::Tensor>& tensors, const at::Ten
   std::vector<View> views;
   views.reserve(tensors.size());
   for (const at::Tensor& tensor : tensors) views.push_back(view_of(tensor, like));
+  return views;
+}
+
+std::vector<View> split_views(const at::Tensor& tensor, const at::Tensor& like,
+                              const std::vector<int64_t>& splits, int size,
+                              const std::string& side) {
+  using std::to_string;
+  const View whole = view_of(tensor, like);
+  if (tensor.dim() == 0) throw Refusal("passed an " + side + " with no dimension to split.");
+  const int64_t rows = tensor.size(0);
+  if (splits.empty() && rows % size != 0) {
+    throw Refusal("passed an " + side + " of " + to_string(rows) + " rows, which " +
+                  to_string(size) + " ranks cannot share equally. Pass " + side + "_split_sizes.");
+  }
+  int64_t left = rows;
+  for (int64_t split : splits) left = split < 0 || split > left ? -1 : left - split;
+  if (!splits.empty() && (std::ssize(splits) != size || left != 0)) {
+    throw Refusal(c10::str("passed ", side, "_split_sizes ", c10::IntArrayRef(splits),
+                           ", but needs ", size, " sizes, none negative, that add up to the ", rows,
+                           " rows of its ", side, "."));
+  }
+  std::vector<View> views;
+  std::vector<int64_t> sizes = tensor.sizes().vec();
+  int64_t row = 0;
+  for (int peer = 0; peer < size; ++peer, row += sizes[0]) {
+    sizes[0] = splits.empty() ? rows / size : splits[peer];
+    const bool empty = sizes[0] == 0 || whole.count() == 0;
+    views.emplace_back(whole.data() + (empty ? 0 : row * tensor.stride(0) * whole.width()),
+                       whole.width(), sizes, tensor.strides());
+  }
   return views;
 }
 

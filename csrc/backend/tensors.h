@@ -5,7 +5,7 @@
 #include <torch/csrc/distributed/c10d/Types.hpp>
 #include <vector>
 
-#include "engine/call.h"
+#include "engine/operands.h"
 
 namespace densecoll {
 
@@ -23,9 +23,14 @@ T& only(std::vector<T>& items) {
 
 Dtype dtype_of(const at::Tensor& tensor);
 View view_of(const at::Tensor& tensor);
+void check_same_device(const at::Tensor& tensor, const at::Tensor& like);
 // Also requires the dtype and device of `like`.
 View view_of(const at::Tensor& tensor, const at::Tensor& like);
 std::vector<View> views_of(const std::vector<at::Tensor>& tensors, const at::Tensor& like);
+// The parts of all_to_all_single's `side`: equal, or with these sizes in the first dimension.
+std::vector<View> split_views(const at::Tensor& tensor, const at::Tensor& like,
+                              const std::vector<int64_t>& splits, int size,
+                              const std::string& side);
 void set_reduction(Call& call, const c10d::ReduceOp& op);
 
 }  // namespace densecoll

@@ -1,6 +1,7 @@
 #include "backend/bindings.h"
 #include "engine/group.h"
 #include "transport/c10d/gloo_transport.h"
+#include "transport/mpi/departures.h"
 #include "transport/mpi/mpi_transport.h"
 #include "transport/shm/shm_transport.h"
 

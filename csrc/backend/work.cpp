@@ -4,14 +4,11 @@
 #include <c10/core/StreamGuard.h>
 
 namespace densecoll {
-namespace {
 
 std::exception_ptr as_exception(const std::string& message) {
   return std::make_exception_ptr(
       c10::DistBackendError({__func__, __FILE__, static_cast<uint32_t>(__LINE__)}, message));
 }
-
-}  // namespace
 
 void raise(const std::string& message) {
   std::rethrow_exception(as_exception(message));
@@ -36,7 +33,9 @@ void drop_future(c10::intrusive_ptr<c10::ivalue::Future>& future, const Gpu& gpu
 }
 
 Work::Work(int rank, const Request& request, const std::optional<Gpu>& gpu)
-    : c10d::Work(rank, request.type), outputs_(request.outputs.vec()), gpu_(gpu) {}
+    : c10d::Work(rank, request.type), outputs_(request.outputs.vec()), gpu_(gpu) {
+  recordFunctionEndCallback_ = request.end_event;
+}
 
 c10::intrusive_ptr<Work> Work::completed(int rank, const Request& request,
                                          const std::optional<Gpu>& gpu) {
@@ -53,7 +52,9 @@ c10::intrusive_ptr<Work> Work::queued(int rank, const Request& request,
   std::vector<c10::Storage> memory;
   if (!gpu || gpu->prevents(Hazard::kTensorsFreed)) {
     for (at::TensorList tensors : {request.inputs, request.outputs}) {
-      for (const at::Tensor& tensor : tensors) memory.push_back(tensor.storage());
+      for (const at::Tensor& tensor : tensors) {
+        if (tensor.has_storage()) memory.push_back(tensor.storage());
+      }
     }
   }
   work->group_ = group;

@@ -11,6 +11,8 @@ namespace densecoll {
 // Throws the message as torch.distributed.DistBackendError.
 [[noreturn]] void raise(const std::string& message);
 
+std::exception_ptr as_exception(const std::string& message);
+
 std::string wait_timed_out(Timeout timeout);
 // For a list of tensors. On a GPU, it orders the streams of those who use its value.
 c10::intrusive_ptr<c10::ivalue::Future> new_future(const std::optional<Gpu>& gpu);

@@ -4,6 +4,7 @@
 
 #ifdef DENSECOLL_HAS_CUDA
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/core/CachingDeviceAllocator.h>
 
 #include "kernels/cuda/cuda_kernels.h"
 #endif
@@ -20,6 +21,7 @@ class CudaAccelerator final : public Accelerator {
   bool is_capturing(c10::Stream stream) const override {
     return cuda_is_capturing(stream.device_index(), stream.native_handle());
   }
+  bool in_use() const override { return c10::getDeviceAllocator(c10::kCUDA)->initialized(); }
   c10::DataPtr allocate_pinned(int64_t bytes) const override {
     return at::detail::getCUDAHooks().getPinnedMemoryAllocator()->allocate(bytes);
   }
@@ -41,6 +43,14 @@ const Accelerator*& accelerator_of(c10::DeviceType type) {
 
 const Accelerator* find_accelerator(c10::DeviceType type) {
   return accelerator_of(type);
+}
+
+bool any_accelerator_in_use() {
+  for (int type = 0; type < c10::COMPILE_TIME_MAX_DEVICE_TYPES; ++type) {
+    const Accelerator* const found = accelerator_of(static_cast<c10::DeviceType>(type));
+    if (found && found->in_use()) return true;
+  }
+  return false;
 }
 
 void add_accelerator(c10::DeviceType type, const Accelerator& accelerator) {

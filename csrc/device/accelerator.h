@@ -36,11 +36,14 @@ class Accelerator {
   virtual bool is_capturing(c10::Stream stream) const = 0;
   // Host memory that kernels can read and write.
   virtual c10::DataPtr allocate_pinned(int64_t bytes) const = 0;
+  // Whether the process has made a tensor on such a device. Asking must not start the driver.
+  virtual bool in_use() const { return true; }
   virtual bool prevents(Hazard) const { return true; }
 };
 
 // Null if this build has none for that type.
 const Accelerator* find_accelerator(c10::DeviceType type);
+bool any_accelerator_in_use();
 // Before any tensor of that type is passed. It must live for good.
 void add_accelerator(c10::DeviceType type, const Accelerator& accelerator);
 

@@ -15,6 +15,10 @@ Gpu::Gpu(c10::Device device)
   accelerator_->load_kernels(device);
 }
 
+c10::Stream Gpu::another_stream() const {
+  return getDeviceGuardImpl(own_.device_type())->getStreamFromGlobalPool(device(), true);
+}
+
 c10::Stream Gpu::current_stream() const {
   return getDeviceGuardImpl(own_.device_type())->getStream(device());
 }

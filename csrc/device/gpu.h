@@ -25,6 +25,7 @@ class Gpu {
   c10::Stream current_stream() const;
   // For work that must not hold up the caller's stream.
   c10::Stream own_stream() const { return own_; }
+  c10::Stream another_stream() const;
 
   // Makes later work on the stream wait for the mark. Does not block.
   void order(Hazard hazard, const Mark& mark, c10::Stream stream) const;

@@ -6,6 +6,7 @@
 
 #include "engine/digest.h"
 #include "engine/mismatch.h"
+#include "engine/pair_agreement.h"
 #include "engine/wire_order.h"
 
 namespace densecoll {
@@ -13,16 +14,13 @@ namespace {
 
 // Fills in what follows from the arguments alone.
 Record describe(const Call& call, uint64_t sequence, Agreement& agreement) {
-  Record record{};
-  record.sequence = static_cast<uint32_t>(sequence);
-  record.operation = call.operation;
-  record.refused = call.refused;
+  Record record = record_of(call, sequence);
   if (call.refused) return record;
-  record.dtype = call.dtype.name;
-  record.op = call.op;
-  record.factor = call.factor;
-  record.root = call.root;
-  record.on_gpu = call.on_gpu;
+  if (is_composite(call.operation)) {
+    record.count = call.manifest.count;
+    record.splits = call.manifest.digest;
+    return record;
+  }
   Digest splits;
   for (const Block& block : call.blocks) {
     record.count += block.count();
@@ -70,10 +68,14 @@ bool needs_exchange(const Call& call, const Agreement& agreement) {
 Agreement agree(Call& call, const Task& task, Transport& transport, const Kernels& kernels,
                 Rules rules) {
   transport.begin(task);
+  if (is_pairwise(call.operation) && !call.refused) {
+    return agree_in_pairs(call, task, transport, kernels, rules);
+  }
   Agreement agreement;
   Record mine = describe(call, task.sequence, agreement);
   const std::span<std::byte> greeting = transport.greeting();
-  const int64_t input = call.operation == Operation::kAllGather ? agreement.longest : mine.count;
+  const bool one_block = call.operation != Operation::kReduceScatter;
+  const int64_t input = one_block ? agreement.longest : mine.count;
   agreement.carried = input * call.dtype.width <= std::ssize(greeting.subspan(kRecordBytes));
   if (!rules.exact && agreement.even) agreement.native = native_form(call, transport);
   if (rules.agreeing != Agreeing::kAlways) {

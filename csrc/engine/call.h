@@ -2,6 +2,7 @@
 
 #include <array>
 #include <functional>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -18,10 +19,33 @@ enum class Operation : uint8_t {
   kAllReduce,
   kBroadcast,
   kBarrier,
+  kReduce,
+  // Pairwise: each rank has a block for each peer, and one from each, of any size.
+  kGather,
+  kScatter,
+  kAllToAll,
+  // Composite: the ranks agree on a manifest, and then on each of the calls that follow from it.
+  kAllGatherCoalesced,
+  kReduceScatterCoalesced,
+  kAllReduceCoalesced,
+  kSparseAllReduce,
+  // Point to point.
+  kSend,
+  kReceive,
 };
+
+constexpr bool is_pairwise(Operation operation) {
+  return operation >= Operation::kGather && operation <= Operation::kAllToAll;
+}
+constexpr bool is_composite(Operation operation) {
+  return operation >= Operation::kAllGatherCoalesced && operation <= Operation::kSparseAllReduce;
+}
 
 // The operation's name in torch.distributed.
 std::string_view name(Operation operation);
+
+// The error of a call that failed.
+using Failure = std::optional<std::string>;
 
 struct Dtype {
   std::array<char, 16> name{};  // Padded with zeros. Ranks compare dtypes by it.
@@ -52,9 +76,19 @@ struct Block {
 };
 
 struct Call;
+class Kernels;
 class Transport;
 // Runs a call over its group's transport, with the kernels and streams that its device needs.
 using Executor = std::function<void(Call&, const Task&, Transport&)>;
+
+// What a composite call consists of.
+struct Manifest {
+  using Run = std::function<void(Call&)>;
+
+  int64_t count = 0;    // Of tensors, or of a sparse tensor's elements.
+  uint64_t digest = 0;  // Of all else in which the ranks must match.
+  std::function<void(const Run&, const Kernels&)> make_calls;
+};
 
 // One rank's arguments to a collective. The memory must outlive the call.
 struct Call {
@@ -65,10 +99,13 @@ struct Call {
   int root = 0;
 
   // all_gather and reduce_scatter have a block for each rank, and `single` on the other side.
-  // all_reduce and broadcast have one block.
+  // A pairwise call has a block from each rank, and an `outgoing` one for each. A composite call
+  // has only its manifest. The others have one block.
   std::vector<Block> blocks;
+  std::vector<Block> outgoing;
   Block single;
-  bool in_place = false;  // `single` is this rank's block.
+  Manifest manifest;
+  bool in_place = false;  // What this rank has for itself is where it belongs already.
   bool flat = false;      // The blocks are the parts of one tensor.
   bool on_gpu = false;
   Executor executor;
@@ -83,15 +120,12 @@ struct Call {
   Reduction reduction() const { return {dtype.scalar, op}; }
 };
 
+// A call with the same dtype, operator and device, and no operands yet.
+Call part_of(const Call& whole, Operation operation);
+
 // Bad arguments. The text continues "rank 3 ...".
 struct Refusal : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
-
-// These check a call's operands and add them to it, or throw Refusal.
-void set_tensor(Call& call, View tensor, bool written);
-void set_list(Call& call, View single, std::vector<View> list, int rank, int size);
-void set_flat(Call& call, View single, const View& flat, int rank, int size);
-void set_reduction(Call& call, ReduceOp op, double factor);
 
 }  // namespace densecoll

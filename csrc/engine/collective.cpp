@@ -118,17 +118,32 @@ std::vector<Block> Collective::shares_of(const Block& block) const {
   return shares;
 }
 
-// In both steps each rank starts with its neighbour, so that no rank is everyone's first target.
+// Each rank starts with its neighbour, so that no rank is everyone's first target.
 
-void Collective::start_gather(Lane& lane, const std::byte* mine, std::span<const Block> blocks,
-                              Range chunk) const {
-  const int64_t own_bytes = blocks[rank].bytes(chunk);
+void Collective::send_each(Lane& lane, std::span<const Block> blocks, Range chunk) const {
+  std::vector<std::byte*> outgoing(size);
+  pack_each(blocks, chunk, rank,
+            [&](int peer) { return outgoing[peer] = landing(lane, blocks[peer], chunk); });
   for (int step = 1; step < size; ++step) {
-    if (own_bytes > 0) lane.send((rank + step) % size, mine, own_bytes);
+    const int target = (rank + step) % size;
+    const int64_t bytes = blocks[target].bytes(chunk);
+    if (bytes > 0) lane.send(target, outgoing[target], bytes);
+  }
+}
+
+void Collective::receive_each(Lane& lane, std::span<const Block> blocks, Range chunk) const {
+  for (int step = 1; step < size; ++step) {
     const int source = (rank - step + size) % size;
     const int64_t bytes = blocks[source].bytes(chunk);
     if (bytes > 0) lane.receive(source, on_wire(blocks[source], chunk), bytes);
   }
+}
+
+void Collective::start_gather(Lane& lane, const std::byte* mine, std::span<const Block> blocks,
+                              Range chunk) const {
+  const int64_t bytes = blocks[rank].bytes(chunk);
+  for (int step = 1; step < size && bytes > 0; ++step) lane.send((rank + step) % size, mine, bytes);
+  receive_each(lane, blocks, chunk);
 }
 
 void Collective::finish_gather(Lane& lane, std::span<const Block> blocks, Range chunk) const {
@@ -136,15 +151,10 @@ void Collective::finish_gather(Lane& lane, std::span<const Block> blocks, Range 
 }
 
 void Collective::start_scatter(Lane& lane, std::span<const Block> blocks, Range chunk) const {
-  std::vector<std::byte*> outgoing(size);
-  pack_each(blocks, chunk, rank,
-            [&](int peer) { return outgoing[peer] = landing(lane, blocks[peer], chunk); });
-  const int64_t own_bytes = blocks[rank].bytes(chunk);
-  for (int step = 1; step < size; ++step) {
-    const int target = (rank + step) % size;
-    const int64_t bytes = blocks[target].bytes(chunk);
-    if (bytes > 0) lane.send(target, outgoing[target], bytes);
-    if (own_bytes > 0) lane.receive((rank - step + size) % size, nullptr, own_bytes);
+  send_each(lane, blocks, chunk);
+  const int64_t bytes = blocks[rank].bytes(chunk);
+  for (int step = 1; step < size && bytes > 0; ++step) {
+    lane.receive((rank - step + size) % size, nullptr, bytes);
   }
 }
 

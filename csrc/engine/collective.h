@@ -100,7 +100,11 @@ class Collective {
 
   // A block, cut into one share for each rank.
   std::vector<Block> shares_of(const Block& block) const;
-  // Sends `mine` to every peer and receives theirs. finish_gather() completes their blocks.
+  // Sends each peer its block.
+  void send_each(Lane& lane, std::span<const Block> blocks, Range chunk) const;
+  // Receives each peer's block. finish_gather() completes them.
+  void receive_each(Lane& lane, std::span<const Block> blocks, Range chunk) const;
+  // Sends `mine` to every peer and receives theirs.
   void start_gather(Lane& lane, const std::byte* mine, std::span<const Block> blocks,
                     Range chunk) const;
   void finish_gather(Lane& lane, std::span<const Block> blocks, Range chunk) const;
@@ -146,5 +150,8 @@ void all_gather(const Collective& c);
 void reduce_scatter(const Collective& c);
 void all_reduce(const Collective& c);
 void broadcast(const Collective& c);
+void reduce(const Collective& c);
+// Also gather and scatter.
+void all_to_all(const Collective& c);
 
 }  // namespace densecoll

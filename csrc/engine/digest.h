@@ -13,6 +13,7 @@ class Digest {
     x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
     state_ = x ^ (x >> 31);
   }
+  uint64_t value() const { return state_; }
   uint64_t nonzero() const { return state_ | 1; }
 
  private:

@@ -7,7 +7,12 @@ namespace densecoll {
 void execute(Call& call, const Task& task, Transport& transport, const Kernels& kernels,
              Rules rules) {
   const Agreement agreed = agree(call, task, transport, kernels, rules);
-  if (agreed.longest == 0) return;
+  if (is_composite(call.operation)) {
+    return call.manifest.make_calls(
+        [&](Call& part) { execute(part, task, transport, kernels, rules); }, kernels);
+  }
+  if (is_pairwise(call.operation)) transport.meet();
+  if (agreed.longest == 0) return;  // So for a barrier, the agreement is all there is to it.
   const Collective collective(call, agreed, transport, kernels);
   switch (call.operation) {
     case Operation::kAllGather:
@@ -18,8 +23,10 @@ void execute(Call& call, const Task& task, Transport& transport, const Kernels& 
       return all_reduce(collective);
     case Operation::kBroadcast:
       return broadcast(collective);
-    case Operation::kBarrier:
-      return;  // The agreement is all there is to it.
+    case Operation::kReduce:
+      return reduce(collective);
+    default:
+      return all_to_all(collective);
   }
 }
 

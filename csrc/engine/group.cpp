@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "engine/mail/mailroom.h"
+
 namespace densecoll {
 namespace {
 
@@ -17,6 +19,7 @@ thread_local bool is_group_thread = false;
 struct Registry {
   std::mutex mutex;
   std::vector<std::weak_ptr<Group>> groups;
+  std::vector<std::weak_ptr<Mailroom>> mailrooms;  // One with messages outlives its group.
   unsigned forks = 0;  // Changes only in a new child, which has one thread.
 
   static Registry& get() {
@@ -25,6 +28,7 @@ struct Registry {
                      [] {
                        ++get().forks;
                        get().groups.clear();
+                       get().mailrooms.clear();
                        get().mutex.unlock();
                      });
       // A process that is failing does not wait for its peers.
@@ -34,13 +38,21 @@ struct Registry {
     return *registry;
   }
 
-  std::vector<std::shared_ptr<Group>> alive() {
+  template <class T>
+  std::vector<std::shared_ptr<T>> alive(const std::vector<std::weak_ptr<T>>& all) {
     const std::lock_guard lock(mutex);
-    std::vector<std::shared_ptr<Group>> found;
-    for (const auto& weak : groups) {
-      if (auto group = weak.lock()) found.push_back(std::move(group));
+    std::vector<std::shared_ptr<T>> found;
+    for (const auto& weak : all) {
+      if (auto one = weak.lock()) found.push_back(std::move(one));
     }
     return found;
+  }
+
+  template <class T>
+  void add(std::vector<std::weak_ptr<T>>& all, const std::shared_ptr<T>& one) {
+    const std::lock_guard lock(mutex);
+    std::erase_if(all, [](const auto& weak) { return weak.expired(); });
+    all.push_back(one);
   }
 };
 
@@ -58,9 +70,16 @@ std::shared_ptr<Group> Group::create(std::shared_ptr<Transport> transport) {
   };
   const std::shared_ptr<Group> group(new Group(std::move(transport)), destroy);
   Registry& registry = Registry::get();
-  const std::lock_guard lock(registry.mutex);
-  std::erase_if(registry.groups, [](const auto& weak) { return weak.expired(); });
-  registry.groups.push_back(group);
+  registry.add(registry.groups, group);
+  if (std::unique_ptr<Mail> mail = group->transport_->open_mail()) {
+    group->mailroom_ =
+        std::make_shared<Mailroom>(std::move(mail), group->threaded_,
+                                   [weak = std::weak_ptr(group)](const std::string& reason) {
+                                     if (const std::shared_ptr<Group> alive = weak.lock())
+                                       alive->fail(reason);
+                                   });
+    registry.add(registry.mailrooms, group->mailroom_);
+  }
   return group;
 }
 
@@ -120,7 +139,7 @@ Failure Group::run(Call& call, uint64_t sequence, Lock& lock) {
   const Task task{name(call.operation), sequence, call.group, call.timeout, &cancelled_};
   Failure failure;
   if (broken_) {
-    failure = task.prefix() + "the group is out of use since an earlier error: " + *broken_;
+    failure = task.prefix() + out_of_use(*broken_);
   } else {
     try {
       if (cancelled_) throw std::runtime_error(kAborted);
@@ -130,12 +149,17 @@ Failure Group::run(Call& call, uint64_t sequence, Lock& lock) {
       transport_->finish();
       failure = task.prefix() + mismatch.what();
     } catch (const std::exception& error) {
-      failure = broken_ = task.prefix() + error.what();
-      transport_->abandon(error.what());
+      lock.lock();
+      const std::string cause = doom_ ? out_of_use(*doom_) : error.what();
+      lock.unlock();
+      failure = broken_ = task.prefix() + cause;
+      transport_->abandon(cause);
+      if (mailroom_) mailroom_->fail(cause);
     }
   }
   lock.lock();
   running_ = false;
+  meet_doom();
   leave_if_closed();
   if (!queue_.empty()) changed_.notify_all();
   return failure;
@@ -189,8 +213,23 @@ void Group::leave_if_closed() {
   changed_.notify_all();
 }
 
+void Group::meet_doom() {
+  if (!doom_ || running_ || broken_ || !transport_) return;
+  broken_ = doom_;
+  transport_->abandon(*doom_);
+}
+
+void Group::fail(const std::string& reason) {
+  if (mailroom_) mailroom_->fail(reason);
+  const Lock lock(mutex_);
+  if (!doom_) doom_ = reason;
+  cancelled_ = true;
+  meet_doom();
+}
+
 void Group::close() {
   if (inherited()) return;
+  if (mailroom_) mailroom_->close();
   const Lock lock(mutex_);
   closed_ = true;
   leave_if_closed();
@@ -198,13 +237,17 @@ void Group::close() {
 
 void Group::abort() {
   cancelled_ = true;
+  if (mailroom_ && !inherited()) mailroom_->fail(kAborted);
   close();
 }
 
 void Group::stop_callbacks() {
   using namespace std::chrono_literals;
   const Clock::time_point deadline = Clock::now() + 2s;
-  for (const auto& group : Registry::get().alive()) {
+  Registry& registry = Registry::get();
+  for (const auto& mailroom : registry.alive(registry.mailrooms))
+    mailroom->stop_callbacks(deadline);
+  for (const auto& group : registry.alive(registry.groups)) {
     Lock lock(group->mutex_);
     group->changed_.wait_until(lock, deadline, [&] { return group->unfinished_ == 0; });
     group->changed_.wait_for(lock, 30s, [&] { return group->in_callbacks_ == 0; });
@@ -213,8 +256,10 @@ void Group::stop_callbacks() {
 }
 
 void Group::close_all() {
-  const auto groups = Registry::get().alive();
+  Registry& registry = Registry::get();
+  const auto groups = registry.alive(registry.groups);
   for (const auto& group : groups) group->close();
+  for (const auto& mailroom : registry.alive(registry.mailrooms)) mailroom->await_closed();
   for (const auto& group : groups) {
     Lock lock(group->mutex_);
     group->changed_.wait(lock, [&] { return !group->transport_; });

@@ -14,8 +14,7 @@
 
 namespace densecoll {
 
-// The message of a collective that failed.
-using Failure = std::optional<std::string>;
+class Mailroom;
 
 // Runs one group's collectives one at a time, in the order of the calls. Any thread may call it.
 //
@@ -40,10 +39,15 @@ class Group : public std::enable_shared_from_this<Group> {
   // Whether this process is a forked child of the one that made the group.
   bool inherited() const;
 
+  // For point-to-point messages, if the transport has mail. It is closed and fails with the group.
+  const std::shared_ptr<Mailroom>& mailroom() const { return mailroom_; }
+
   // Takes no more calls. Those queued still run. Does not wait.
   void close();
   // Also fails the calls that have not begun to move data, here and on the peers.
   void abort();
+  // Puts the group out of use for an error from outside its collectives.
+  void fail(const std::string& reason);
 
   // For the end of the process, over all groups. stop_callbacks() gives queued calls a moment to
   // finish. Those that finish later neither run nor destroy their `done`, which may need an
@@ -67,10 +71,13 @@ class Group : public std::enable_shared_from_this<Group> {
   void wake();
   void serve();
   void leave_if_closed();
+  void meet_doom();
 
   const bool threaded_;
   const unsigned forks_;                // How many forks had led to the process that made it.
   std::atomic<bool> cancelled_{false};  // Publishes nothing but itself.
+
+  std::shared_ptr<Mailroom> mailroom_;  // Set by create().
 
   // While running_ is set, only the thread that set it touches these.
   std::shared_ptr<Transport> transport_;
@@ -79,6 +86,7 @@ class Group : public std::enable_shared_from_this<Group> {
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Job> queue_;
+  Failure doom_;  // From fail(), for the call that was running.
   bool has_thread_ = false;
   uint64_t sequence_ = 0;
   int unfinished_ = 0;  // Jobs whose `done` has not returned.

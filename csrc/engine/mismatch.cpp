@@ -33,17 +33,6 @@ std::vector<Party> parties_of(const Transport& transport) {
   return parties;
 }
 
-// "rank 1", or "ranks 0, 2-3".
-std::string in_words(const std::vector<int>& ranks) {
-  std::string words = ranks.size() == 1 ? "rank " : "ranks ";
-  for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
-    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
-    words += (first > 0 ? ", " : "") + to_string(ranks[first]);
-    if (last > first) words += "-" + to_string(ranks[last]);
-  }
-  return words;
-}
-
 std::string fetch_counts(const Call& call, Transport& transport, int from) {
   if (transport.profile().lane_bytes == 0) return "an uneven list";
   std::vector<int64_t> counts(transport.size());
@@ -66,7 +55,49 @@ std::string fetch_counts(const Call& call, Transport& transport, int from) {
   return list + "]";
 }
 
+// Every rank has a value for each, and gets theirs.
+template <class T>
+std::vector<T> exchange(const std::vector<T>& values, Transport& transport) {
+  std::vector<T> theirs = values;
+  Lane& lane = transport.lane(0);
+  for (int peer = 0; peer < transport.size(); ++peer) {
+    if (peer == transport.rank()) continue;
+    std::byte* const staged = lane.borrow(sizeof(T));
+    std::memcpy(staged, &values[peer], sizeof(T));
+    lane.send(peer, staged, sizeof(T));
+    lane.receive(peer, reinterpret_cast<std::byte*>(&theirs[peer]), sizeof(T));
+  }
+  lane.wait();
+  lane.release();
+  return theirs;
+}
+
+std::string operands_in_words(const Party& party, const Call& call, Transport& transport) {
+  const Record& record = party.record;
+  const std::string dtype(text(record.dtype));
+  if (is_pairwise(record.operation)) return dtype;
+  if (record.operation == Operation::kSparseAllReduce) {
+    return "a sparse tensor of " + to_string(record.count) + " x " + dtype;
+  }
+  if (is_composite(record.operation)) return "a list of " + to_string(record.count) + " tensors";
+  if (record.operation != Operation::kAllGather && record.operation != Operation::kReduceScatter) {
+    return to_string(record.count) + " x " + dtype;
+  }
+  return record.splits ? fetch_counts(call, transport, party.ranks.front()) + " x " + dtype
+                       : to_string(record.count / transport.size()) + " x " + dtype + " per rank";
+}
+
 }  // namespace
+
+std::string in_words(const std::vector<int>& ranks) {
+  std::string words = ranks.size() == 1 ? "rank " : "ranks ";
+  for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    words += (first > 0 ? ", " : "") + to_string(ranks[first]);
+    if (last > first) words += "-" + to_string(ranks[last]);
+  }
+  return words;
+}
 
 std::string explain_mismatch(const Call& call, Transport& transport) {
   const std::vector<Party> parties = parties_of(transport);
@@ -84,13 +115,7 @@ std::string explain_mismatch(const Call& call, Transport& transport) {
     if (differ(&Record::operation)) return "called " + operation;
     if (record.operation == Operation::kBarrier) return "called " + operation;
 
-    const bool splits =
-        record.operation == Operation::kAllGather || record.operation == Operation::kReduceScatter;
-    std::string words = "passed ";
-    words += record.splits ? fetch_counts(call, transport, party.ranks.front())
-                           : to_string(splits ? record.count / transport.size() : record.count);
-    words += " x " + std::string(text(record.dtype));
-    if (splits && !record.splits) words += " per rank";
+    std::string words = "passed " + operands_in_words(party, call, transport);
     if (differ(&Record::op)) words += " with " + std::string(name(record.op));
     if (differ(&Record::root)) words += " with root " + to_string(record.root);
     if (differ(&Record::on_gpu)) words += record.on_gpu ? " on a GPU" : " on the CPU";
@@ -101,7 +126,40 @@ std::string explain_mismatch(const Call& call, Transport& transport) {
   for (size_t i = 0; i < std::min(parties.size(), kMostPartiesShown); ++i) {
     message += (i > 0 ? ", " : "") + in_words(parties[i].ranks) + " " + describe(parties[i]);
   }
-  return message + (parties.size() > kMostPartiesShown ? ", and others differ too." : ".");
+  message += parties.size() > kMostPartiesShown ? ", and others differ too." : ".";
+  if (!is_composite(call.operation) || differ(&Record::operation) || !differ(&Record::splits)) {
+    return message;
+  }
+  return message + (call.operation == Operation::kSparseAllReduce
+                        ? " The shapes, and the numbers of sparse dimensions, must match."
+                        : " The lists must match in size and dtype, tensor by tensor.");
+}
+
+std::string explain_uneven_pair(const Call& call, Transport& transport) {
+  struct Complaint {
+    int64_t sender = 0, sent = 0, expected = 0;
+  };
+  const int size = transport.size();
+  std::vector<int64_t> sent(size);
+  std::ranges::transform(call.outgoing, sent.begin(), &Block::count);
+  sent = exchange(sent, transport);
+  Complaint mine;
+  for (int peer = 0; peer < size && mine.sent == mine.expected; ++peer) {
+    mine = {peer, sent[peer], call.blocks[peer].count()};
+  }
+  const std::vector<Complaint> complaints = exchange(std::vector(size, mine), transport);
+  std::string message;
+  size_t shown = 0;
+  for (int receiver = 0; receiver < size; ++receiver) {
+    const Complaint& complaint = complaints[receiver];
+    if (complaint.sent == complaint.expected) continue;
+    if (++shown > kMostPartiesShown) return message + ", and other pairs differ too.";
+    message += (shown > 1 ? "; rank " : "rank ") + to_string(complaint.sender) + " sends " +
+               to_string(complaint.sent) + " x " + std::string(text(call.dtype.name)) +
+               " to rank " + to_string(receiver) + ", which expects " +
+               to_string(complaint.expected);
+  }
+  return message + ".";
 }
 
 }  // namespace densecoll

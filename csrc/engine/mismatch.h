@@ -11,4 +11,10 @@ namespace densecoll {
 // rank differ, it fetches them from the peers.
 std::string explain_mismatch(const Call& call, Transport& transport);
 
+// The same for a pairwise call whose records match in all but their balance.
+std::string explain_uneven_pair(const Call& call, Transport& transport);
+
+// "rank 1", or "ranks 0, 2-3".
+std::string in_words(const std::vector<int>& ranks);
+
 }  // namespace densecoll

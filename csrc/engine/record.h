@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "engine/call.h"
+#include "engine/digest.h"
 #include "transport/transport.h"
 
 namespace densecoll {
@@ -19,6 +20,10 @@ enum Trait : uint8_t {
 };
 
 // What each rank tells the others at the start of a collective.
+//
+// In a pairwise call, `count` is that of the rank's largest block. Each digest is then a balance: a
+// hash for each block that the rank sends, less one for each that it expects. The two ends of every
+// pair match if the balances of all ranks add up to 0.
 struct Record {
   std::array<char, 16> dtype;
   int64_t count;    // Over all blocks.
@@ -39,10 +44,44 @@ struct Record {
 
   // The part in which ranks must match.
   auto signature() const {
-    return std::tie(sequence, operation, refused, dtype, count, splits, op, root, on_gpu);
+    const bool own_counts = is_pairwise(operation);
+    return std::tuple(sequence, operation, refused, dtype, own_counts ? 0 : count,
+                      own_counts ? 0 : splits, op, root, on_gpu);
   }
 };
 static_assert(sizeof(Record) == kRecordBytes);
+
+// All but the counts and the layouts.
+inline Record record_of(const Call& call, uint64_t sequence) {
+  Record record{};
+  record.sequence = static_cast<uint32_t>(sequence);
+  record.operation = call.operation;
+  record.refused = call.refused;
+  if (call.refused) return record;
+  record.dtype = call.dtype.name;
+  record.op = call.op;
+  record.factor = call.factor;
+  record.root = call.root;
+  record.on_gpu = call.on_gpu;
+  return record;
+}
+
+// The balance of a pairwise call. describe(block, digest) adds what the two ends must share.
+uint64_t balance_of(const Call& call, int rank, const auto& describe) {
+  const auto hash = [&](int sender, int receiver, const Block& block) -> uint64_t {
+    if (block.count() == 0) return 0;
+    Digest digest;
+    digest.add(sender);
+    digest.add(receiver);
+    describe(block, digest);
+    return digest.value();
+  };
+  uint64_t balance = 0;
+  for (int peer = 0; peer < std::ssize(call.blocks); ++peer) {
+    balance += hash(rank, peer, call.outgoing[peer]) - hash(peer, rank, call.blocks[peer]);
+  }
+  return balance;
+}
 
 // After Transport::exchange_greetings().
 inline Record record_from(const Transport& transport, int rank) {

@@ -54,10 +54,27 @@ uint64_t worth_asking_for(const View& view, std::span<const int> order) {
   return spelled;
 }
 
+// Empty unless it is an order of that many dimensions.
 std::vector<int> read_order(uint64_t spelled, size_t dims) {
+  if (dims > kMostSpelledDims) return {};
   std::vector<int> order(dims);
-  for (size_t i = dims; i-- > 0; spelled >>= 4) order[i] = static_cast<int>(spelled & 15);
-  return order;
+  unsigned seen = 0;
+  for (size_t i = dims; i-- > 0; spelled >>= 4) {
+    order[i] = static_cast<int>(spelled & 15);
+    seen |= 1u << order[i];
+  }
+  return spelled == 0 && seen == (1u << dims) - 1 ? order : std::vector<int>();
+}
+
+// In the balance of orders, it stands for a rank with a block that is only part of a view.
+constexpr uint64_t kUnpermutable = ~uint64_t{0};
+
+void for_each_block(auto& call, const auto& visit) {
+  for (auto* side : {&call.blocks, &call.outgoing}) {
+    for (auto& block : *side) {
+      if (block.count() > 0) visit(block);
+    }
+  }
 }
 
 }  // namespace
@@ -104,9 +121,53 @@ uint8_t WireOrder::apply(Call& call) && {
   }
   if (!same_shapes_ || asked_ == 0) return logical_traits_;
   const std::vector<int> order = read_order(asked_, call.blocks.front().view.dims().size());
+  if (order.empty()) throw std::runtime_error("a rank sent a corrupt record.");
   for (Block& block : call.blocks) block = Block(block.view.permuted(order));
   call.single = Block(call.single.view.permuted(order));
   return 0;  // Nobody has told how their memory lies in this order.
+}
+
+PairOrder::PairOrder(const Call& call, int rank, Record& mine) {
+  mine.logical_traits = mine.storage_traits = kContiguous;
+  bool whole = true;
+  for_each_block(call, [&](const Block& block) {
+    whole = whole && block.whole();
+    if (block.view.contiguous()) return;
+    const std::vector<int> order = block.view.storage_order();
+    mine.logical_traits = 0;
+    if (!block.view.permuted(order).contiguous()) mine.storage_traits = 0;
+    if (mine.asked_order == 0) mine.asked_order = worth_asking_for(block.view, order);
+  });
+  mine.shapes = balance_of(call, rank, [](const Block& block, Digest& digest) {
+    for (Dim dim : block.view.dims()) digest.add(dim.size);
+  });
+  mine.orders = balance_of(call, rank, [](const Block& block, Digest& digest) {
+    if (block.view.contiguous()) return;
+    const std::vector<int> order = block.view.storage_order();
+    if (std::ranges::is_sorted(order)) return;
+    for (int d : order) digest.add(d);
+  });
+  if (!whole) mine.orders = kUnpermutable;
+}
+
+void PairOrder::consider(const Record& theirs) {
+  shapes_ += theirs.shapes;
+  orders_ += theirs.orders;
+  whole_ = whole_ && theirs.orders != kUnpermutable;
+  if (asked_ == 0) asked_ = theirs.asked_order;
+  logical_traits_ &= theirs.logical_traits;
+  storage_traits_ &= theirs.storage_traits;
+}
+
+uint8_t PairOrder::apply(Call& call) const {
+  if (!whole_ || shapes_ != 0 || (orders_ != 0 && asked_ == 0)) return logical_traits_;
+  for_each_block(call, [&](Block& block) {
+    if (orders_ == 0 && block.view.contiguous()) return;
+    const std::vector<int> order =
+        orders_ == 0 ? block.view.storage_order() : read_order(asked_, block.view.dims().size());
+    if (!order.empty()) block = Block(block.view.permuted(order));
+  });
+  return orders_ == 0 ? storage_traits_ : 0;
 }
 
 uint8_t assume_wire_order(Call& call, int rank) {

@@ -38,8 +38,26 @@ class WireOrder {
   uint8_t storage_traits_ = 0xFF;
 };
 
-// The same without an exchange, if all ranks pass the same shapes and strides. It uses nothing that
-// could still differ between them.
+// The same for a pairwise call. There the shapes and orders need match only between the two ends of
+// each pair.
+class PairOrder {
+ public:
+  PairOrder(const Call& call, int rank, Record& mine);
+
+  void consider(const Record& theirs);
+  uint8_t apply(Call& call) const;
+
+ private:
+  uint64_t shapes_ = 0;
+  uint64_t orders_ = 0;
+  uint64_t asked_ = 0;
+  bool whole_ = true;
+  uint8_t logical_traits_ = kContiguous;
+  uint8_t storage_traits_ = kContiguous;
+};
+
+// WireOrder without an exchange, if all ranks pass the same shapes and strides. It uses nothing
+// that could still differ between them.
 uint8_t assume_wire_order(Call& call, int rank);
 
 // Whether the blocks are one contiguous buffer on this rank, in rank order.

@@ -31,6 +31,10 @@ inline std::string error_prefix(std::string_view operation, uint64_t sequence,
 
 inline constexpr char kAborted[] = "the group was aborted.";
 
+inline std::string out_of_use(std::string_view error) {
+  return "the group is out of use since an earlier error: " + std::string(error);
+}
+
 // The ranks' calls differ, or were refused. All ranks get it, and the group stays in step.
 struct Mismatch : std::runtime_error {
   using std::runtime_error::runtime_error;
@@ -65,6 +69,9 @@ inline Clock::time_point deadline_after(Timeout timeout) {
 // How a wait ends when a peer will never come.
 inline std::string has_left(int rank) {
   return "rank " + std::to_string(rank) + " destroyed the group or exited.";
+}
+inline std::string was_killed(int rank) {
+  return "rank " + std::to_string(rank) + " was killed, or exited with an error.";
 }
 inline std::string gave_up(std::string_view reason) {
   return "another rank gave this group up: " + std::string(reason);

@@ -7,6 +7,7 @@
 #include <stdexcept>
 
 #include "kernels/reduction.h"
+#include "transport/mail.h"
 #include "transport/task.h"
 #include "transport/traffic.h"
 
@@ -25,6 +26,10 @@ constexpr int64_t aligned_up(int64_t bytes) {
 // What the recipes need. A shared lane holds only what its own rank packs.
 constexpr int64_t least_lane_bytes(int64_t ranks, bool shared = false) {
   return (shared ? ranks + 1 : 3 * ranks) * kBufferAlignment;
+}
+// What each of two lanes gets of a workspace.
+constexpr int64_t lane_bytes_of(int64_t workspace_bytes, int ranks) {
+  return std::max((workspace_bytes - mail_bytes_of(workspace_bytes)) / 2, least_lane_bytes(ranks));
 }
 
 // Whether a native collective should return before it is done, so that packing can overlap it.
@@ -63,12 +68,17 @@ class Lane {
   virtual void broadcast(std::byte* /*data*/, int64_t /*bytes*/, int /*root*/, Overlapped) {
     not_native();
   }
-  // These two take only what Transport::reduces() accepts.
+  // These three take only what Transport::reduces() accepts.
   virtual void reduce_scatter(const std::byte* /*all*/, std::byte* /*mine*/, int64_t /*count_each*/,
                               NativeReduction, Overlapped) {
     not_native();
   }
   virtual void all_reduce(std::byte* /*data*/, int64_t /*count*/, NativeReduction, Overlapped) {
+    not_native();
+  }
+  // Only the root's `result` is written. It is `mine` if streamed, and otherwise apart from it.
+  virtual void reduce(const std::byte* /*mine*/, std::byte* /*result*/, int64_t /*count*/,
+                      NativeReduction, int /*root*/, Overlapped) {
     not_native();
   }
 
@@ -138,6 +148,8 @@ class Transport {
     finish();
   }
 
+  // Every rank calls it before a collective in which some may have nothing to send or receive.
+  virtual void meet() {}
   virtual Lane& lane(int index) = 0;
   // The transport that carries the greetings, whose lanes take the host's memory.
   virtual Transport& on_host() { return *this; }
@@ -147,6 +159,9 @@ class Transport {
   // For shared lanes: whether peers should read blocks of this size from a tensor's own memory.
   // All ranks must ask together, and get the same answer.
   virtual bool reads_in_place(int64_t /*block_bytes*/) { return false; }
+
+  // Called once, after set-up, and local. The mail may outlive the transport.
+  virtual std::unique_ptr<Mail> open_mail() { return nullptr; }
 
   // Tells the peers that the group has failed, and why. Afterwards it touches no tensor.
   virtual void abandon(const std::string& reason) noexcept = 0;

@@ -2,7 +2,7 @@ from collections.abc import Callable
 from datetime import timedelta
 
 from torch import Tensor, device
-from torch.distributed import ProcessGroupGloo, ReduceOp
+from torch.distributed import ProcessGroupGloo, ReduceOp, Store
 
 class Transport:
     def synchronize(self, timeout: timedelta, /) -> None: ...
@@ -20,7 +20,9 @@ class Backend:
         exact: bool,
         assume: bool,
         second: Transport | None,
-        choose_gpu: Callable[[device], object],
+        choose_gpu: Callable[[device, list[int] | None, bool], object],
+        may_use_nccl: bool,
+        split: Callable[[Store, list[int], str, timedelta, object], Backend],
         timeout: timedelta,
     ) -> None: ...
     def cpu_route(self) -> _Route: ...

@@ -32,7 +32,7 @@ def connect(members: Members, settings: dict[str, Any]) -> Connected:
             f"gloo could not connect the ranks: {error}. GLOO_SOCKET_IFNAME chooses the network."
         ) from error
     transport = _C.gloo_transport(gloo, settings["workspace"])
-    # A rank that left now could take its connections, or the store, from those still setting up.
+    # A rank that dropped it now could take its connections from those still setting up.
     try:
         transport.synchronize(members.timeout)
     except RuntimeError as error:

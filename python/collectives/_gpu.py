@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 from collectives import _cuda_aware, _libmpi, _mpi, _nccl, _transports
 from collectives._extension import _C, check_kernels
 from collectives._members import Members, Unavailable, ranks_in_words
+
+_NO_OBSTACLE = "nccl"
 
 
 @dataclass(frozen=True)
@@ -24,12 +27,13 @@ class Choice:
 
 
 class Chooser:
-    def __init__(self, members: Members, settings: dict[str, Any]) -> None:
-        self._members, self._settings = members, settings
+    def __init__(self, members: Members, settings: dict[str, Any], nccl_options: Any) -> None:
+        self._members, self._settings, self._nccl_options = members, settings, nccl_options
+        self._offered = False
         self._mpi_aware, self._mpi_reason = False, ""
 
-    def connect_second_transport(self, first: _C.Transport, name: str) -> _C.Transport | None:
-        """Collective, as the group is made: what CUDA tensors need on the host beside `first`."""
+    def connect_second_transport(self, name: str) -> _C.Transport | None:
+        """Collective, as the group is made: what CUDA tensors need beside the transport `name`."""
         members, settings = self._members, self._settings
         if settings["cuda"] == "mpi":
             try:
@@ -37,7 +41,6 @@ class Chooser:
             except Unavailable as why:
                 raise members.error(f"DENSECOLL_CUDA=mpi cannot work: {why}.") from None
             self._ask_mpi()
-            first.synchronize(members.timeout)  # Rank 0 may leave now, with the store.
             return second
         if settings["cuda"] != "host" and settings["agree"] == "always":
             # It carries only records, and lists of counts for errors.
@@ -55,12 +58,15 @@ class Chooser:
             verdict = f"takes device pointers: {answers[0][1]}"
         self._mpi_reason = f"{mpi.version} {verdict}"
 
-    def choose(self, device: torch.device) -> Choice:
-        """For the first CUDA tensor. Only now is it known which GPU a rank uses."""
+    def choose(self, device: torch.device, peers: list[int] | None, batch: bool) -> Choice:
+        """For the first CUDA tensor. Only now is it known which GPU a rank uses.
+
+        `peers` are those of a send, a receive or a batch, and None for a collective.
+        """
         settings = self._settings
         forced = f"DENSECOLL_CUDA={settings['cuda']}"
         if settings["cuda"] in ("auto", "nccl"):
-            return self._choose_nccl(device, forced)
+            return self._choose_nccl(device, forced, peers, batch)
         check_kernels(device)
         if settings["cuda"] == "host":
             return Choice("host", forced, settings["workspace"])
@@ -70,24 +76,52 @@ class Chooser:
         _warn_once(f"{self._mpi_reason}. DENSECOLL_MPI_CUDA=on overrides that")
         return Choice("mpi", reason, settings["workspace"])
 
-    def _choose_nccl(self, device: torch.device, forced: str) -> Choice:
+    def _obstacle(self, ranks: Iterable[int]) -> str | None:
+        """What keeps these ranks from NCCL. It waits until each has passed a CUDA tensor."""
+        offers = self._members.offers(ranks)
+        if lacking := [rank for rank, offer in offers.items() if not offer["nccl"]]:
+            return f"torch has no NCCL on {ranks_in_words(lacking)}"
+        holders: dict[str, list[int]] = {}
+        for rank, offer in offers.items():
+            holders.setdefault(offer["gpu"], []).append(rank)
+        sharers = max(holders.values(), key=len)
+        # NCCL has ways to share a GPU, for those who ask for it.
+        shared = len(sharers) > 1 and self._settings["cuda"] == "auto"
+        return f"{ranks_in_words(sharers)} share a GPU" if shared else None
+
+    def _settle(self, peers: list[int] | None, batch: bool) -> str | None:
+        """The obstacle to NCCL, if any. The first call to get this far decides for the group."""
+        members = self._members
+        everyone = range(members.size)
+        if peers == [] and members.size > 1:  # Any source. The sender will decide.
+            obstacle, decision = None, members.decision(wait=True)
+        else:
+            obstacle = self._obstacle(everyone if peers is None else {members.rank, *peers})
+            # NCCL would need all ranks for the first batch too.
+            if batch and not obstacle and not members.decision(wait=False):
+                obstacle = self._obstacle(everyone)
+            decision = members.decide(obstacle or _NO_OBSTACLE)
+        if obstacle and decision == _NO_OBSTACLE:
+            raise members.error(
+                f"an earlier send between two other GPUs chose NCCL, but {obstacle}. "
+                "Set DENSECOLL_CUDA=host."
+            )
+        return None if decision == _NO_OBSTACLE else decision
+
+    def _choose_nccl(
+        self, device: torch.device, forced: str, peers: list[int] | None, batch: bool
+    ) -> Choice:
         members, settings = self._members, self._settings
-        with members.sharing_errors():
-            check_kernels(device)
-            mine = {"gpu": _nccl.gpu_name(device), "nccl": _nccl.is_available()}
-        offers = members.exchange(mine)
-        obstacle = None
-        if lacking := [rank for rank, offer in enumerate(offers) if not offer["nccl"]]:
-            obstacle = f"torch has no NCCL on {ranks_in_words(lacking)}"
-        elif settings["cuda"] == "auto":  # NCCL has ways to share a GPU, for those who ask for it.
-            holders: dict[str, list[int]] = {}
-            for rank, offer in enumerate(offers):
-                holders.setdefault(offer["gpu"], []).append(rank)
-            if len(sharers := max(holders.values(), key=len)) > 1:
-                obstacle = f"{ranks_in_words(sharers)} share a GPU"
+        if not self._offered:
+            with members.sharing_errors():
+                check_kernels(device)
+                mine = {"gpu": _nccl.gpu_name(device), "nccl": _nccl.is_available()}
+            members.offer(mine)
+            self._offered = True
+        obstacle = self._settle(peers, batch)
         if obstacle is None:
             reason = forced if settings["cuda"] == "nccl" else "each rank has a GPU of its own"
-            nccl = _nccl.create(members, device)
+            nccl = _nccl.create(members, device, self._nccl_options)
             return Choice("nccl", reason, settings["cuda_workspace"], nccl=nccl)
         if settings["cuda"] == "nccl":
             raise members.error(f"{forced} cannot work: {obstacle}.")

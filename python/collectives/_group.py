@@ -1,22 +1,40 @@
 """Makes the backend of one process group. All set-up that needs every rank happens here."""
 
+import copy
+import functools
 import time
+from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
-from collectives import _gpu, _launchers, _mpi, _settings, _transports
+from torch._C._distributed_c10d import Backend as TorchBackend
+from torch.distributed import Store
+
+from _densecoll_torch_versions import hide_from_new_group
+from collectives import _gpu, _launchers, _mpi, _nccl, _settings, _transports
 from collectives._extension import _C, instruction_set
 from collectives._members import Members, ranks_in_words
 
+hide_from_new_group(_C.Backend)
 
-def create_backend(group: Any, options: _settings.Options | None) -> _C.Backend:
-    members = Members(group)
+
+def create_backend(group: Any, options: object) -> _C.Backend:
+    """`options` may also be those of the backend that the program was written for."""
+    foreign = isinstance(options, TorchBackend.Options)
+    nccl_options = options if foreign and _nccl.is_options(options) else None
+    return _create(Members(group), None if foreign else options, nccl_options)
+
+
+def _create(members: Members, options: Any, nccl_options: Any) -> _C.Backend:
     with members.sharing_errors():
         settings = _settings.resolve(options)
         isa = instruction_set(settings["isa"])
     _compare(members, _settings.shared(settings))
     _launchers.export_local_rank()
     transport, name, reason = _transports.connect_cpu(members, settings)
-    gpu = _gpu.Chooser(members, settings)
+    gpu = _gpu.Chooser(members, settings, copy.copy(nccl_options))
+    second = gpu.connect_second_transport(name)
+    members.clear_store(transport)
     return _C.Backend(
         transport=transport,
         name=name,
@@ -24,9 +42,36 @@ def create_backend(group: Any, options: _settings.Options | None) -> _C.Backend:
         isa=isa,
         exact=settings["reduce"] == "exact",
         assume=settings["agree"] == "assume",
-        second=gpu.connect_second_transport(transport, name),
+        second=second,
         choose_gpu=gpu.choose,
+        may_use_nccl=settings["cuda"] in ("auto", "nccl"),
+        split=functools.partial(_split, members, options, nccl_options),
         timeout=members.timeout,
+    )
+
+
+def _split(
+    parent: Members,
+    parents_options: Any,
+    nccl_options: Any,
+    store: Store,
+    ranks: list[int],
+    name: str,
+    timeout: timedelta,
+    options: object,
+) -> _C.Backend:
+    group = SimpleNamespace(
+        group_rank=ranks.index(parent.rank),
+        group_size=len(ranks),
+        group_id=name,
+        timeout=timeout,
+        store=store,
+        global_ranks_in_group=[(parent.global_ranks or range(parent.size))[r] for r in ranks],
+    )
+    return _create(
+        Members(group),
+        options if isinstance(options, _settings.Options) else parents_options,
+        copy.copy(options) if _nccl.is_options(options) else nccl_options,
     )
 
 

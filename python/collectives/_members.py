@@ -5,7 +5,7 @@ import json
 import secrets
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -44,6 +44,7 @@ class Members:
         self.timeout: timedelta = group.timeout
         self._store: Store = group.store
         self.global_ranks: list[int] = group.global_ranks_in_group
+        self._keys: list[str] = []  # Those that this rank is to delete.
         self._prefix = f"densecoll/{self._meet()}"
         self._round = 0
         self.hosts = 1
@@ -57,26 +58,41 @@ class Members:
         membership = zlib.crc32(repr((self.size, self.global_ranks)).encode())
         hellos = [f"densecoll/{membership}/hello/{rank}" for rank in range(self.size)]
         word = secrets.token_hex(8)
-        self._store.set(hellos[self.rank], word)
+        self._set(hellos[self.rank], word)
         if self.rank > 0:
             self._await([f"densecoll/welcome/{word}"], lambda: self._absent(hellos) or [0])
             name = self._store.get(f"densecoll/welcome/{word}").decode()
-            self._store.set(f"densecoll/{name}/here/{self.rank}", "1")
+            self._set(f"densecoll/{name}/here/{self.rank}", "1")
             return name
         self._await(hellos, lambda: self._absent(hellos))
         heres = [f"densecoll/{word}/here/{rank}" for rank in range(self.size)]
-        self._store.set(heres[0], "1")
+        self._set(heres[0], "1")
         welcomed, start = {word}, time.monotonic()
         while not self._store.check(heres):
             for here, theirs in zip(heres, self._store.multi_get(hellos), strict=True):
                 if theirs.decode() not in welcomed and not self._store.check([here]):
-                    self._store.set(f"densecoll/welcome/{theirs.decode()}", word)
+                    self._set(f"densecoll/welcome/{theirs.decode()}", word)
                     welcomed.add(theirs.decode())
             waited = time.monotonic() - start
             if waited > self.timeout.total_seconds():
                 raise self._timed_out(self._absent(heres))
             time.sleep(min(waited / 4, 0.1))
         return word
+
+    def _set(self, key: str, value: str) -> None:
+        self._store.set(key, value)
+        self._keys.append(key)
+
+    def clear_store(self, transport: _C.Transport) -> None:
+        """Ends the set-up. Afterwards rank 0 may take the store away by exiting."""
+        try:
+            transport.synchronize(self.timeout)
+            with contextlib.suppress(RuntimeError):  # Not every kind of store can delete.
+                for key in self._keys:
+                    self._store.delete_key(key)
+            transport.synchronize(self.timeout)
+        except RuntimeError as error:
+            raise self.error(str(error)) from None
 
     def _absent(self, keys: list[str]) -> list[int]:
         return [rank for rank, key in enumerate(keys) if not self._store.check([key])]
@@ -110,13 +126,33 @@ class Members:
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's value, which must suit JSON. Waits for them at most the group's timeout."""
-        keys = self._publish({"value": value})
-        self._await(keys, lambda: self._absent(keys))
-        entries = [json.loads(entry) for entry in self._store.multi_get(keys)]
-        for rank, entry in enumerate(entries):
+        self.offer(value)
+        return list(self.offers(range(self.size)).values())
+
+    def offer(self, value: Any) -> None:
+        """This rank's half of an exchange. offers() waits for those of some ranks."""
+        self._publish({"value": value})
+
+    def offers(self, ranks: Iterable[int]) -> dict[int, Any]:
+        keys = {rank: f"{self._prefix}/{self._round}/{rank}" for rank in sorted(ranks)}
+        self._await([*keys.values()], lambda: [r for r in keys if self._absent([keys[r]])])
+        entries = map(json.loads, self._store.multi_get([*keys.values()]))
+        values = {}
+        for rank, entry in zip(keys, entries, strict=True):
             if "error" in entry:
                 raise self.error(f"rank {rank} failed: {entry['error']}")
-        return [entry["value"] for entry in entries]
+            values[rank] = entry["value"]
+        return values
+
+    def decide(self, proposal: str) -> str:
+        """The first proposal that any rank has made."""
+        return self._store.compare_set(f"{self._prefix}/decision", "", proposal).decode()
+
+    def decision(self, wait: bool) -> str | None:
+        key = f"{self._prefix}/decision"
+        if wait:
+            self._await([key], lambda: [rank for rank in range(self.size) if rank != self.rank])
+        return None if self._absent([key]) else self._store.get(key).decode()
 
     def attempt(self, action: Callable[[], Any]) -> list[Any]:
         """Exchanges the results of a local action. If it fails anywhere, all raise Unavailable."""
@@ -140,8 +176,6 @@ class Members:
             self._publish({"error": str(error)})
             raise
 
-    def _publish(self, entry: dict[str, Any]) -> list[str]:
+    def _publish(self, entry: dict[str, Any]) -> None:
         self._round += 1
-        keys = [f"{self._prefix}/{self._round}/{rank}" for rank in range(self.size)]
-        self._store.set(keys[self.rank], json.dumps(entry))
-        return keys
+        self._set(f"{self._prefix}/{self._round}/{self.rank}", json.dumps(entry))

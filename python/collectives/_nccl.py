@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from _densecoll_torch_versions import nccl_factory
 from collectives._members import Members
 
 
@@ -18,14 +19,15 @@ def gpu_name(device: torch.device) -> str:
     return str(torch.cuda.get_device_properties(device).uuid)
 
 
-def create(members: Members, device: torch.device) -> Any:
-    """Collective over the group's members."""
+def is_options(options: object) -> bool:
+    """Whether a program has passed the `pg_options` of torch's NCCL backend."""
+    return str(getattr(options, "backend", "")).startswith("nccl")
+
+
+def create(members: Members, device: torch.device, options: Any) -> Any:
+    """NCCL connects the ranks at the backend's first call."""
     store = members.store_for("nccl")
-    backends: Any = dist.Backend
-    # From 2.14 the built-in backends are plugins, and 2.15 has another class behind the name.
-    if hasattr(backends, "_ensure_backend_registered"):
-        backends._ensure_backend_registered("nccl")
-    if plugin := backends._plugins.get("NCCL"):
+    if factory := nccl_factory():
         group: Any = c10d._DistributedBackendOptions()
         group.store, group.timeout, group.group_id = store, members.timeout, members.name
         group.group_rank, group.group_size = members.rank, members.size
@@ -34,9 +36,9 @@ def create(members: Members, device: torch.device) -> Any:
         owner = dist.ProcessGroup(store, members.rank, members.size)
         owner.bound_device_id = device
         group.process_group = owner
-        return plugin.creator_fn(group, None)
+        return factory(group, options)
     nccl: Any = dist.ProcessGroupNCCL
-    options = nccl.Options()
+    options = options or nccl.Options()
     options._timeout, options.group_name = members.timeout, members.name
     options.global_ranks_in_group = members.global_ranks
     return nccl(store, members.rank, members.size, options)

@@ -18,10 +18,7 @@ _CPU: dict[str, tuple[Callable[[Members, dict[str, Any]], Connected], str]] = {
 
 
 def connect_cpu(members: Members, settings: dict[str, Any]) -> tuple[_C.Transport, str, str]:
-    """The transport for CPU tensors, its name, and the reason for it.
-
-    When it returns, no rank needs the store any more, so rank 0 may take that away by exiting.
-    """
+    """The transport for CPU tensors, its name, and the reason for it."""
     forced = settings["cpu"] != "auto"
     if not forced and members.hosts == 1:
         with contextlib.suppress(Unavailable):

@@ -49,7 +49,7 @@ def install():
     _C.add_accelerator(here(), lazy.accelerator)
     dist.Backend.backend_capability["densecoll"].append("slothful")
 
-    def create(members, device):
+    def create(members, device, options):
         gloo = dist.ProcessGroupGloo(
             members.store_for("nccl"), members.rank, members.size, members.timeout
         )

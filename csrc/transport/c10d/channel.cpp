@@ -1,10 +1,10 @@
 #include "transport/c10d/channel.h"
 
 #include <ATen/ops/from_blob.h>
-#include <torch/version.h>
 
 #include <algorithm>
 
+#include "torch_versions.h"
 #include "transport/c10d/torch_types.h"
 
 namespace densecoll {
@@ -48,8 +48,7 @@ bool Channel::nccl_reduces(Reduction reduction) {
     case ReduceOp::kAvg:
       return floating;  // An integer sum would wrap before it is divided.
     case ReduceOp::kPremulSum:
-      // Older versions pass NCCL a float32 factor for bfloat16, of which it reads the wrong half.
-      return floating && (scalar != kBFloat16 || TORCH_VERSION_MINOR >= 14);
+      return floating && (scalar != kBFloat16 || kNcclPremultipliesBFloat16);
     default:
       return false;
   }
@@ -71,6 +70,11 @@ Channel::Handle Channel::send(int peer, const std::byte* data, int64_t bytes, in
 Channel::Handle Channel::receive(int peer, std::byte* into, int64_t bytes, int tag) const {
   std::vector tensors{wrap(into, bytes)};
   return backend_->recv(tensors, peer, tag);
+}
+
+Channel::Handle Channel::receive_from_any(std::byte* into, int64_t bytes, int tag) const {
+  std::vector tensors{wrap(into, bytes)};
+  return backend_->recvAnysource(tensors, tag);
 }
 
 Channel::Handle Channel::exchange(std::span<const Message> messages) const {
@@ -109,6 +113,15 @@ Channel::Handle Channel::all_reduce(std::byte* data, int64_t count, NativeReduct
   auto options = options_for<c10d::AllreduceOptions>(manner);
   options.reduceOp = torch_op(reduction);
   return backend_->allreduce(tensors, options);
+}
+
+Channel::Handle Channel::reduce(std::byte* data, int64_t count, NativeReduction reduction, int root,
+                                Manner manner) const {
+  std::vector tensors{wrap(data, count, torch_type(reduction.scalar))};
+  auto options = options_for<c10d::ReduceOptions>(manner);
+  options.reduceOp = torch_op(reduction);
+  options.rootRank = root;
+  return backend_->reduce(tensors, options);
 }
 
 Channel::Handle Channel::broadcast(std::byte* data, int64_t bytes, int root, Manner manner) const {

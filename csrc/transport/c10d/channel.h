@@ -7,10 +7,15 @@
 
 namespace densecoll {
 
+// A timeout of gloo's own would close every connection, before the peers could be told why.
+inline constexpr std::chrono::hours kGlooForever{24 * 365 * 10};
+// The collectives' chunks have tag 0.
+enum GlooTag : int { kNoticeTag = 1, kLetterTag, kMailChunkTag };
+
 // One of torch's own backends, gloo or NCCL, as a carrier of raw memory on one device.
 //
 // It asks nothing of gloo that NCCL would refuse: each tensor is one contiguous run, on the one
-// device, and is never empty; no rank sends to itself; a receive names its source. The tensors do
+// device, and is never empty; no rank sends to itself. The tensors do
 // not own their memory, so the backend keeps nothing alive.
 class Channel {
  public:
@@ -37,6 +42,7 @@ class Channel {
   // NCCL ignores tags, and matches messages by their order alone.
   Handle send(int peer, const std::byte* data, int64_t bytes, int tag = 0) const;
   Handle receive(int peer, std::byte* into, int64_t bytes, int tag = 0) const;
+  Handle receive_from_any(std::byte* into, int64_t bytes, int tag) const;  // gloo only.
   // As one group. On NCCL, sends and receives that are started singly would wait for each other.
   Handle exchange(std::span<const Message> messages) const;
 
@@ -45,9 +51,10 @@ class Channel {
   Handle reduce_scatter(const std::byte* all, std::byte* mine, int64_t count_each, NativeReduction,
                         Manner) const;
   Handle all_reduce(std::byte* data, int64_t count, NativeReduction, Manner) const;
+  Handle reduce(std::byte* data, int64_t count, NativeReduction, int root, Manner) const;
   Handle broadcast(std::byte* data, int64_t bytes, int root, Manner) const;
 
-  // Whether the two reductions above may be given this.
+  // Whether the reductions above may be given this.
   static bool nccl_reduces(Reduction reduction);
 
  private:

@@ -6,10 +6,15 @@
 namespace densecoll {
 namespace {
 
-constexpr int kNoticeTag = 1;
 constexpr std::chrono::milliseconds kGrace{100};
 
 }  // namespace
+
+std::string gloo_failure_in_words(int peer, const std::string& failure) {
+  const auto mentions = [&](const char* words) { return failure.find(words) != failure.npos; };
+  if (mentions("by peer") || mentions("Broken pipe")) return has_left(peer);
+  return "gloo lost the connection to rank " + std::to_string(peer) + ": " + failure;
+}
 
 GlooLink::GlooLink(c10::intrusive_ptr<c10d::Backend> gloo)
     : rank_(gloo->getRank()), notices_(gloo->getSize()), channel_({std::move(gloo), c10::kCPU}) {
@@ -68,10 +73,7 @@ void GlooLink::check_notices() {
 
 void GlooLink::explain(int peer, const std::string& failure) {
   check_notices();
-  const auto mentions = [&](const char* words) { return failure.find(words) != failure.npos; };
-  if (mentions("by peer") || mentions("Broken pipe")) throw std::runtime_error(has_left(peer));
-  throw std::runtime_error("gloo lost the connection to rank " + std::to_string(peer) + ": " +
-                           failure);
+  throw std::runtime_error(gloo_failure_in_words(peer, failure));
 }
 
 void GlooLink::tell_peers(const std::string& reason) noexcept {

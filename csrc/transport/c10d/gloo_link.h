@@ -9,7 +9,9 @@
 
 namespace densecoll {
 
-// Messages over a gloo backend that nobody else uses, with waits that obey a task, and errors that
+std::string gloo_failure_in_words(int peer, const std::string& failure);
+
+// The collectives' messages over a gloo backend, with waits that obey a task, and errors that
 // say which rank left or why one gave up. One thread at a time may use it.
 class GlooLink {
  public:
@@ -20,6 +22,7 @@ class GlooLink {
 
   explicit GlooLink(c10::intrusive_ptr<c10d::Backend> gloo);
 
+  const Channel& channel() const { return *channel_; }
   void begin(const Task& task) { task_ = &task; }
   Transfer send(int peer, const std::byte* data, int64_t bytes);
   Transfer receive(int peer, std::byte* into, int64_t bytes);
@@ -29,7 +32,7 @@ class GlooLink {
   // Only the first call counts. No reason means that this rank leaves in good order, which closed
   // connections would not show while a forked child holds them too.
   void tell_peers(const std::string& reason) noexcept;
-  // The connections close once this is called and no Transfer is left.
+  // The connections close once this is called, no Transfer is left, and the mail has gone.
   void close() noexcept;
 
  private:

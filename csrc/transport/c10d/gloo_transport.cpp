@@ -3,6 +3,7 @@
 #include <array>
 
 #include "transport/c10d/gloo_link.h"
+#include "transport/c10d/gloo_mail.h"
 #include "transport/workspace.h"
 
 namespace densecoll {
@@ -44,8 +45,9 @@ class GlooLane final : public Lane {
 
 class GlooTransport final : public Transport {
  public:
-  GlooTransport(const Profile& profile, c10::intrusive_ptr<c10d::Backend> gloo)
+  GlooTransport(const Profile& profile, c10::intrusive_ptr<c10d::Backend> gloo, int64_t mail_bytes)
       : Transport(profile),
+        mail_bytes_(mail_bytes),
         greetings_(profile.size),
         link_(std::move(gloo)),
         lanes_{{link_, *this}, {link_, *this}} {}
@@ -72,6 +74,10 @@ class GlooTransport final : public Transport {
 
   Lane& lane(int index) override { return lanes_[index]; }
 
+  std::unique_ptr<Mail> open_mail() override {
+    return make_gloo_mail(link_.channel(), mail_bytes_);
+  }
+
   void abandon(const std::string& reason) noexcept override {
     link_.tell_peers(reason);
     transfers_.clear();
@@ -83,6 +89,7 @@ class GlooTransport final : public Transport {
   // An exchange costs tens of microseconds, and a few hundred bytes more cost nothing.
   using Greeting = std::array<std::byte, kRecordBytes + 256>;
 
+  const int64_t mail_bytes_;
   std::vector<Greeting> greetings_;  // Greeting i is that of rank + i, modulo size.
   GlooLink link_;
   GlooLane lanes_[2];
@@ -96,10 +103,10 @@ std::shared_ptr<Transport> make_gloo_transport(c10::intrusive_ptr<c10d::Backend>
   const Profile profile{
       .rank = gloo->getRank(),
       .size = gloo->getSize(),
-      .lane_bytes = std::max(workspace_bytes / 2, least_lane_bytes(gloo->getSize())),
+      .lane_bytes = lane_bytes_of(workspace_bytes, gloo->getSize()),
       .chunk_bytes = 2 << 20,
   };
-  return std::make_shared<GlooTransport>(profile, std::move(gloo));
+  return std::make_shared<GlooTransport>(profile, std::move(gloo), mail_bytes_of(workspace_bytes));
 }
 
 }  // namespace densecoll

@@ -4,6 +4,8 @@
 
 #include <utility>
 
+#include "transport/c10d/channel.h"
+
 namespace densecoll {
 
 Interrupter::Interrupter() : thread_(&Interrupter::watch, this) {
@@ -28,7 +30,7 @@ bool Interrupter::wait(c10d::Work& work, const Check& check, std::string& failur
   lock.unlock();
   bool completed = false;
   try {
-    completed = work.wait(std::chrono::hours(24 * 365 * 10));
+    completed = work.wait(kGlooForever);
   } catch (const std::exception& error) {
     failure = error.what();
   }

@@ -11,9 +11,8 @@
 
 namespace densecoll {
 
-// Waits for gloo's messages. They cannot be polled, and a timeout of gloo's own closes every
-// connection before the peers can be told why. So the caller blocks with no limit, while a thread
-// looks for a reason to stop it. That thread sleeps when nobody waits.
+// Waits for gloo's messages. They cannot be polled, so the caller blocks with no limit, while a
+// thread looks for a reason to stop it. That thread sleeps when nobody waits.
 class Interrupter {
  public:
   // Throws if a wait that has lasted this long must end. It is called on the other thread.

@@ -72,9 +72,10 @@ int64_t NcclTransport::lane_bytes(int size, int64_t workspace_bytes) {
 
 NcclTransport::NcclTransport(const Channel& channel, const Gpu& gpu,
                              StreamWorkspace::Use& workspace, Transport& host, Timeout timeout,
-                             std::shared_ptr<Traffic> traffic)
+                             std::shared_ptr<Traffic> traffic, bool& has_met)
     : Layered(nccl_profile(channel, workspace.lane_bytes()), host, std::move(traffic)),
       channel_(channel),
+      has_met_(has_met),
       gpu_(gpu),
       timeout_(timeout),
       lanes_{{*this, workspace, 0}, {*this, workspace, 1}} {}
@@ -82,6 +83,16 @@ NcclTransport::NcclTransport(const Channel& channel, const Gpu& gpu,
 void NcclTransport::exchange_greetings() {
   spoken_ = true;
   Layered::exchange_greetings();
+}
+
+// torch makes the communicator in the first call, and needs every rank for that.
+void NcclTransport::meet() {
+  if (has_met_ || size() == 1) return;
+  const c10::Storage byte = gpu_.allocate(1);
+  const Channel::Handle work = channel_.broadcast(static_cast<std::byte*>(byte.mutable_data()), 1,
+                                                  0, {.own_stream = false, .timeout = timeout_});
+  if (work) work->wait();
+  has_met_ = true;
 }
 
 NcclTransport::NcclLane::NcclLane(NcclTransport& transport, StreamWorkspace::Use& workspace,
@@ -146,6 +157,12 @@ void NcclTransport::NcclLane::all_reduce(std::byte* data, int64_t count, NativeR
                                          Overlapped overlapped) {
   note_transfer(data, count * width(reduction.scalar));
   work_ = transport_.speak().all_reduce(data, count, reduction, manner(overlapped));
+}
+
+void NcclTransport::NcclLane::reduce(const std::byte*, std::byte* result, int64_t count,
+                                     NativeReduction reduction, int root, Overlapped overlapped) {
+  note_transfer(result, count * width(reduction.scalar));
+  work_ = transport_.speak().reduce(result, count, reduction, root, manner(overlapped));
 }
 
 void NcclTransport::NcclLane::launch() {

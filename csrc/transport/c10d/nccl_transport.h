@@ -15,14 +15,15 @@ class NcclTransport final : public Layered {
  public:
   static int64_t lane_bytes(int size, int64_t workspace_bytes);
 
-  // `host` carries the agreement, if there is one.
+  // `host` carries the agreement, if there is one. `has_met` is the group's, and starts as false.
   NcclTransport(const Channel& channel, const Gpu& gpu, StreamWorkspace::Use& workspace,
-                Transport& host, Timeout timeout, std::shared_ptr<Traffic> traffic);
+                Transport& host, Timeout timeout, std::shared_ptr<Traffic> traffic, bool& has_met);
 
   // Whether the peers have been sent anything.
   bool has_spoken() const { return spoken_; }
 
   void exchange_greetings() override;
+  void meet() override;
   Lane& lane(int index) override { return lanes_[index]; }
   bool reduces(Reduction reduction) const override {
     return size() > 1 && Channel::nccl_reduces(reduction);
@@ -44,6 +45,8 @@ class NcclTransport final : public Layered {
                         NativeReduction reduction, Overlapped overlapped) override;
     void all_reduce(std::byte* data, int64_t count, NativeReduction reduction,
                     Overlapped overlapped) override;
+    void reduce(const std::byte* mine, std::byte* result, int64_t count, NativeReduction reduction,
+                int root, Overlapped overlapped) override;
     void launch() override;
     void wait() override;
     void release() override { workspace_.release(index_); }
@@ -67,6 +70,7 @@ class NcclTransport final : public Layered {
 
   const Channel& channel_;
   bool spoken_ = false;
+  bool& has_met_;
   const Gpu& gpu_;
   const Timeout timeout_;
   NcclLane lanes_[2];

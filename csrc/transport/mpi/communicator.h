@@ -6,7 +6,7 @@
 
 namespace densecoll::mpi {
 
-enum Tag : int { kGreetingTag, kGaveUpTag, kChunkTag };
+enum Tag : int { kGreetingTag, kGaveUpTag, kChunkTag, kLetterTag, kMailChunkTag };
 
 // A communicator of our own, on which errors are returned.
 class Communicator {

@@ -14,7 +14,7 @@ constexpr int kLongestReason = 255;
 
 }  // namespace
 
-Greetings::Greetings(std::unique_ptr<Communicator> communicator)
+Greetings::Greetings(std::shared_ptr<Communicator> communicator)
     : communicator_(std::move(communicator)),
       mpi_(communicator_->library()),
       slots_(std::make_unique<Slot[]>(communicator_->size())) {

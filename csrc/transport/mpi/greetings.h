@@ -14,10 +14,9 @@ namespace densecoll::mpi {
 // plain messages in our own memory, so unlike an MPI collective it can be given up.
 class Greetings {
  public:
-  explicit Greetings(std::unique_ptr<Communicator> communicator);
+  explicit Greetings(std::shared_ptr<Communicator> communicator);
   ~Greetings();
 
-  const Communicator& communicator() const { return *communicator_; }
   std::span<std::byte> mine() { return slots_[0].greeting; }
   const std::byte* from(int rank) const;
   void exchange(const Task& task);
@@ -48,7 +47,7 @@ class Greetings {
   void check_peers();
   void drop_requests() noexcept;
 
-  const std::unique_ptr<Communicator> communicator_;
+  const std::shared_ptr<Communicator> communicator_;
   const Library& mpi_;
   std::unique_ptr<Slot[]> slots_;  // Slot i is that of rank + i, modulo size.
   std::vector<Step> steps_;

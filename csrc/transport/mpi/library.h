@@ -43,10 +43,13 @@ inline constexpr int kThreadMultiple = 3;
   X(Initialized, int*)                                                               \
   X(Iprobe, int, int, Handle, int*, void*)                                           \
   X(Irecv, void*, int, Handle, int, int, Handle, Handle*)                            \
+  X(Ireduce, const void*, void*, int, Handle, Handle, int, Handle, Handle*)          \
   X(Ireduce_scatter_block, const void*, void*, int, Handle, Handle, Handle, Handle*) \
   X(Isend, const void*, int, Handle, int, int, Handle, Handle*)                      \
+  X(Issend, const void*, int, Handle, int, int, Handle, Handle*)                     \
   X(Query_thread, int*)                                                              \
   X(Recv, void*, int, Handle, int, int, Handle, void*)                               \
+  X(Reduce, const void*, void*, int, Handle, Handle, int, Handle)                    \
   X(Reduce_scatter_block, const void*, void*, int, Handle, Handle, Handle)           \
   X(Request_free, Handle*)                                                           \
   X(Test, Handle*, int*, void*)

@@ -1,11 +1,12 @@
 #include "transport/mpi/mpi_transport.h"
 
 #include <algorithm>
-#include <mutex>
 
 #include "transport/backoff.h"
 #include "transport/mpi/communicator.h"
+#include "transport/mpi/departures.h"
 #include "transport/mpi/greetings.h"
+#include "transport/mpi/mpi_mail.h"
 #include "transport/mpi/watchdog.h"
 #include "transport/workspace.h"
 
@@ -36,7 +37,8 @@ class MpiLane final : public Lane {
 
   void send(int peer, const std::byte* data, int64_t bytes) override {
     workspace_.note_transfer(data, bytes);
-    start(mpi_.Isend, data, bytes, mpi_.byte, peer, kChunkTag);
+    // Where data flows one way, a sender could run ahead, and MPI would buffer all that it sent.
+    start(steps_ % 8 == 7 ? mpi_.Issend : mpi_.Isend, data, bytes, mpi_.byte, peer, kChunkTag);
   }
 
   void receive(int peer, std::byte* into, int64_t bytes) override {
@@ -73,6 +75,13 @@ class MpiLane final : public Lane {
                mpi_.datatype(reduction.scalar), mpi_.op(reduction.op));
   }
 
+  void reduce(const std::byte* mine, std::byte* result, int64_t count, NativeReduction reduction,
+              int root, Overlapped overlapped) override {
+    workspace_.note_transfer(result, count * width(reduction.scalar));
+    collective(overlapped, mpi_.Reduce, mpi_.Ireduce, mine, result == mine ? nullptr : result,
+               count, mpi_.datatype(reduction.scalar), mpi_.op(reduction.op), root);
+  }
+
   void wait() override {
     if (requests_.empty()) return;
     const Watch watch = watched();
@@ -84,6 +93,7 @@ class MpiLane final : public Lane {
       }
     }
     requests_.clear();
+    ++steps_;
   }
 
   void release() override { workspace_.release(); }
@@ -114,43 +124,25 @@ class MpiLane final : public Lane {
   Workspace workspace_;
   std::vector<std::byte*> received_;
   std::vector<Handle> requests_;
-};
-
-// Groups that this rank has left, until their peers have too. No thread polls them: MPICH stops
-// locking as soon as anyone enters MPI_Finalize, which the program may do at any time.
-class Departed {
- public:
-  static Departed& get() {
-    static Departed* const departed = new Departed;
-    return *departed;
-  }
-
-  void add(std::unique_ptr<Greetings> greetings) {
-    greetings->say_goodbye();
-    const std::lock_guard lock(mutex_);
-    groups_.push_back(std::move(greetings));
-  }
-
-  // Frees the communicators that can be, and says whether that was all.
-  bool sweep() {
-    const std::lock_guard lock(mutex_);
-    std::erase_if(groups_, [](const auto& greetings) { return greetings->settled(); });
-    return groups_.empty();
-  }
-
- private:
-  std::mutex mutex_;
-  std::vector<std::unique_ptr<Greetings>> groups_;
+  uint64_t steps_ = 0;
 };
 
 class MpiTransport final : public Transport {
  public:
-  MpiTransport(const Profile& profile, std::unique_ptr<Communicator> communicator)
+  MpiTransport(const Profile& profile, std::shared_ptr<Communicator> communicator,
+               int64_t mail_bytes)
       : Transport(profile),
-        greetings_(std::make_unique<Greetings>(std::move(communicator))),
-        communicator_(greetings_->communicator()),
-        lanes_{{communicator_, task_, *this}, {communicator_, task_, *this}} {}
-  ~MpiTransport() override { Departed::get().add(std::move(greetings_)); }
+        communicator_(std::move(communicator)),
+        greetings_(std::make_shared<Greetings>(communicator_)),
+        mail_bytes_(mail_bytes),
+        lanes_{{*communicator_, task_, *this}, {*communicator_, task_, *this}} {}
+  ~MpiTransport() override {
+    communicator_.reset();  // Only a sweep may free it.
+    greetings_->say_goodbye();
+    add_departure([greetings = std::move(greetings_)] {
+      return greetings->settled() ? Departure::kComplete : Departure::kUnderWay;
+    });
+  }
 
   std::span<std::byte> greeting() override { return greetings_->mine(); }
   void begin(const Task& task) override { task_ = &task; }
@@ -162,18 +154,20 @@ class MpiTransport final : public Transport {
   // MPI's half types are missing or wrong, and its floating MIN and MAX lose NaNs. The library
   // lists only the types that all MPIs reduce alike.
   bool reduces(Reduction reduction) const override {
-    const Library& mpi = communicator_.library();
+    const Library& mpi = communicator_->library();
     const bool floating = reduction.scalar >= Scalar::kFloat32;
     const bool orders = reduction.op == ReduceOp::kMin || reduction.op == ReduceOp::kMax;
     return mpi.datatype(reduction.scalar) != 0 && mpi.op(reduction.op) != 0 &&
            !(floating && orders);
   }
 
+  std::unique_ptr<Mail> open_mail() override { return make_mail(communicator_, mail_bytes_); }
   void abandon(const std::string& reason) noexcept override { greetings_->give_up(reason); }
 
  private:
-  std::unique_ptr<Greetings> greetings_;
-  const Communicator& communicator_;
+  std::shared_ptr<Communicator> communicator_;
+  std::shared_ptr<Greetings> greetings_;
+  const int64_t mail_bytes_;
   const Task* task_ = nullptr;
   MpiLane lanes_[2];
 };
@@ -182,15 +176,15 @@ class MpiTransport final : public Transport {
 
 std::shared_ptr<Transport> make_transport(const Runtime& runtime, const Membership& membership,
                                           int64_t workspace_bytes, Timeout timeout) {
-  Departed::get().sweep();
+  sweep_departures();
   auto communicator =
-      std::make_unique<Communicator>(runtime, membership.world_ranks, membership.tag, timeout);
+      std::make_shared<Communicator>(runtime, membership.world_ranks, membership.tag, timeout);
   const int size = communicator->size();
   const Profile profile{
       .rank = communicator->rank(),
       .size = size,
       .threaded = membership.threaded,
-      .lane_bytes = std::max(workspace_bytes / 2, least_lane_bytes(size)),
+      .lane_bytes = lane_bytes_of(workspace_bytes, size),
       // Large enough to hide a message's latency, and small enough to be in cache when it is used.
       .chunk_bytes = 1 << 20,
       // Native reductions allocate scratch in proportion to the call.
@@ -199,13 +193,8 @@ std::shared_ptr<Transport> make_transport(const Runtime& runtime, const Membersh
       // aside.
       .largest_all_gather = runtime.library().open_mpi && size > 2 ? 4 << 20 : kLargestTransfer,
   };
-  return std::make_shared<MpiTransport>(profile, std::move(communicator));
-}
-
-void await_departures() {
-  Backoff backoff(2ms);
-  while (!Departed::get().sweep() && backoff.pause() < kLeavingTimeout) {
-  }
+  return std::make_shared<MpiTransport>(profile, std::move(communicator),
+                                        mail_bytes_of(workspace_bytes));
 }
 
 }  // namespace densecoll::mpi

@@ -18,8 +18,4 @@ struct Membership {
 std::shared_ptr<Transport> make_transport(const Runtime& runtime, const Membership& membership,
                                           int64_t workspace_bytes, Timeout timeout);
 
-// Waits until the peers have left the groups that this rank has, so that MPI is finalized with no
-// message in flight. Gives up after kLeavingTimeout.
-void await_departures();
-
 }  // namespace densecoll::mpi

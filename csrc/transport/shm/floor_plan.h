@@ -5,18 +5,11 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "transport/shm/counter.h"
+#include "transport/shm/mail_plan.h"
 #include "transport/transport.h"
 
 namespace densecoll::shm {
-
-// Only ever raised, and only by the rank that owns it. It publishes all that the rank wrote, and
-// says that it has finished all that it read, before raising it.
-using Counter = std::atomic<uint64_t>;
-static_assert(Counter::is_always_lock_free);
-
-// Fields that different ranks write, or that are polled at different times, lie this far apart.
-// Processors fetch cache lines in pairs.
-inline constexpr size_t kApart = 128;
 
 // One per segment.
 struct alignas(kApart) Notice {
@@ -66,21 +59,23 @@ struct Parcel {
 // that memory in turn n + 2 without anyone having to say so.
 class FloorPlan {
  public:
-  FloorPlan(int ranks, int64_t workspace) : ranks_(ranks) {
-    const int64_t share = (workspace - rooms()) / ranks;
+  FloorPlan(int ranks, int64_t workspace) : ranks_(ranks), mail_(ranks, mail_bytes_of(workspace)) {
+    const int64_t share = (workspace - mail_bytes_of(workspace) - rooms()) / ranks;
     carried_ = std::clamp<int64_t>(rounded_down(share / 16), kApart, kMostCarried);
     slot_ = std::max(rounded_down((share - lobby_bytes()) / 4),
                      rounded_up(least_lane_bytes(ranks, /*shared=*/true)));
   }
 
-  int64_t bytes() const { return rooms() + ranks_ * (lobby_bytes() + 4 * slot_); }
+  int64_t bytes() const { return post_office() + mail_.bytes(); }
+  const MailPlan& mail() const { return mail_; }
   int64_t carried_bytes() const { return carried_; }
   int64_t slot_bytes() const { return slot_; }
 
   // Offsets. The notice is at 0, the seats follow, and then each rank has a room: a lobby with its
-  // greetings and parcels, and four slots.
+  // greetings and parcels, and four slots. The post office comes last.
   int64_t seat(int rank) const { return sizeof(Notice) + rank * sizeof(Seat); }
   int64_t rooms() const { return seat(ranks_); }
+  int64_t post_office() const { return room(ranks_); }
   int64_t lobby_bytes() const { return 2 * greeting_bytes() + 4 * parcels_bytes(); }
   int64_t greeting(int rank, uint64_t turn) const {
     return room(rank) + turn % 2 * greeting_bytes();
@@ -103,6 +98,7 @@ class FloorPlan {
   int64_t parcels_bytes() const { return rounded_up(ranks_ * sizeof(Parcel)); }
 
   int ranks_;
+  MailPlan mail_;
   int64_t carried_;
   int64_t slot_;
 };

@@ -65,6 +65,7 @@ Member::Member(std::shared_ptr<const Segment> segment, const FloorPlan& plan, in
       processes_(size) {
   segment_->commit(segment_->data(), plan_.rooms());
   segment_->commit(at<void>(plan_.greeting(rank, 0)), plan_.lobby_bytes());
+  segment_->commit(at<void>(plan_.post_office()), plan_.mail().rings());
   segment_->claim(rank);
   seat(rank).probe_address = reinterpret_cast<uintptr_t>(&probe_);
   seat(rank).probe_value = probe_;
@@ -134,9 +135,7 @@ bool Member::has_died(int peer) const {
 
 std::string Member::fate_of(int peer) const {
   const Seat& theirs = seat(peer);
-  if (theirs.gone_from == 0) {
-    return "rank " + std::to_string(peer) + " was killed, or exited with an error.";
-  }
+  if (theirs.gone_from == 0) return was_killed(peer);
   const std::string reason(theirs.reason, strnlen(theirs.reason, sizeof theirs.reason));
   return reason.empty() ? has_left(peer) : gave_up(reason);
 }

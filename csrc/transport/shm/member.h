@@ -20,6 +20,7 @@ class Member {
   ~Member();
 
   const Segment& segment() const { return *segment_; }
+  const std::shared_ptr<const Segment>& shared_segment() const { return segment_; }
   const FloorPlan& plan() const { return plan_; }
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -49,6 +50,8 @@ class Member {
   // Once all have arrived: notes their processes. With `try_reads`, it also tries to read their
   // private memory, and says whether that worked.
   bool meet_peers(bool try_reads);
+  // Whether the peer is another process, whose claim on the segment ends with it.
+  bool watches(int peer) const { return processes_[peer].watched; }
   // Copies from a peer's private memory. Call check_peer() before trusting the result.
   void read(int peer, uint64_t address, std::byte* into, int64_t bytes);
   // Throws if the peer has abandoned this collective, and so may have reused its memory.
@@ -59,7 +62,7 @@ class Member {
  private:
   struct Process {
     pid_t id = 0;
-    bool watched = false;  // It is another process, whose claim ends with it.
+    bool watched = false;
   };
 
   void await_slowly(int peer, const Counter& counter, uint64_t value);

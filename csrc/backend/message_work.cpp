@@ -1,0 +1,102 @@
+#include "backend/message_work.h"
+
+#include <c10/core/StreamGuard.h>
+
+#include "backend/work.h"
+
+namespace densecoll {
+
+MessageWork::MessageWork(const Route::Setup& setup, const Request& request,
+                         const std::optional<Gpu>& gpu)
+    : c10d::Work(setup.rank, request.type),
+      tensor_(request.outputs.front()),
+      gpu_(gpu),
+      group_(setup.group),
+      mailroom_(setup.group->mailroom()) {
+  recordFunctionEndCallback_ = request.end_event;
+}
+
+MessageWork::~MessageWork() {
+  if (gpu_) drop_future(future_, *gpu_);
+}
+
+c10::intrusive_ptr<MessageWork> MessageWork::posted(const Route::Setup& setup, Posting posting,
+                                                    std::shared_ptr<Dock> dock,
+                                                    std::function<bool()> ready,
+                                                    const std::optional<Gpu>& gpu) {
+  auto work = c10::make_intrusive<MessageWork>(setup, posting.request(), gpu);
+  Message& message = *work->message_;
+  message.call = std::move(posting.call);
+  message.peer = posting.peer;
+  message.tag = posting.tag;
+  message.dock = std::move(dock);
+  message.memory = std::make_shared<c10::Storage>(posting.tensor.storage());
+  message.ready = std::move(ready);
+  message.done = [work](const Message& ended) { work->conclude(ended); };
+  work->mailroom_->post(work->message_);
+  return work;
+}
+
+void MessageWork::conclude(const Message& message) {
+  std::unique_lock lock(mutex_);
+  concluded_ = true;
+  const c10::intrusive_ptr<c10::ivalue::Future> future = future_;
+  lock.unlock();
+  if (future) return fulfil(*future);
+  finish(message.failure ? as_exception(*message.failure) : nullptr);
+}
+
+void MessageWork::fulfil(c10::ivalue::Future& future) const {
+  if (message_->failure) return future.setError(as_exception(*message_->failure));
+  // The future marks the current stream. This one is idle, and so holds up nobody.
+  c10::OptionalStreamGuard guard;
+  if (gpu_) guard.reset_stream(gpu_->own_stream());
+  future.markCompleted(c10::IValue(std::vector{tensor_}));
+}
+
+c10::intrusive_ptr<c10::ivalue::Future> MessageWork::getFuture() {
+  auto future = new_future(gpu_);
+  std::unique_lock lock(mutex_);
+  if (future_) return future_;
+  if (concluded_) {
+    lock.unlock();
+    fulfil(*future);
+    return future;
+  }
+  // As its first callback, this ends wait() before the user's callbacks run.
+  future->addCallback([this](c10::ivalue::Future& done) { finish(done.exception_ptr()); },
+                      /*uses_future=*/false);
+  future_ = future;
+  lock.unlock();
+  mailroom_->watch(*message_);
+  return future;
+}
+
+bool MessageWork::wait_until(Clock::time_point deadline) {
+  return c10d::Work::isCompleted() || mailroom_->wait(*message_, deadline);
+}
+
+bool MessageWork::wait(std::chrono::milliseconds timeout) {
+  const bool limited = timeout > kNoTimeout;
+  if (!limited && !message_->over) mailroom_->watch(*message_);
+  if (!wait_until(limited ? deadline_after(timeout) : Clock::time_point::max())) {
+    const std::string reason = "wait() reached its timeout of " + in_words(timeout) + " on rank " +
+                               std::to_string(rank_) + ".";
+    const std::shared_ptr<Group> group = group_.lock();
+    group ? group->fail(reason) : mailroom_->fail(reason);
+    wait_until(Clock::time_point::max());
+  }
+  return c10d::Work::wait(kNoTimeout);
+}
+
+bool MessageWork::isCompleted() {
+  if (!c10d::Work::isCompleted()) mailroom_->poll();
+  return c10d::Work::isCompleted();
+}
+
+int MessageWork::sourceRank() const {
+  if (message_->sends() || !message_->over) raise("densecoll: only a completed recv has a source.");
+  return message_->peer;
+}
+
+}  // namespace densecoll

@@ -1,0 +1,163 @@
+#include <ATen/ops/empty.h>
+
+#include "backend/backend.h"
+#include "backend/message_work.h"
+#include "backend/profiling.h"
+#include "backend/tensors.h"
+#include "backend/work.h"
+#include "backend/works.h"
+#include "engine/mismatch.h"
+
+namespace densecoll {
+namespace {
+
+constexpr int64_t kMonitorTag = int64_t{1} << 32;
+
+void add_company(Backend::Company& company, const Posting& posting) {
+  if (!company.peers) company.peers.emplace();
+  if (posting.peer != kAnySource) company.peers->push_back(posting.peer);
+}
+
+}  // namespace
+
+Backend::Handle Backend::send(Tensors& tensors, int peer, int tag) {
+  return post(Operation::kSend, tensors, peer, tag);
+}
+
+Backend::Handle Backend::recv(Tensors& tensors, int peer, int tag) {
+  return post(Operation::kReceive, tensors, peer, tag);
+}
+
+Backend::Handle Backend::recvAnysource(Tensors& tensors, int tag) {
+  return post(Operation::kReceive, tensors, std::nullopt, tag);
+}
+
+Backend::Handle Backend::post(Operation operation, Tensors& tensors, std::optional<int> peer,
+                              int64_t tag) {
+  const c10::Device device = tensors.empty() ? c10::kCPU : tensors.front().device();
+  Posting posting{new_call(operation, device), peer.value_or(kAnySource), tag, {}, nullptr};
+  try {
+    if (cpu_->setup().group->inherited()) {
+      throw Refusal("used a group of the process that this one was forked from.");
+    }
+    if (peer && (*peer < 0 || *peer >= size_)) {
+      throw Refusal(c10::str("passed peer ", *peer, ", but the group has ", size_, " ranks."));
+    }
+    posting.tensor = only(tensors);
+    posting.call.dtype = dtype_of(posting.tensor);
+    set_tensor(posting.call, view_of(posting.tensor), /*written=*/!posting.sends());
+    if (tag != kMonitorTag) {
+      posting.end_event = begin_event(peer ? name(operation) : "recvAnySource", tensors);
+    }
+    Batch* const batch = open_batch();
+    if (batch && !device.is_cpu()) {
+      batch->postings.push_back(std::move(posting));
+      return nullptr;
+    }
+    Company company;
+    if (!device.is_cpu()) add_company(company, posting);
+    Route& route = route_for(device, company);
+    check_device(device, route);
+    route.check(posting, /*batched=*/false);
+    Handle work = route.post(std::move(posting));
+    if (batch) batch->works.push_back(work);
+    return work;
+  } catch (const Refusal& refusal) {
+    take_batch();
+    refuse(message_prefix(posting.call, posting.peer, tag), refusal);
+  }
+}
+
+// batch_isend_irecv returns one work if this is true, as on NCCL, and otherwise one for each
+// message, as on gloo and MPI.
+bool Backend::supportsCoalescing() const {
+  const Route* const gpu = gpu_;
+  return gpu ? gpu->needs_batches() : may_use_nccl_ && any_accelerator_in_use();
+}
+
+// torch does not end a batch that an exception interrupts, so a refusal or the next start does.
+void Backend::startCoalescing() {
+  take_batch();
+  const std::lock_guard lock(mutex_);
+  batches_[std::this_thread::get_id()];
+  has_batches_ = true;
+}
+
+Backend::Batch* Backend::open_batch() {
+  if (!has_batches_) return nullptr;
+  const std::lock_guard lock(mutex_);
+  const auto found = batches_.find(std::this_thread::get_id());
+  return found == batches_.end() ? nullptr : &found->second;
+}
+
+Backend::Batch Backend::take_batch() {
+  const std::lock_guard lock(mutex_);
+  const auto found = batches_.extract(std::this_thread::get_id());
+  has_batches_ = !batches_.empty();
+  return found ? std::move(found.mapped()) : Batch();
+}
+
+Backend::Handle Backend::endCoalescing() {
+  Batch batch = take_batch();
+  if (batch.postings.empty()) return combine(rank_, std::move(batch.works));
+  Company company{.peers = {}, .batch = true};
+  for (const Posting& posting : batch.postings) add_company(company, posting);
+  const std::string prefix =
+      "densecoll: a batch of messages in group \"" + batch.postings[0].call.group + "\": ";
+  try {
+    Route& route = route_for(batch.postings[0].tensor.device(), company);
+    for (const Posting& posting : batch.postings) {
+      check_device(posting.tensor.device(), route);
+      route.check(posting, /*batched=*/true);
+    }
+    batch.works.push_back(route.post_batch(std::move(batch.postings)));
+  } catch (const Refusal& refusal) {
+    refuse(prefix, refusal);
+  }
+  return combine(rank_, std::move(batch.works));
+}
+
+// Rank 0 hears from all the others, and then answers. Its error names all that were late, whatever
+// the flag says, and reaches those that wait for the answer.
+void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_all_ranks*/) {
+  const std::function<void()> end_event = begin_event("monitored_barrier", {});
+  const Timeout timeout = options.timeout >= kNoTimeout ? options.timeout : timeout_.load();
+  const Clock::time_point deadline = deadline_after(timeout);
+  Tensors nothing{at::empty({0}, at::kByte)};
+  const auto start = [&](Operation operation, int peer) {
+    return c10::static_intrusive_pointer_cast<MessageWork>(
+        post(operation, nothing, peer, kMonitorTag));
+  };
+  if (rank_ != 0) {
+    start(Operation::kSend, 0)->wait();
+    // Rank 0 may come as late as the group allows, and only then starts its own timeout.
+    const auto answer = start(Operation::kReceive, 0);
+    answer->wait_until(deadline);
+    answer->wait();
+  } else {
+    std::vector<c10::intrusive_ptr<MessageWork>> arrivals;
+    for (int peer = 1; peer < size_; ++peer) arrivals.push_back(start(Operation::kReceive, peer));
+    std::vector<int> late;
+    std::string cause;
+    for (int peer = 1; peer < size_; ++peer) {
+      if (!arrivals[peer - 1]->wait_until(deadline)) {
+        late.push_back(peer);
+      } else if (const Failure& failure = arrivals[peer - 1]->failure()) {
+        late.push_back(peer);
+        cause = " " + *failure;
+      }
+    }
+    if (!late.empty()) {
+      const std::string reason = in_words(late) +
+                                 " did not reach monitored_barrier within its timeout of " +
+                                 in_words(timeout) + ".";
+      cpu_->setup().group->fail(reason);
+      raise("densecoll: in group \"" + new_call(Operation::kBarrier, c10::kCPU).group + "\", " +
+            reason + cause);
+    }
+    for (int peer = 1; peer < size_; ++peer) start(Operation::kSend, peer)->wait();
+  }
+  if (end_event) end_event();
+}
+
+}  // namespace densecoll

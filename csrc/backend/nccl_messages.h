@@ -1,0 +1,36 @@
+#pragma once
+
+#include <span>
+
+#include "backend/route.h"
+#include "transport/c10d/channel.h"
+
+namespace densecoll {
+
+// Queues sends and receives over NCCL on the current stream. The two ends know nothing of each
+// other's layouts, so a message always goes in logical order, in slices of one size.
+class NcclMessages {
+ public:
+  NcclMessages(const Channel& channel, const Gpu& gpu, int64_t slice_bytes, Traffic& traffic)
+      : channel_(channel), gpu_(gpu), slice_bytes_(slice_bytes), traffic_(traffic) {}
+
+  // A strided tensor is staged a slice at a time.
+  void queue(const Posting& posting) const;
+  // One NCCL group, in which all moves at once, so strided tensors are staged whole. Throws
+  // Refusal, with nothing queued, unless the messages of this rank to itself pair up.
+  void queue_batch(std::span<const Posting> postings) const;
+
+ private:
+  // The tensor's own memory for that range, or else memory that is added to `staging`.
+  std::byte* prepare(const Posting& posting, Range range, std::vector<c10::Storage>& staging) const;
+  void complete(const Posting& posting, Range range, const std::byte* data) const;
+  void await(const Channel::Handle& work) const;
+  std::unique_ptr<Kernels> kernels() const;
+
+  const Channel& channel_;
+  const Gpu& gpu_;
+  const int64_t slice_bytes_;
+  Traffic& traffic_;
+};
+
+}  // namespace densecoll

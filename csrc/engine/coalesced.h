@@ -1,0 +1,12 @@
+#pragma once
+
+#include <vector>
+
+#include "engine/call.h"
+
+namespace densecoll {
+
+// Makes the calls in order. Ranks match only if their lists do, call by call.
+Manifest coalesce(std::vector<Call> parts);
+
+}  // namespace densecoll

@@ -1,0 +1,157 @@
+#include "engine/mail/conveyor.h"
+
+#include <algorithm>
+
+namespace densecoll {
+namespace {
+
+// Between two tensors' own memory. A larger one would hold up other messages, and hide progress.
+constexpr int64_t kDirectChunkBytes = 16 << 20;
+
+}  // namespace
+
+bool Conveyor::shares_slots(const Message& message) const {
+  return mail_.profile().shared_slots || message.peer == mail_.profile().rank;
+}
+
+bool Conveyor::is_direct(const Message& message) const {
+  return !shares_slots(message) && message.dock->reachable && message.block().view.contiguous();
+}
+
+int64_t Conveyor::most_per_chunk(const Message& message) const {
+  return (is_direct(message) ? kDirectChunkBytes : message.dock->slot_bytes) /
+         message.call.dtype.width;
+}
+
+void Conveyor::add(MessagePtr message) {
+  if (message->block().count() == 0) return complete_(message);
+  if (message->sends()) return outgoing_.push_back(std::move(message));
+  incoming_[{message->peer, message->id}] = message;
+}
+
+void Conveyor::on_chunk(int sender, const Envelope& envelope) {
+  const auto found = incoming_.find({sender, envelope.id});
+  if (found == incoming_.end()) throw_corrupt(sender);
+  Message& message = *found->second;
+  const int64_t left = message.block().count() - message.started;
+  if (envelope.amount <= 0 || envelope.amount > std::min(message.chunk, left) ||
+      envelope.slot >= kSlots) {
+    throw_corrupt(sender);
+  }
+  announced_.push_back(
+      {found->second, Range{0, envelope.amount}.shifted(message.started), envelope.slot});
+  message.started += envelope.amount;
+  if (envelope.amount == left) incoming_.erase(found);
+}
+
+void Conveyor::on_taken(int receiver, const Envelope& envelope) {
+  if (envelope.slot >= kSlots) throw_corrupt(receiver);
+  Chunk& chunk = sending_[envelope.slot];
+  if (!chunk.message || chunk.message->peer != receiver) throw_corrupt(receiver);
+  finish(chunk);
+}
+
+// Chooses the chunk's memory on this side.
+Mail::Chunk Conveyor::place(Chunk& chunk, int slot) const {
+  const Message& message = *chunk.message;
+  Dock& dock = *message.dock;
+  const int64_t bytes = message.block().bytes(chunk.range);
+  if (is_direct(message)) {
+    chunk.data = message.block().direct(chunk.range);
+    dock.traffic.passed_through += bytes;
+    return {message.peer, slot, chunk.data, bytes, message.memory, /*staged=*/false};
+  }
+  chunk.data = mail_.profile().shared_slots
+                   ? mail_.slot(mail_.profile().rank, slot)
+                   : dock.staging() + (message.sends() ? slot : kSlots + slot) * dock.slot_bytes;
+  dock.traffic.staged += bytes;
+  return {message.peer, slot, chunk.data, bytes, message.dock, /*staged=*/true};
+}
+
+void Conveyor::send_next(int slot) {
+  const MessagePtr message = std::move(outgoing_.front());
+  outgoing_.pop_front();
+  const Block& block = message->block();
+  const Range range = Range{0, message->chunk}.shifted(message->started).clipped(block.count());
+  message->started = range.end;
+  if (range.end < block.count()) outgoing_.push_back(message);
+  Chunk& chunk = sending_[slot] = {message, range, slot};
+  const Mail::Chunk placed = place(chunk, slot);
+  if (placed.staged) message->dock->pack(block.view, range, chunk.data);
+  if (!block.view.contiguous()) message->dock->traffic.packed += placed.bytes;
+  if (!shares_slots(*message)) mail_.send(placed);
+  outbox_.post(message->peer, {.kind = Envelope::Kind::kChunk,
+                               .slot = static_cast<uint8_t>(slot),
+                               .id = message->id,
+                               .amount = range.size()});
+}
+
+// In the order of the announcements, which is the order in which each peer sent.
+bool Conveyor::receive_next() {
+  if (announced_.empty()) return false;
+  Chunk& chunk = announced_.front();
+  const int sender = chunk.message->peer;
+  if (shares_slots(*chunk.message)) {
+    chunk.data =
+        mail_.profile().shared_slots ? mail_.slot(sender, chunk.slot) : sending_[chunk.slot].data;
+    unpack(chunk);
+    outbox_.post(sender,
+                 {.kind = Envelope::Kind::kTaken, .slot = static_cast<uint8_t>(chunk.slot)});
+    finish(chunk);
+  } else {
+    const auto free = std::ranges::find(receiving_, nullptr, &Chunk::message);
+    if (free == receiving_.end()) return false;
+    *free = std::move(chunk);
+    mail_.receive(place(*free, free - receiving_.begin()));
+  }
+  announced_.pop_front();
+  return true;
+}
+
+void Conveyor::unpack(const Chunk& chunk) {
+  const Message& message = *chunk.message;
+  const Block& block = message.block();
+  if (!block.view.contiguous()) message.dock->traffic.packed += block.bytes(chunk.range);
+  if (!is_direct(message)) message.dock->unpack(chunk.data, block.view, chunk.range);
+}
+
+void Conveyor::finish(Chunk& chunk) {
+  const MessagePtr message = std::move(chunk.message);
+  message->moved = true;
+  message->finished += chunk.range.size();
+  if (message->finished == message->block().count()) complete_(message);
+}
+
+bool Conveyor::advance() {
+  bool moved = false;
+  for (int slot = 0; slot < kSlots; ++slot) {
+    if (Chunk& in = receiving_[slot]; in.message && mail_.received(slot)) {
+      unpack(in);
+      finish(in);
+      moved = true;
+    }
+    if (Chunk& out = sending_[slot];
+        out.message && !shares_slots(*out.message) && mail_.sent(slot)) {
+      finish(out);
+      moved = true;
+    }
+    if (!sending_[slot].message && !outgoing_.empty()) {
+      send_next(slot);
+      moved = true;
+    }
+    moved = receive_next() || moved;
+  }
+  return moved;
+}
+
+bool Conveyor::transferring() const {
+  const auto taken = [](const Chunk& chunk) { return chunk.message != nullptr; };
+  return std::ranges::any_of(sending_, taken) || std::ranges::any_of(receiving_, taken);
+}
+
+bool Conveyor::needs_peer(const Message& message) const {
+  return message.chunk == 0 || message.started < message.block().count() ||
+         (message.sends() && shares_slots(message));
+}
+
+}  // namespace densecoll

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+
+#include "engine/mail/matcher.h"
+
+namespace densecoll {
+
+// Runs one group's point-to-point messages, apart from its collectives. Any thread may call it.
+//
+// Whoever waits for a message does the work, for all messages. While some are pending and nobody
+// waits, a thread of its own does. That thread keeps the mailroom alive, and ends soon after there
+// is nothing to do. A message's `done` runs on any of these threads.
+class Mailroom : public std::enable_shared_from_this<Mailroom> {
+ public:
+  // `on_failure` is told when the mail fails of itself. Without `threaded` there is no thread.
+  Mailroom(std::unique_ptr<Mail> mail, bool threaded,
+           std::function<void(const std::string&)> on_failure);
+  ~Mailroom();
+
+  const MailProfile& profile() const { return profile_; }
+
+  void post(const MessagePtr& message);
+  // From now on, the mail fails if the message stands still for its timeout.
+  void watch(Message& message);
+  // Works until the message is over. Returns false if the deadline comes first.
+  bool wait(const Message& message, Clock::time_point deadline);
+  // Works for a moment, if there is no thread to do it.
+  void poll();
+
+  // Takes no more messages. Those that are pending still run, as far as the peers let them.
+  void close();
+  // Fails all messages, here and on the peers. When it returns, no tensor is written any more.
+  void fail(const std::string& reason);
+
+  // For the end of the process; see Group.
+  void stop_callbacks(Clock::time_point deadline);
+  void await_closed();
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  Lock enter();
+  bool attempt(Lock& lock, const auto& action);
+  bool turn(Lock& lock);
+  void work(Lock& lock, Clock::time_point deadline, const auto& enough);
+  bool busy() const { return mail_ && (!matcher_->idle() || !flushed_); }
+  void leave(const std::string& reason);
+  void deliver(Lock& lock);
+  void hand_over();
+  void serve();
+
+  const MailProfile profile_;
+  const bool threaded_;
+  const std::function<void(const std::string&)> on_failure_;
+  std::atomic<int> knocking_{0};  // Threads that want the mutex briefly. Publishes nothing.
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::shared_ptr<Mail> mail_;  // Null once this rank has left. Sleepers share it, for its bell.
+  std::deque<MessagePtr> ended_;
+  std::optional<Matcher> matcher_;
+  Failure failure_;
+  Clock::time_point inspected_{};
+  uint64_t posted_ = 0;
+  int waiters_ = 0;
+  int in_callbacks_ = 0;
+  bool flushed_ = true;
+  bool has_thread_ = false;
+  bool callbacks_stopped_ = false;
+  bool closed_ = false;
+};
+
+}  // namespace densecoll

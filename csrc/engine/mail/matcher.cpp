@@ -1,0 +1,291 @@
+#include "engine/mail/matcher.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "engine/wire_order.h"
+
+namespace densecoll {
+namespace {
+
+using Kind = Envelope::Kind;
+using std::to_string;
+
+// A rank's last letters may arrive after the news that it has gone.
+constexpr std::chrono::milliseconds kLastLetters{100};
+// So that a flood of letters does not keep a caller from returning.
+constexpr int kMostLettersAtOnce = 256;
+
+Record tensor_of(const Call& call, bool with_layout) {
+  Record record = record_of(call, 0);
+  record.count = call.blocks.front().count();
+  if (with_layout && record.count > 0) WireOrder(call, 0, record);
+  return record;
+}
+
+// Both ends do this with the same two records.
+void take_wire_order(Call& call, const Record& sent, const Record& expected) {
+  if (sent.count == 0) return;
+  Record mine{};
+  WireOrder order(call, 0, mine);
+  order.consider(sent);
+  order.consider(expected);
+  std::move(order).apply(call);
+}
+
+bool fit(const Record& sent, const Record& expected) {
+  return sent.count == expected.count && sent.dtype == expected.dtype &&
+         sent.on_gpu == expected.on_gpu;
+}
+
+std::string misfit(int sender, const Record& sent, int receiver, const Record& expected) {
+  const auto describe = [&](const Record& record) {
+    const char* const where = record.on_gpu ? " on a GPU" : " on the CPU";
+    return to_string(record.count) + " x " + std::string(text(record.dtype)) +
+           (sent.on_gpu != expected.on_gpu ? where : "");
+  };
+  return "rank " + to_string(sender) + " sent " + describe(sent) + ", but rank " +
+         to_string(receiver) + " expected " + describe(expected) + ". The message was dropped.";
+}
+
+bool takes(const Message& receive, int sender, const Envelope& envelope) {
+  return receive.tag == envelope.tag && (receive.peer == sender || receive.peer == kAnySource);
+}
+
+}  // namespace
+
+Matcher::Matcher(Mail& mail, std::deque<MessagePtr>& ended)
+    : mail_(mail),
+      rank_(mail.profile().rank),
+      ended_(ended),
+      outbox_(mail),
+      conveyor_(mail, outbox_, [this](const MessagePtr& message) { end(message); }) {}
+
+void Matcher::end(const MessagePtr& message, Failure failure) {
+  if (failure) message->failure = message->prefix() + *failure;
+  message->over = true;
+  ended_.push_back(message);
+  pending_.erase(ended_.back());
+}
+
+void Matcher::add(const MessagePtr& message) {
+  pending_.insert(message);
+  if (message->sends()) return unsent_.push_back(message);
+  const auto found = std::ranges::find_if(unexpected_, [&](const Arrival& arrival) {
+    return takes(*message, arrival.sender, arrival.envelope);
+  });
+  if (found == unexpected_.end()) return unmatched_.push_back(message);
+  match(message, *found);
+  unexpected_.erase(found);
+}
+
+// Credits are read before sends are offered, and what is sent to this rank is read after.
+bool Matcher::exchange_letters() {
+  bool moved = outbox_.flush();
+  const auto read_letters = [&] {
+    for (int letters = 0; letters < kMostLettersAtOnce; ++letters, moved = true) {
+      const std::optional<int> sender = outbox_.fetch(latest_.letter, latest_.envelope);
+      if (!sender) break;
+      open(*sender);
+    }
+  };
+  read_letters();
+  offer_sends();
+  unready_.remove_if([&](const auto& matched) {
+    if (!matched.first->is_ready()) return false;
+    accept(matched.first, matched.second);
+    return moved = true;
+  });
+  if (closed_ && unsent_.empty() && !std::exchange(announced_, true) && !pending_.empty()) {
+    for (int peer = 0; peer < mail_.profile().size; ++peer) outbox_.post(peer, {Kind::kClosing});
+  }
+  if (!outbox_.settled()) read_letters();
+  return moved;
+}
+
+void Matcher::offer_sends() {
+  std::set<std::pair<int, int64_t>> blocked;
+  unsent_.remove_if([&](const MessagePtr& send) {
+    const std::pair queue(send->peer, send->tag);
+    if (blocked.contains(queue) || !send->is_ready()) return blocked.insert(queue), false;
+    offer(send);
+    return true;
+  });
+}
+
+void Matcher::offer(const MessagePtr& send) {
+  Envelope envelope{.kind = Kind::kOffer,
+                    .id = send->id = ++sends_,
+                    .tag = send->tag,
+                    .record = tensor_of(send->call, /*with_layout=*/false)};
+  if (outbox_.post_whole(*send, envelope)) return end(send);
+  envelope.record = tensor_of(send->call, /*with_layout=*/true);
+  offered_[send->id] = send;
+  outbox_.post(send->peer, envelope);
+}
+
+void Matcher::open(int sender) {
+  switch (latest_.envelope.kind) {
+    case Kind::kWhole:
+    case Kind::kOffer:
+      return on_arrival(sender);
+    case Kind::kAccept:
+    case Kind::kMismatch:
+    case Kind::kDecline:
+      return on_answer(sender);
+    case Kind::kChunk:
+      return conveyor_.on_chunk(sender, latest_.envelope);
+    case Kind::kTaken:
+      return conveyor_.on_taken(sender, latest_.envelope);
+    case Kind::kCredit:
+      return;
+    case Kind::kClosing:
+      closing_.insert(sender);
+      return;
+  }
+  throw_corrupt(sender);
+}
+
+void Matcher::on_arrival(int sender) {
+  latest_.sender = sender;
+  const auto found = std::ranges::find_if(unmatched_, [&](const MessagePtr& receive) {
+    return takes(*receive, sender, latest_.envelope);
+  });
+  if (found != unmatched_.end()) {
+    match(*found, latest_);
+    unmatched_.erase(found);
+  } else if (!closed_) {
+    unexpected_.push_back(latest_);
+  } else if (latest_.envelope.kind == Kind::kOffer) {
+    outbox_.post(sender, {.kind = Kind::kDecline, .id = latest_.envelope.id});
+  }
+}
+
+void Matcher::match(const MessagePtr& receive, Arrival& arrival) {
+  receive->peer = arrival.sender;
+  receive->id = arrival.envelope.id;
+  receive->moved = true;
+  if (receive->is_ready()) return accept(receive, arrival);
+  unready_.emplace_back(receive, std::move(arrival));
+}
+
+void Matcher::accept(const MessagePtr& receive, const Arrival& arrival) {
+  const Record& sent = arrival.envelope.record;
+  const bool whole = arrival.envelope.kind == Kind::kWhole;
+  Envelope answer{.kind = Kind::kMismatch,
+                  .id = receive->id,
+                  .record = tensor_of(receive->call, /*with_layout=*/!whole)};
+  if (whole) outbox_.release(arrival.sender, arrival.letter);
+  if (!fit(sent, answer.record)) {
+    if (!whole) outbox_.post(arrival.sender, answer);
+    return end(receive, misfit(arrival.sender, sent, rank_, answer.record));
+  }
+  if (whole) {
+    const Block& block = receive->block();
+    const int64_t bytes = block.bytes(block.range);
+    if (arrival.letter.size() != sizeof(Envelope) + bytes) throw_corrupt(arrival.sender);
+    if (bytes > 0)
+      receive->dock->unpack(&arrival.letter[sizeof(Envelope)], block.view, block.range);
+    if (!block.view.contiguous()) receive->dock->traffic.packed += bytes;
+    return end(receive);
+  }
+  take_wire_order(receive->call, sent, answer.record);
+  answer.kind = Kind::kAccept;
+  answer.amount = receive->chunk = conveyor_.most_per_chunk(*receive);
+  outbox_.post(arrival.sender, answer);
+  conveyor_.add(receive);
+}
+
+void Matcher::on_answer(int receiver) {
+  const Envelope& answer = latest_.envelope;
+  const auto found = offered_.extract(answer.id);
+  if (!found || found.mapped()->peer != receiver) throw_corrupt(receiver);
+  const MessagePtr& send = found.mapped();
+  if (answer.kind == Kind::kDecline) return end(send, has_left(receiver));
+  const Record sent = tensor_of(send->call, /*with_layout=*/true);
+  if (!fit(sent, answer.record)) return end(send, misfit(rank_, sent, receiver, answer.record));
+  if (answer.amount <= 0) throw_corrupt(receiver);
+  take_wire_order(send->call, sent, answer.record);
+  send->chunk = std::min(answer.amount, conveyor_.most_per_chunk(*send));
+  send->moved = true;
+  conveyor_.add(send);
+}
+
+// A peer that is closing starts no more messages, but may still complete those that it has.
+Failure Matcher::why_silent(int peer, bool for_good, Clock::time_point now) {
+  if (!for_good && closing_.contains(peer)) return has_left(peer);
+  if (peer != rank_ && !fates_.contains(peer) && asked_.insert(peer).second) {
+    if (Failure fate = mail_.fate(peer)) fates_[peer] = {*std::move(fate), now};
+  }
+  const auto found = fates_.find(peer);
+  if (found == fates_.end() || now - found->second.since < kLastLetters) return std::nullopt;
+  return found->second.words;
+}
+
+Failure Matcher::why_hopeless(const Message& message, Clock::time_point now) {
+  if (!conveyor_.needs_peer(message)) return std::nullopt;
+  if (message.peer != kAnySource) {
+    return why_silent(message.peer, message.sends() || message.id != 0, now);
+  }
+  const int size = mail_.profile().size;
+  for (int peer = 0; peer < size; ++peer) {
+    if ((peer != rank_ || size == 1) && !why_silent(peer, false, now)) return std::nullopt;
+  }
+  return "all other ranks have destroyed the group or exited.";
+}
+
+void Matcher::inspect(Clock::time_point now) {
+  asked_.clear();
+  std::vector<std::pair<MessagePtr, std::string>> lost;
+  for (const MessagePtr& message : pending_) {
+    if (std::exchange(message->moved, false)) {
+      message->still_since = now;
+      continue;
+    }
+    const bool has_whole = std::ranges::any_of(unready_, [&](const auto& matched) {
+      return matched.first == message && matched.second.envelope.kind == Kind::kWhole;
+    });
+    Failure why = has_whole ? std::nullopt : why_hopeless(*message, now);
+    // A message that matched late would go to the wrong receive, so a timeout fails them all. Once
+    // the mail is closed there is no other, and the peers may as well carry on.
+    const bool timed_out =
+        !why && (message->watched || closed_) &&
+        std::chrono::floor<Timeout>(now - message->still_since) >= message->call.timeout;
+    if (timed_out) {
+      why = "reached the timeout of " + in_words(message->call.timeout) + " on rank " +
+            to_string(rank_) + (message->ready ? ", waiting for work on its GPU." : ".");
+    }
+    if (!why) continue;
+    const bool unasked = !message->sends() && message->id == 0;
+    if (message->chunk > 0 || (timed_out && !(closed_ && unasked))) {
+      end(message, why);
+      throw std::runtime_error(*ended_.back()->failure);
+    }
+    lost.emplace_back(message, *std::move(why));
+  }
+  for (auto& [message, why] : lost) end(message, std::move(why));
+  if (!lost.empty()) {
+    unsent_.remove_if([](const MessagePtr& send) { return send->over.load(); });
+    std::erase_if(offered_, [](const auto& entry) { return entry.second->over.load(); });
+    unmatched_.remove_if([](const MessagePtr& receive) { return receive->over.load(); });
+    unready_.remove_if([](const auto& matched) { return matched.first->over.load(); });
+  }
+  for (int peer : outbox_.creditors()) {
+    if (why_silent(peer, true, now)) outbox_.forget(peer);
+  }
+}
+
+void Matcher::close() {
+  closed_ = true;
+  for (const MessagePtr& message : pending_) message->moved = true;
+  for (const Arrival& arrival : std::exchange(unexpected_, {})) {
+    if (arrival.envelope.kind != Kind::kOffer || pending_.empty()) continue;
+    outbox_.post(arrival.sender, {.kind = Kind::kDecline, .id = arrival.envelope.id});
+  }
+}
+
+void Matcher::fail_all(const std::string& reason) {
+  while (!pending_.empty()) end(*pending_.begin(), reason);
+}
+
+}  // namespace densecoll

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <deque>
+#include <list>
+#include <map>
+#include <set>
+#include <unordered_map>
+
+#include "engine/mail/conveyor.h"
+
+namespace densecoll {
+
+// Pairs this rank's sends and receives with those of its peers, and sees them to their end. Between
+// two ranks, messages with one tag match in the order of the calls. One thread at a time may use
+// it.
+//
+// If a function throws, the mail has failed, and all that is left to call is fail_all().
+class Matcher {
+ public:
+  // Messages are added to `ended` as they end, well or badly.
+  Matcher(Mail& mail, std::deque<MessagePtr>& ended);
+
+  void add(const MessagePtr& message);
+  // These two never block, and return whether anything happened.
+  bool exchange_letters();
+  bool move_chunks() { return conveyor_.advance(); }
+  // Looks for timeouts and for peers that have gone. To be called every kInspection or so.
+  void inspect(Clock::time_point now);
+  static constexpr std::chrono::milliseconds kInspection{50};
+
+  // After the last add(). From then on, what can never be matched fails.
+  void close();
+  void fail_all(const std::string& reason);
+
+  bool idle() const { return pending_.empty() && outbox_.settled(); }
+  bool awaits_device() const { return !unsent_.empty() || !unready_.empty(); }
+  bool transferring() const { return conveyor_.transferring(); }
+
+ private:
+  struct Arrival {
+    int sender;
+    Envelope envelope;
+    Outbox::Letter letter;  // Of a whole message.
+  };
+  struct Fate {
+    std::string words;
+    Clock::time_point since;
+  };
+
+  void offer_sends();
+  void offer(const MessagePtr& send);
+  void open(int sender);
+  void on_arrival(int sender);
+  void on_answer(int receiver);
+  void match(const MessagePtr& receive, Arrival& arrival);
+  void accept(const MessagePtr& receive, const Arrival& arrival);
+  Failure why_hopeless(const Message& message, Clock::time_point now);
+  Failure why_silent(int peer, bool for_good, Clock::time_point now);
+  void end(const MessagePtr& message, Failure failure = {});
+
+  Mail& mail_;
+  const int rank_;
+  std::deque<MessagePtr>& ended_;
+  Outbox outbox_;
+  Conveyor conveyor_;
+
+  std::set<MessagePtr> pending_;
+  std::list<MessagePtr> unsent_;  // Sends whose tensors are not ready, and those behind them.
+  std::unordered_map<uint64_t, MessagePtr> offered_;
+  std::list<MessagePtr> unmatched_;  // Receives.
+  std::list<Arrival> unexpected_;
+  std::list<std::pair<MessagePtr, Arrival>> unready_;
+  Arrival latest_{};  // Kept for its memory.
+  uint64_t sends_ = 0;
+
+  std::set<int> closing_;
+  std::map<int, Fate> fates_;
+  std::set<int> asked_;  // In this inspection.
+  bool closed_ = false;
+  bool announced_ = false;  // That it is closed.
+};
+
+}  // namespace densecoll

@@ -1,0 +1,85 @@
+#include "engine/pair_agreement.h"
+
+#include <algorithm>
+
+#include "engine/mismatch.h"
+#include "engine/wire_order.h"
+
+namespace densecoll {
+namespace {
+
+// Carried blocks each take the room of their sender's largest. In a gather there is only one.
+int64_t offset_of(const Call& call, int64_t senders_longest, int receiver) {
+  return call.operation == Operation::kGather ? 0 : receiver * senders_longest * call.dtype.width;
+}
+
+bool fits(const Call& call, int64_t longest, int64_t room) {
+  const int64_t blocks = call.operation == Operation::kGather ? 1 : std::ssize(call.blocks);
+  return longest <= room / blocks / call.dtype.width;
+}
+
+void carry(const Call& call, int64_t longest, const Kernels& kernels, std::byte* to,
+           Traffic& traffic) {
+  for (int peer = 0; peer < std::ssize(call.outgoing); ++peer) {
+    const Block& block = call.outgoing[peer];
+    if (block.count() == 0) continue;
+    kernels.pack(block.view, block.range, to + offset_of(call, longest, peer));
+    traffic.staged += block.count() * call.dtype.width;
+    if (!block.view.contiguous()) traffic.packed += block.count() * call.dtype.width;
+  }
+}
+
+}  // namespace
+
+Agreement agree_in_pairs(Call& call, const Task& task, Transport& transport, const Kernels& kernels,
+                         Rules rules) {
+  Agreement agreement;
+  for (const auto* side : {&call.blocks, &call.outgoing}) {
+    for (const Block& block : *side) agreement.longest = std::max(agreement.longest, block.count());
+  }
+  // On a stream only the two ends of a pair have to keep step. On the host all ranks do, so they
+  // need the largest count of all, whatever the user vouches for.
+  if (rules.agreeing != Agreeing::kAlways && transport.profile().streamed) {
+    agreement.blind = true;
+    return agreement;
+  }
+  const int rank = transport.rank();
+  Record mine = record_of(call, task.sequence);
+  mine.count = agreement.longest;
+  mine.splits =
+      balance_of(call, rank, [](const Block& block, Digest& digest) { digest.add(block.count()); });
+  PairOrder order(call, rank, mine);
+  const std::span<std::byte> greeting = transport.greeting();
+  const int64_t room = std::ssize(greeting.subspan(kRecordBytes));
+  if (fits(call, mine.count, room)) {
+    carry(call, mine.count, kernels, greeting.data() + kRecordBytes, *transport.traffic());
+  }
+  std::memcpy(greeting.data(), &mine, sizeof mine);
+
+  transport.exchange_greetings();
+
+  uint64_t balance = 0;
+  for (int peer = 0; peer < transport.size(); ++peer) {
+    const Record theirs = record_from(transport, peer);
+    if (theirs.signature() != mine.signature()) {
+      throw Mismatch(explain_mismatch(call, transport.on_host()));
+    }
+    balance += theirs.splits;
+    agreement.longest = std::max(agreement.longest, theirs.count);
+    order.consider(theirs);
+  }
+  if (balance != 0) throw Mismatch(explain_uneven_pair(call, transport.on_host()));
+  agreement.carried = fits(call, agreement.longest, room);
+  if (!agreement.carried) agreement.traits = order.apply(call);
+  return agreement;
+}
+
+const std::byte* carried_for_us(const Call& call, const Transport& transport, int sender) {
+  const int64_t longest = record_from(transport, sender).count;
+  if (longest < call.blocks[sender].count()) {
+    throw std::runtime_error("rank " + std::to_string(sender) + " sent a corrupt record.");
+  }
+  return carried_from(transport, sender) + offset_of(call, longest, transport.rank());
+}
+
+}  // namespace densecoll

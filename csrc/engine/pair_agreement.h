@@ -1,0 +1,14 @@
+#pragma once
+
+#include "engine/agreement.h"
+
+namespace densecoll {
+
+// agree() for a pairwise call, in which a rank knows only the counts of its own pairs.
+Agreement agree_in_pairs(Call& call, const Task& task, Transport& transport, const Kernels& kernels,
+                         Rules rules);
+
+// Where the sender's block for this rank is, if the agreement carried it.
+const std::byte* carried_for_us(const Call& call, const Transport& transport, int sender);
+
+}  // namespace densecoll

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <functional>
+
+namespace densecoll::mpi {
+
+// What a rank still does for a group that it has left, so that no message is in flight when the
+// communicator is freed. No thread polls that: MPICH stops locking as soon as anyone enters
+// MPI_Finalize, which the program may do at any time. Any thread may call these.
+
+enum class Departure {
+  kUnderWay,
+  kListening,  // It holds up the freeing of the communicator, and not the end of the process.
+  kComplete,
+};
+
+// `advance` is called at each sweep, and destroyed once it has returned kComplete.
+void add_departure(std::function<Departure()> advance);
+// Returns whether none is under way.
+bool sweep_departures();
+// Sweeps until then, before MPI is finalized. Gives up after kLeavingTimeout.
+void await_departures();
+
+}  // namespace densecoll::mpi

@@ -1,0 +1,131 @@
+#include "transport/mpi/letters.h"
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+#include <utility>
+
+namespace densecoll::mpi {
+namespace {
+
+constexpr int64_t kLongestReason = 255;
+constexpr int kMostUnfinishedPerPeer = 64;
+
+}  // namespace
+
+Letters::Letters(std::shared_ptr<const Communicator> communicator, int64_t longest)
+    : communicator_(std::move(communicator)),
+      mpi_(communicator_->library()),
+      longest_(std::max(longest, kLongestReason)),
+      peers_(communicator_->size()) {}
+
+void Letters::send(int peer, Kind kind, std::span<const std::byte> data) {
+  const Header header{communicator_->rank(), kind, std::ssize(data)};
+  Outgoing letter{peer, std::vector<std::byte>(sizeof header + data.size())};
+  std::memcpy(letter.data.data(), &header, sizeof header);
+  std::ranges::copy(data, letter.data.begin() + sizeof header);
+  mpi_.check(mpi_.Isend(letter.data.data(), letter.data.size(), mpi_.byte, peer, kLetterTag,
+                        communicator_->handle(), &letter.request),
+             "MPI_Isend");
+  outgoing_.push_back(std::move(letter));
+  peers_[peer].contact = true;
+  ++peers_[peer].unfinished;
+}
+
+bool Letters::post(int peer, std::span<const std::byte> letter) {
+  if (peers_[peer].left) return true;
+  if (peers_[peer].unfinished >= kMostUnfinishedPerPeer) return false;
+  send(peer, Kind::kLetter, letter);
+  return true;
+}
+
+bool Letters::flushed() {
+  std::erase_if(outgoing_, [&](Outgoing& letter) {
+    if (!mpi_.test(letter.request)) return false;
+    --peers_[letter.peer].unfinished;
+    return true;
+  });
+  return outgoing_.empty();
+}
+
+// It probes first, so that no receive is left to be cancelled.
+std::optional<Letters::Header> Letters::receive() {
+  const Handle comm = communicator_->handle();
+  if (receiving_ == 0) {
+    int found = 0;
+    mpi_.check(mpi_.Iprobe(mpi_.any_source, kLetterTag, comm, &found, mpi_.status_ignore),
+               "MPI_Iprobe");
+    if (!found) return std::nullopt;
+    incoming_.resize(sizeof(Header) + longest_);
+    mpi_.check(mpi_.Irecv(incoming_.data(), incoming_.size(), mpi_.byte, mpi_.any_source,
+                          kLetterTag, comm, &receiving_),
+               "MPI_Irecv");
+  }
+  if (!mpi_.test(receiving_)) return std::nullopt;
+  receiving_ = 0;
+  Header header;
+  std::memcpy(&header, incoming_.data(), sizeof header);
+  if (header.sender < 0 || header.sender >= std::ssize(peers_) || header.bytes < 0 ||
+      header.bytes > longest_) {
+    throw std::runtime_error("a corrupt message arrived over MPI.");
+  }
+  return header;
+}
+
+std::optional<int> Letters::fetch(std::vector<std::byte>& letter) {
+  while (const std::optional<Header> header = receive()) {
+    const std::byte* const data = incoming_.data() + sizeof(Header);
+    peers_[header->sender].contact = true;
+    if (header->kind == Kind::kFarewell) peers_[header->sender].left = true;
+    if (header->kind == Kind::kGaveUp) {
+      failed_ = true;
+      throw std::runtime_error(
+          gave_up({reinterpret_cast<const char*>(data), static_cast<size_t>(header->bytes)}));
+    }
+    if (header->kind != Kind::kLetter) continue;
+    letter.assign(data, data + header->bytes);
+    return header->sender;
+  }
+  return std::nullopt;
+}
+
+bool Letters::has_left(int peer) {
+  if (!peers_[peer].contact) send(peer, Kind::kHello, {});
+  return peers_[peer].left;
+}
+
+Departure Letters::depart() noexcept {
+  if (failed_) return Departure::kListening;
+  try {
+    for (std::vector<std::byte> unwanted; fetch(unwanted);) {
+    }
+    bool awaited = receiving_ != 0;
+    for (int peer = 0; peer < std::ssize(peers_); ++peer) {
+      if (!peers_[peer].contact) continue;
+      if (!std::exchange(peers_[peer].told, true)) send(peer, Kind::kFarewell, {});
+      awaited = awaited || !peers_[peer].left;
+    }
+    if (!flushed()) return Departure::kUnderWay;
+    // While the collectives hold the communicator, some peer has not left, and may yet write.
+    return awaited || communicator_.use_count() > 1 ? Departure::kListening : Departure::kComplete;
+  } catch (const std::exception& error) {
+    give_up(error.what());
+    return Departure::kListening;
+  }
+}
+
+void Letters::give_up(const std::string& reason) noexcept {
+  const bool untold = !std::exchange(failed_, true);
+  const auto text = std::as_bytes(std::span(reason.data(), reason.size()))
+                        .first(std::min<size_t>(reason.size(), kLongestReason));
+  try {
+    for (int peer = 0; peer < std::ssize(peers_) && untold; ++peer) {
+      if (peer != communicator_->rank() && !peers_[peer].left) send(peer, Kind::kGaveUp, text);
+    }
+  } catch (const std::exception&) {  // The others are left to their timeouts.
+  }
+  if (receiving_ != 0) mpi_.Request_free(&receiving_);
+  for (Outgoing& letter : outgoing_) mpi_.Request_free(&letter.request);
+}
+
+}  // namespace densecoll::mpi

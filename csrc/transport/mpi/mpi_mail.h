@@ -1,0 +1,12 @@
+#pragma once
+
+#include <memory>
+
+#include "transport/mail.h"
+#include "transport/mpi/communicator.h"
+
+namespace densecoll::mpi {
+
+std::unique_ptr<Mail> make_mail(std::shared_ptr<const Communicator> communicator, int64_t bytes);
+
+}  // namespace densecoll::mpi

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <memory>
+
+#include "transport/mail.h"
+#include "transport/shm/member.h"
+
+namespace densecoll::shm {
+
+// After the member has met its peers.
+std::unique_ptr<Mail> make_mail(const Member& member);
+
+}  // namespace densecoll::shm
