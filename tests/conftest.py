@@ -119,6 +119,23 @@ _KINDS = {
 }
 
 
+def _suits_models(config, item, name, size):
+    """A test marked `models` needs a device that can compute, and `size` ranks if it names one.
+
+    Each pool that runs one takes seconds to import torch's compiler. So unless --pools chooses
+    others, the test runs only on the host pools that it names in `usually`.
+    """
+    mark = item.get_closest_marker("models")
+    if mark is None:
+        return True
+    if mark.kwargs.get("size", size) != size:
+        return False
+    if name in ROUTES:
+        return config.getoption("--device") == "cuda"
+    usually = mark.kwargs["usually"].split(",")
+    return config.getoption("--pools") != USUAL_POOLS or f"{name}-{size}" in usually
+
+
 def pytest_collection_modifyitems(config, items):
     """Keeps a test on the chosen pools that have a name or kind in each of its `pools` marks."""
     chosen = config.getoption("--pools").split(",")
@@ -132,7 +149,9 @@ def pytest_collection_modifyitems(config, items):
             (chosen == ["all"] or f"{name}-{size}" in chosen)
             and (size > 1 or "peers" not in item.fixturenames)
             and all(any(name in _KINDS.get(kind, {kind}) for kind in mark) for mark in marks)
-            and (name != "agreeing" or marks)  # Random cases cover that setting on "nccl".
+            # Random cases cover that setting on "nccl".
+            and (name != "agreeing" or marks or item.get_closest_marker("models"))
+            and _suits_models(config, item, name, size)
             and (config.getoption("--device") == "lazy" or not item.get_closest_marker("lazy"))
         )
 
