@@ -1,13 +1,16 @@
+import argparse
 import json
 import os
 import pty
 import re
 import sys
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
-from collectives.bench import kernels
+from collectives.bench import arguments, kernels, training
 from collectives.cli import main
 from support import launch
 
@@ -56,6 +59,53 @@ def test_extra_memory_is_the_workspace_and_not_the_tensor(any_mpi, tmp_path):
         assert row["extra_bytes"] < 24 << 20 if ours else row["extra_bytes"] > 60 << 20
 
 
+def test_training_steps_beside_gloo(any_mpi, tmp_path):
+    rows = bench(any_mpi, 2, tmp_path, "ddp", "fsdp2", "-e", "256K", "--batch", "2,5")
+    assert [(row["parallelism"], row["batch"], row["backend"]) for row in rows] == [
+        (parallelism, batch, backend)
+        for parallelism in ("ddp", "fsdp2")
+        for batch in (2, 5)
+        for backend in ("densecoll", "gloo")
+    ]
+    for ours, theirs in zip(rows[::2], rows[1::2], strict=True):
+        assert ours["wrong"] == 0 and ours["loss"] == pytest.approx(theirs["loss"])
+        assert ours["size"] == 4 * ours["parameters"] == pytest.approx(256 << 10, rel=0.1)
+        assert ours["steps_per_second"] == pytest.approx(1e6 / ours["time_us"])
+        speedup = ours["steps_per_second"] / theirs["steps_per_second"]
+        assert theirs["time_over_densecoll"] == pytest.approx(speedup)
+    assert rows[0]["loss"] == pytest.approx(rows[4]["loss"]), "DDP and FSDP2 train one model"
+
+
+def trains_with_wrong_gradients(rank, size, path):
+    parser = argparse.ArgumentParser()
+    bench_parser = arguments.add_parser(parser.add_subparsers())
+    flags = ["bench", "ddp", "-e", "64K", "--batch", "2", *QUICK, "--json", str(path)]
+    plan = arguments.plan_from(parser.parse_args(flags), bench_parser)
+    honest = torch.nn.parallel.DistributedDataParallel
+
+    def keeps_its_own(state, bucket):
+        future = torch.futures.Future()
+        future.set_result(bucket.buffer())
+        return future
+
+    def faulty(model, process_group, **options):
+        parallel = honest(model, process_group=process_group, **options)
+        if process_group is dist.group.WORLD:
+            parallel.register_comm_hook(None, keeps_its_own)
+        return parallel
+
+    with mock.patch("torch.nn.parallel.DistributedDataParallel", faulty):
+        return training.run(plan, torch.device("cpu"), {})
+
+
+@pytest.mark.pools("shm")
+@pytest.mark.models(usually="shm-2", size=2)
+def test_a_loss_that_is_not_gloos_fails_the_run(ranks, tmp_path):
+    assert ranks.run(trains_with_wrong_gradients, tmp_path / "results.json") == [1, 1]
+    ours, _ = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert ours["wrong"] == 2
+
+
 def test_pack(capsys):
     assert main(["bench", "pack", "-e", "1M", "--channels", "3", *QUICK, "--json"]) == 0
     rows = json.loads(capsys.readouterr().out)["results"]
@@ -83,6 +133,12 @@ def test_wrong_results_are_counted_and_fail_the_run(monkeypatch, capsys):
         (["pack", "-N", "2"], "not for pack"),
         (["--compare", "nccl"], "--compare with --device cpu: 'nccl' is not one of gloo"),
         (["-N", "0"], "of at least 1"),
+        (["ddp", "all_reduce"], "ddp and fsdp2, by themselves"),
+        (["ddp", "--compare", "mpi4py"], "not for training"),
+        (["fsdp2", "--plot"], "not for training"),
+        (["fsdp2", "-d", "int32"], "-d must name floating types"),
+        (["ddp", "--batch", "0"], "of at least 1"),
+        (["all_reduce", "--batch", "4"], "--batch is for ddp and fsdp2"),
     ],
 )
 def test_bad_flags(capsys, flags, text):
@@ -130,6 +186,13 @@ def test_failure_of_its_own_ranks_is_reported():
     ended = launch.run([*COMMAND, "-N", "2"], {"DENSECOLL_ISA": "mmx"})
     assert ended.status == 1 and "DENSECOLL_ISA is 'mmx'" in ended.output
     assert "Traceback" not in ended.output
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_training_steps_on_a_gpu():
+    flags = ["ddp", "fsdp2", "-N", "2", "--device", "cuda", "-e", "1M", "--batch", "4", *QUICK]
+    output = launch.run([*COMMAND, *flags], {"DENSECOLL_CUDA": "nccl"}).check()
+    assert "Losses that differ from nccl's: 0" in output
 
 
 @pytest.mark.parametrize("target", [["pack"], ["-N", "2", "--compare", "nccl", "--list"]])

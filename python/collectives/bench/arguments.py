@@ -13,6 +13,7 @@ from collectives._settings import parse_size
 from collectives.bench.tensors import LAYOUTS
 
 COLLECTIVES = ["all_gather", "reduce_scatter", "all_reduce", "broadcast", "barrier"]
+TRAINING = ["ddp", "fsdp2"]
 DTYPES = ["int8", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
 OPS = ["sum", "prod", "min", "max", "avg"]
 STDOUT = Path("-")
@@ -39,6 +40,11 @@ class Plan:
     json: Path | None
     plot: Path | None
     ranks: int | None  # How many to start, if no launcher has.
+    batches: list[int]
+
+    @property
+    def trains(self) -> bool:
+        return self.targets[0] in TRAINING
 
 
 def _names(valid: Collection[str]) -> Callable[[str], list[str]]:
@@ -68,18 +74,27 @@ def _at_least(least: int, convert: Callable[[str], int] = int) -> Callable[[str]
     return parse
 
 
+def _counts(text: str) -> list[int]:
+    return [_at_least(1)(word) for word in text.split(",")]
+
+
 def add_parser(commands: Any) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = commands.add_parser(
         "bench",
-        help="time the collectives or the pack kernels",
+        help="time the collectives, training steps or the pack kernels",
         description="Times collectives, as in `densecoll bench -N 2 all_reduce -d half` or under "
-        "mpirun or torchrun; or with `densecoll bench pack` the kernels alone. Lists are "
-        "comma-separated, or `all`.",
+        "mpirun or torchrun; with `densecoll bench -N 2 ddp fsdp2` training steps beside gloo or "
+        "NCCL, where the size and type are those of the model's parameters; or with `densecoll "
+        "bench pack` the kernels alone. Lists are comma-separated, or `all`.",
     )
     add, size = parser.add_argument, _at_least(1, parse_size)
-    add("targets", nargs="*", help=f"{', '.join(COLLECTIVES)} (default: all of these), or pack")
+    add(
+        "targets",
+        nargs="*",
+        help=f"{', '.join(COLLECTIVES)} (default: all of these); or {', '.join(TRAINING)}; or pack",
+    )
     add("-N", "--ranks", type=_at_least(1), help="start this many ranks on this host")
-    add("-b", "--minbytes", type=size, help="first size (default: 4K; 64M for pack)")
+    add("-b", "--minbytes", type=size, help="first size (default: 4K; 64M for training and pack)")
     add("-e", "--maxbytes", type=size, help="last size (default: 64M)")
     add(
         "-f", "--stepfactor", type=_at_least(2), default=4, help="factor between sizes (default: 4)"
@@ -97,10 +112,11 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     )
     add(
         "--channels",
-        type=lambda text: [_at_least(1)(word) for word in text.split(",")],
+        type=_counts,
         default=[64],
         help="C of the N x C x H x W tensors (default: 64)",
     )
+    add("--batch", type=_counts, help="samples per rank in a training step (default: 8,64)")
     add("--list", action="store_true", help="pass all_gather and reduce_scatter a list")
     add("--device", type=str.lower, choices=PEERS, default="cpu", help="of the tensors")
     add("--compare", default="", help="also time gloo or mpi4py, or with --device cuda, nccl")
@@ -123,19 +139,33 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     return parser
 
 
+def _check_training(args: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    if args.layout or args.list or args.plot or "mpi4py" in args.compare.lower():
+        parser.error("--layout, --list, --plot and mpi4py are for collectives, not for training")
+    if not all("float" in name for name in args.datatype):
+        parser.error("-d must name floating types for training")
+
+
 def plan_from(args: argparse.Namespace, parser: argparse.ArgumentParser) -> Plan:
     """Exits with a usage error for flags that do not go together."""
     packs = args.targets == ["pack"]
+    words = ",".join(args.targets) or "all"
+    trains = all(word.strip() in TRAINING for word in words.lower().split(","))
     try:
-        targets = args.targets if packs else _names(COLLECTIVES)(",".join(args.targets) or "all")
+        targets = args.targets if packs else _names(TRAINING if trains else COLLECTIVES)(words)
     except argparse.ArgumentTypeError as error:
-        parser.error(f"{error}; or pack, by itself")
+        parser.error(f"{error}; or {' and '.join(TRAINING)}, by themselves; or pack, by itself")
     try:
         peers = _names(PEERS[args.device])(args.compare) if args.compare else []
     except argparse.ArgumentTypeError as error:
         parser.error(f"--compare with --device {args.device}: {error}")
+    if trains:
+        _check_training(args, parser)
+        peers = PEERS[args.device][:1]
+    elif args.batch:
+        parser.error(f"--batch is for {' and '.join(TRAINING)}")
     last = args.maxbytes or max(args.minbytes or 0, 64 << 20)
-    sizes = [args.minbytes or min(last, 64 << 20 if packs else 4 << 10)]
+    sizes = [args.minbytes or min(last, 64 << 20 if packs or trains else 4 << 10)]
     if sizes[0] > last:
         parser.error("-b is larger than -e")
     while sizes[-1] * args.stepfactor <= last:
@@ -166,4 +196,5 @@ def plan_from(args: argparse.Namespace, parser: argparse.ArgumentParser) -> Plan
         json=args.json,
         plot=args.plot,
         ranks=args.ranks,
+        batches=args.batch or [8, 64],
     )

@@ -3,7 +3,6 @@
 import functools
 import importlib
 import itertools
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +10,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-import collectives
 from collectives import _libmpi
 from collectives.bench import contenders, measure, plot, tensors
 from collectives.bench.arguments import Plan
 from collectives.bench.contenders import Call
-from collectives.bench.measure import Run
+from collectives.bench.measure import Run, over_ranks
 from collectives.bench.report import Column, Report
 
 _COLUMNS = [
@@ -100,12 +98,6 @@ class Operands:
         return (total if case.dtype.is_floating_point else total.long()).to(case.dtype)
 
 
-def _over_ranks(value: float, op: Any) -> float:
-    tensor = torch.tensor(value, dtype=torch.float64)
-    dist.all_reduce(tensor, op)
-    return tensor.item()
-
-
 def _bus_factor(collective: str, ranks: int) -> float:
     """As in nccl-tests: the bytes that each rank must move, per byte of the size."""
     if collective == "broadcast":
@@ -143,13 +135,13 @@ def _rows(
         added_memory = measure.added_gpu_memory if call.output.is_cuda else measure.added_memory
         runs[name], extra = added_memory(functools.partial(first_call, bind))
         wrong = 0 if expected is None else _count_wrong(call, expected)
-        most = _over_ranks(-1 if extra is None else extra, dist.ReduceOp.MAX)
+        most = over_ranks(-1 if extra is None else extra, dist.ReduceOp.MAX)
         findings[name] = {
-            "wrong": int(_over_ranks(wrong, dist.ReduceOp.SUM)) if plan.check else None,
+            "wrong": int(over_ranks(wrong, dist.ReduceOp.SUM)) if plan.check else None,
             "extra_bytes": None if most < 0 else int(most),
         }
     times = measure.microseconds(runs, plan.iterations, plan.warmups, device, dist.barrier)
-    times = {name: _over_ranks(time, dist.ReduceOp.MAX) for name, time in times.items()}
+    times = {name: over_ranks(time, dist.ReduceOp.MAX) for name, time in times.items()}
     dist.destroy_process_group(group)
     bus_factor = _bus_factor(case.collective, dist.get_world_size())
     return [
@@ -196,21 +188,11 @@ def _cases(plan: Plan, collective: str) -> list[Case]:
     return [Case(collective, *rest) for rest in choices]
 
 
-def run(plan: Plan, **rendezvous: Any) -> int:
+def run(plan: Plan, device: torch.device, setup: dict[str, Any]) -> int:
     """One rank's part."""
-    torch.set_num_threads(1)
-    dist.init_process_group("densecoll", **rendezvous)
-    device = measure.choose_device(plan.device, int(os.environ.get("LOCAL_RANK", dist.get_rank())))
-    dist.all_reduce(torch.zeros(1, device=device))  # Chooses the transport.
-    info = collectives.info()
     peers = _peers(plan)
-    mpi = _libmpi.already_loaded()
-    setup = {
-        "transport": (info.cuda or info.cpu).transport,
-        "mpi": mpi and mpi.version,
-        "ranks": dist.get_world_size(),
-        "iterations": plan.iterations,
-    }
+    mpi = _libmpi.already_loaded()  # Perhaps only now, by mpi4py.
+    setup = setup | {"mpi": mpi and mpi.version}
     report = Report(_COLUMNS, setup, plan.json, device, visible=dist.get_rank() == 0)
     cases = [case for collective in plan.targets for case in _cases(plan, collective)]
     wrong = 0
@@ -228,6 +210,4 @@ def run(plan: Plan, **rendezvous: Any) -> int:
     if plan.plot and dist.get_rank() == 0:
         plot.draw(report.rows, report.setup, plan.plot)
         report.note(f"Drew {plan.plot}")
-    dist.barrier()  # A rank that left with an error would end the job before the report is saved.
-    dist.destroy_process_group()
     return int(wrong > 0)

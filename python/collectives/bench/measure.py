@@ -6,9 +6,10 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 
 Run = Callable[[], object]
 Result = TypeVar("Result")
@@ -22,6 +23,12 @@ def choose_device(kind: str, local_rank: int = 0) -> torch.device:
         raise ValueError("densecoll: --device cuda needs a GPU, and torch finds none.")
     torch.cuda.set_device(local_rank % torch.cuda.device_count())
     return torch.device("cuda", torch.cuda.current_device())
+
+
+def over_ranks(value: float, op: Any) -> float:
+    tensor = torch.tensor(value, dtype=torch.float64)
+    dist.all_reduce(tensor, op)
+    return tensor.item()
 
 
 def _on_host(run: Run, calls: int) -> float:

@@ -1,4 +1,4 @@
-"""Finds or starts the ranks of the benchmark of collectives."""
+"""Finds or starts the ranks of the benchmarks of collectives and of training."""
 
 import importlib.util
 import os
@@ -8,12 +8,15 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import torch.distributed as dist
 import torch.multiprocessing
 from torch.distributed import DistError
 
-from collectives import _launchers, _settings
-from collectives.bench import collective, measure
+import collectives
+from collectives import _launchers, _libmpi, _settings
+from collectives.bench import collective, measure, training
 from collectives.bench.arguments import Plan
 from collectives.bench.report import TERMINAL
 
@@ -30,16 +33,34 @@ def run(plan: Plan, argv: Sequence[str]) -> int:
     if launched and plan.ranks not in (None, launched):
         raise ValueError(f"densecoll: -N is {plan.ranks}, but a launcher started {launched} ranks.")
     if launched:
-        return collective.run(plan)
+        return _take_part(plan)
     if plan.ranks is None:
         raise ValueError(
-            "densecoll: the benchmark of collectives needs ranks: densecoll bench -N 2 ..., or "
+            "densecoll: this benchmark needs ranks: densecoll bench -N 2 ..., or "
             "mpirun -n 2 densecoll bench ..."
         )
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if "mpi4py" in plan.peers or "mpi" in _settings.resolve().values():
         return _start_with_mpirun(plan.ranks, argv)
     return _start_processes(plan, plan.ranks)
+
+
+def _take_part(plan: Plan, **rendezvous: Any) -> int:
+    torch.set_num_threads(1)
+    dist.init_process_group("densecoll", **rendezvous)
+    device = measure.choose_device(plan.device, int(os.environ.get("LOCAL_RANK", dist.get_rank())))
+    dist.all_reduce(torch.zeros(1, device=device))  # Chooses the transport.
+    info, mpi = collectives.info(), _libmpi.already_loaded()
+    setup = {
+        "transport": (info.cuda or info.cpu).transport,
+        "mpi": mpi and mpi.version,
+        "ranks": dist.get_world_size(),
+        "iterations": plan.iterations,
+    }
+    status = (training if plan.trains else collective).run(plan, device, setup)
+    dist.barrier()  # A rank that left with an error would end the job before the report is saved.
+    dist.destroy_process_group()
+    return int(status)
 
 
 def _require(flag: str, *packages: str) -> None:
@@ -75,7 +96,7 @@ def _rank(rank: int, plan: Plan, store: str) -> None:
         os.environ.setdefault("NCCL_HOSTID", f"densecoll-{rank}")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     try:
-        status = collective.run(plan, init_method=store, rank=rank, world_size=plan.ranks)
+        status = _take_part(plan, init_method=store, rank=rank, world_size=plan.ranks)
     except (ImportError, OSError, ValueError, DistError) as error:
         print(error, file=sys.stderr)
         status = 1
