@@ -16,7 +16,8 @@ from support import device
 STEPS = 3
 # A power of two makes an update's product exact, so a shard gets the bits that the whole would.
 RATE = 0.25
-FLOAT32 = 2e-5  # The tolerance where only the order of sums differs.
+# Where only the order of sums differs. The last bit of a weight is up to 4e-5 of its change.
+FLOAT32 = 2e-4
 
 
 def here():
