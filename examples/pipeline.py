@@ -26,7 +26,7 @@ images = torch.randn(8 * size, 3, 15, 15).to(device, memory_format=torch.channel
 labels = torch.randint(10, (8 * size,)).to(device)
 
 alone = copy.deepcopy(model)  # The whole model in one process, to compare with.
-optimizer = torch.optim.SGD([*stages[rank].parameters(), *alone.parameters()], lr=0.05)
+optimizer = torch.optim.SGD([*stages[rank].parameters(), *alone.parameters()], lr=0.1)
 stage = PipelineStage(stages[rank], rank, size, device)
 schedule = Schedule1F1B(stage, n_microbatches=2 * size, loss_fn=nn.functional.cross_entropy)
 
