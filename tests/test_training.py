@@ -8,9 +8,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from support import models, sharding, tensors
+from support import device, models, sharding, tensors
 from support.models import ConvNet, SparseEmbedding, Transformer
-from support.pool import reduces_by_nccl
 
 # Three ranks give uneven shards, and sums whose order shows.
 pytestmark = pytest.mark.models(usually="shm-2,mpich-3")
@@ -19,8 +18,9 @@ halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=[
 inner_transports = pytest.mark.parametrize("inner", [None, "shm"], ids=["alike", "shm_inside"])
 
 
-def a_few_roundings(dtype):
-    return 4 * torch.finfo(dtype).eps
+def tolerance_of(dtype, exact=True):
+    """On a GPU, neither NCCL's sums nor the model's own kernels promise the same bits."""
+    return 0 if exact and not device.KIND else 4 * torch.finfo(dtype).eps
 
 
 def train(parallel, kind, replica, **options):
@@ -60,8 +60,7 @@ def ddp_with_compression(rank, size, dtype):
     parallel = replicated(ConvNet, rank)
     parallel.register_comm_hook(None, hook)
     want = models.alone(ConvNet, size, combine=combine)
-    tolerance = a_few_roundings(dtype) if reduces_by_nccl() else 0
-    models.assert_same_training(train(parallel, ConvNet, rank), want, tolerance)
+    models.assert_same_training(train(parallel, ConvNet, rank), want, tolerance_of(dtype))
 
 
 @halves
@@ -87,8 +86,7 @@ def fsdp2(rank, size, dtype):
     average = functools.partial(tensors.reduced, op="AVG")
     want = models.alone(Transformer, size, dtype=dtype, combine=average)
     # FSDP2 leaves the average of bfloat16 to the backend. float16 it divides and rounds itself.
-    exact = dtype == torch.bfloat16 and not reduces_by_nccl()
-    tolerance = 0 if exact else a_few_roundings(dtype)
+    tolerance = tolerance_of(dtype, exact=dtype == torch.bfloat16)
     models.assert_same_training(train(model, Transformer, rank), want, tolerance)
 
 
