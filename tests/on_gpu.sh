@@ -56,7 +56,7 @@ for pool in "${pools[@]}"; do
   start "$pool" "${pytest[@]}" --pools "$pool" -k "$pool"
 done
 start kernels "${pytest[@]}" tests/test_kernels.py tests/test_bench.py tests/test_routes.py \
-  --pools none -k 'test_kernels or on_a_gpu or torchs_own_nccl'
+  tests/test_device_groups.py --pools none -k 'test_kernels or on_a_gpu or torchs_own_nccl or device_id'
 
 sanitizer=$(command -v compute-sanitizer || echo "${CUDA_HOME:-/usr/local/cuda}/bin/compute-sanitizer")
 for tool in memcheck racecheck; do

@@ -9,14 +9,13 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import collectives
-from support import device, tensors
-from support.pool import group_with, reduces_by_nccl
+from support import tensors
+from support.pool import group_with, reduces_in_any_order
 from support.tensors import CHANNELS_LAST, CONTIGUOUS, NARROWED, Layout, guarded
 
 GATHERS = ["all_gather", "all_gather_uneven", "all_gather_flat", "all_gather_stacked"]
 SCATTERS = ["reduce_scatter", "reduce_scatter_uneven", "reduce_scatter_flat"]
-FORMS = [*GATHERS, *SCATTERS, "all_reduce", "broadcast"]
+FORMS = [*GATHERS, *SCATTERS, "all_reduce", "broadcast", "reduce"]
 
 
 @dataclass(frozen=True)
@@ -84,10 +83,7 @@ def run_case(rank, size, case):
         seed = sender * size + block
         if "reduce" not in case.form:
             return tensors.noise(case.shapes[block], dtype, seed)
-        natives = tensors.FLOATS[:4] if reduces_by_nccl() else []
-        if collectives.info().cpu.transport == "mpi" and not device.KIND:
-            natives = [torch.float32, torch.float64]
-        any_order = case.reduce == "auto" and dtype in natives
+        any_order = case.reduce == "auto" and reduces_in_any_order(dtype)
         return tensors.operands(case.shapes[block], dtype, seed, any_order)
 
     def total(block):
@@ -96,11 +92,14 @@ def run_case(rank, size, case):
     def fill(view, values):
         tensors.as_bytes(view).copy_(tensors.as_bytes(values.reshape(view.shape)))
 
-    if case.form in ("all_reduce", "broadcast"):
+    if case.form in ("all_reduce", "broadcast", "reduce"):
         tensor = guarded(shape, dtype, mine.single, data(rank, 0))
         if case.form == "all_reduce":
             views, results = [tensor], [(tensor, total(0))]
             call = lambda: dist.all_reduce(tensor, op, **how)  # noqa: E731
+        elif case.form == "reduce":
+            views, results = [tensor], [(tensor, total(0))] * (rank == case.root)
+            call = lambda: dist.reduce(tensor, case.root, op, **how)  # noqa: E731
         else:
             views, results = [tensor], [(tensor, data(case.root, 0))]
             call = lambda: dist.broadcast(tensor, case.root, **how)  # noqa: E731
@@ -157,7 +156,7 @@ def test_several_chunks_of_the_default_workspace(ranks, form, dtype):
     mixed = [CHANNELS_LAST, CONTIGUOUS, NARROWED, CHANNELS_LAST]
     for layouts in ([CONTIGUOUS] * 4, [CHANNELS_LAST] * 4, mixed):
         choices = tuple(Rank(layout, layout) for layout in layouts)
-        case = Case(form, dtype, tuple(shapes), choices)
+        case = Case(form, dtype, tuple(shapes), choices, root=ranks.size // 2)
         ranks.run(run_case, case)
         if ranks.name == "nccl" or layouts is not mixed:
             ranks.run(run_case, replace(case, agree="always" if layouts is mixed else "assume"))

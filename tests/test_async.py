@@ -9,19 +9,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from support.pool import Pool, group_with
+from support.pool import Pool, eventually, group_with
 from support.tensors import all_gather_flat, ramp, ramp_sum
 
 pytestmark = pytest.mark.pools("host")
 
 SHORT = datetime.timedelta(seconds=0.3)
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def own_threads():
@@ -233,7 +226,9 @@ def abort_releases_a_waiter(rank, size):
 
 def more_groups_than_mpich_has_contexts(rank, size):
     for _ in range(2100):
-        dist.destroy_process_group(dist.new_group())
+        group = dist.new_group()
+        (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank, group)
+        dist.destroy_process_group(group)
     dist.barrier()
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from support import tensors
+from support import device, tensors
 from support.tensors import all_gather_flat, ramp, ramp_sum, reduce_scatter_flat
 
 SUM, MAX, BAND = dist.ReduceOp.SUM, dist.ReduceOp.MAX, dist.ReduceOp.BAND
@@ -34,6 +34,11 @@ def freed():
 
 def lists(m, size):
     return list(m[: 100 * size].chunk(size))
+
+
+@device.on_twins
+def coalesced(totals):
+    dist.group.WORLD.allreduce_coalesced(totals).wait()
 
 
 BAD_CALLS = {
@@ -73,6 +78,22 @@ BAD_CALLS = {
     "on meta, for which this build": lambda m, size: dist.group.WORLD._get_backend(
         torch.device("cpu")
     ).allreduce([m.to("meta")]),
+    "passed root 7": lambda m, size: dist.reduce(m, group_dst=7),
+    "which means nothing on float32": lambda m, size: dist.reduce(m, 0, BAND),
+    "a list of 7 tensors": lambda m, size: dist.all_to_all(lists(m, size), [torch.ones(100)] * 7),
+    "sends 99 elements to itself, but expects 100": lambda m, size: dist.all_to_all(
+        lists(m, size), [torch.ones(99)] * size
+    ),
+    "overlap. Pass a clone()": lambda m, size: dist.all_to_all_single(m[:120], m[1:121]),
+    "that add up to the 120 rows of its input": lambda m, size: dist.all_to_all_single(
+        m[:120], torch.ones(120), None, [121] + [0] * (size - 1)
+    ),
+    "output_split_sizes [-1": lambda m, size: dist.all_to_all_single(
+        m[:120], torch.ones(120), [-1, 121, 0, 0][:size]
+    ),
+    "no dimension to split": lambda m, size: dist.all_to_all_single(m[0], torch.ones(())),
+    "tensors 0 and 2 that overlap": lambda m, size: coalesced([m[:10], m[20:30], m[9:11]]),
+    "as an expanded tensor does": lambda m, size: coalesced([m[:10], m[20:21].expand(5)]),
     "storage has been freed": lambda m, size: dist.all_reduce(freed()),
 }
 
@@ -114,6 +135,21 @@ MISMATCHES = {
     "passed 7 x float32 per rank": lambda m, odd, size: all_gather_flat(
         m[: (7 if odd else 70) * size], torch.ones(7 if odd else 70)
     ),
+    "passed 4000 x float32 with root 0": lambda m, odd, size: dist.reduce(m, int(not odd)),
+    "called gather": lambda m, odd, size: (
+        dist.gather(m[:5], None, 0) if odd else dist.all_to_all_single(m[:120], torch.ones(120))
+    ),
+    "sends 6 x float32 to rank 0, which expects 5": lambda m, odd, size: dist.gather(
+        torch.ones(5 + odd), uneven(m, [5] * size) if dist.get_rank() == 0 else None, 0
+    ),
+    "sends 300 x float32 to rank 0, which expects 200": lambda m, odd, size: dist.all_to_all(
+        uneven(m, [200] * size), [torch.ones(200 + 100 * (odd and r == 0)) for r in range(size)]
+    ),
+    "passed int32": lambda m, odd, size: dist.all_to_all_single(
+        *(t.view(torch.int32) if odd else t for t in (m[:120], torch.ones(120)))
+    ),
+    "passed a list of 3 tensors": lambda m, odd, size: coalesced(uneven(m, [9] * (2 + odd))),
+    "passed a list of 2 tensors": lambda m, odd, size: coalesced(uneven(m, [900, 9 + odd])),
     "passed [30, 10": lambda m, odd, size: dist.all_gather(
         parts := uneven(m, ([30, 10] if odd else [10, 30]) + [20] * (size - 2)),
         torch.ones_like(parts[dist.get_rank()]),
@@ -144,6 +180,18 @@ def test_bad_input_on_one_rank_raises_on_all(peers):
     own, *others = peers.run(bad_on_rank_0)
     assert "means nothing" in own
     assert all("rank 0 passed bad arguments to all_reduce" in message for message in others)
+
+
+def bad_list_on_the_root(rank, size):
+    parts = [torch.ones(100)] * (size + 1) if rank == 0 else None
+    return fails(rank, size, lambda m: dist.scatter(m[:100], parts, 0))
+
+
+@with_agreement
+def test_bad_list_on_the_root_raises_on_all(peers):
+    own, *others = peers.run(bad_list_on_the_root)
+    assert f"a list of {peers.size + 1} tensors" in own
+    assert all("rank 0 passed bad arguments to scatter" in message for message in others)
 
 
 def mismatch_in_named_group(rank, size):

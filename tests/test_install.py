@@ -22,7 +22,8 @@ USE = (
 def test_changed_torch_says_how_to_rebuild(tmp_path):
     package = Path(collectives.__file__).parent
     shutil.copytree(package, tmp_path / "collectives")
-    shutil.copy(package.with_name("_densecoll_autoload.py"), tmp_path)
+    for module in package.parent.glob("_densecoll_*.py"):
+        shutil.copy(module, tmp_path)
     (tmp_path / "collectives" / "_built_for.txt").write_text("2.0.1\n")
     output = launch.run([sys.executable, "-c", USE], cwd=tmp_path).output
     assert "imported" in output

@@ -147,7 +147,8 @@ def test_exit_handler_that_runs_after_ours_can_use_the_group(any_mpi):
 
 
 def test_exit_with_work_pending(mpi):
-    assert mpi.run(2, *job(programs.ends_with_work_pending)).check().count("sum 2") == 2
+    output = mpi.run(2, *job(programs.ends_with_work_pending)).check()
+    assert sorted(output.splitlines()) == ["received 0", "received 1", "sum 2", "sum 2"]
 
 
 @pytest.mark.parametrize(
@@ -174,7 +175,7 @@ def test_timeout_inside_mpi_ends_the_job(mpi):
 
 
 def test_forked_child_disturbs_nothing(mpi):
-    assert mpi.run(2, *job(programs.forks)).check().count("was forked from") == 2
+    assert mpi.run(2, *job(programs.forks)).check().count("was forked from") == 4
 
 
 def test_native_collectives_run_uncopied_where_they_meet_the_contract(any_mpi, tmp_path):

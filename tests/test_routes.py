@@ -31,7 +31,7 @@ def on_device(layout, images=1, dtype=torch.float32, shape=SHAPE):
 
 
 def calls_of(size, layout, group, dtype=torch.float32, shape=SHAPE):
-    piece, whole = (on_device(layout, n, dtype, shape) for n in (1, size))
+    piece, whole, other = (on_device(layout, n, dtype, shape) for n in (1, size, size))
     parts = [on_device(layout, 1, dtype, shape) for _ in range(size)]
     return {
         "flat gather": lambda: all_gather_flat(whole, piece, group=group),
@@ -40,13 +40,15 @@ def calls_of(size, layout, group, dtype=torch.float32, shape=SHAPE):
         "list scatter": lambda: dist.reduce_scatter(piece, parts, group=group),
         "all_reduce": lambda: dist.all_reduce(piece, group=group),
         "broadcast": lambda: dist.broadcast(piece, 0, group=group),
+        "reduce": lambda: dist.reduce(piece, 0, group=group),
+        "all_to_all": lambda: dist.all_to_all_single(whole, other, group=group),
     }
 
 
 def schedule(rank, size, layout, options, dtype=torch.float32):
     """For each form: NCCL's calls, the kernels launched, and the bytes staged."""
     group = dist.new_group(pg_options=Options(cuda_workspace=BYTES // 2, **options))
-    dist.all_reduce(torch.ones(1), group=group)
+    dist.all_to_all_single(torch.ones(size), torch.ones(size), group=group)
     found = {}
     for name, call in calls_of(size, layout, group, dtype).items():
         device.nccls[-1].take_calls(), device.lazy.take_launches()
@@ -77,6 +79,7 @@ def test_nccl_calls_do_not_depend_on_layout(peers, reduce):
     if reduce == "auto":
         assert plain["flat scatter"] == [("reduce_scatter", peers.size * BYTES, False)]
         assert plain["all_reduce"] == [("all_reduce", BYTES // 4, True)] * 4
+        assert plain["reduce"] == [("reduce", BYTES // 4, True)] * 4
     else:
         assert {call[0] for call in plain["flat scatter"] + plain["all_reduce"]} == {"messages"}
 
@@ -229,18 +232,18 @@ def test_torchs_own_nccl_is_what_gets_made():
     members.name, members.store_for = "test", lambda _: dist.HashStore()
     if not torch.cuda.is_available():
         with pytest.raises(Exception, match=r"no GPUs found|NVIDIA driver|CUDA driver|CUDA device"):
-            _nccl.create(members, torch.device("cuda", 0))
+            _nccl.create(members, torch.device("cuda", 0), None)
         return
-    backend = _nccl.create(members, torch.device("cuda", 0))
+    backend = _nccl.create(members, torch.device("cuda", 0), None)
     assert "NCCL" in type(backend).__name__
     backend.shutdown()
 
 
 def test_build_without_cuda_says_how_to_get_it(monkeypatch):
     monkeypatch.setattr(_gpu._C, "has_kernels", lambda _: False)
-    chooser = _gpu.Chooser(mock.Mock(), {"cuda": "host"})
+    chooser = _gpu.Chooser(mock.Mock(), {"cuda": "host"}, None)
     with pytest.raises(dist.DistBackendError, match=r"without nvcc.*CUDA_HOME.*--force-reinstall"):
-        chooser.choose(torch.device("cuda", 0))
+        chooser.choose(torch.device("cuda", 0), None, False)
 
 
 def premul_calls(rank, size):

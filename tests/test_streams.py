@@ -119,6 +119,35 @@ def barrier_waits_for_the_stream(rank, size):
         return stream.query()
 
 
+def message_between_other_streams(rank, size):
+    group = small_group()
+    with on_stream():
+        operand = Operand(ramp(rank, 40, 50))
+        works = [dist.irecv(operand.tensor, 0, group)] if rank else []
+        works += [dist.isend(operand.tensor, r, group) for r in range(1, size) if rank == 0]
+    with on_stream():
+        for work in works:
+            work.wait()
+        return not works or torch.equal(operand.read(), ramp(0, 40, 50))
+
+
+def batch_with_a_tensor_freed_at_once(rank, size):
+    group, output, source = small_group(), Operand(torch.zeros(20, 30)), Operand(ramp(rank, 20, 30))
+    with stalled():
+        works = dist.batch_isend_irecv(
+            [
+                dist.P2POp(dist.isend, source.tensor, (rank + 1) % size, group),
+                dist.P2POp(dist.irecv, output.tensor, (rank - 1) % size, group),
+            ]
+        )
+        del source
+        newcomers = [Twin(torch.full((630,), -1.0)) for _ in range(4)]
+    for work in works:
+        work.wait()
+    del newcomers
+    return torch.equal(output.read(), ramp((rank - 1) % size, 20, 30))
+
+
 # Each wait and keep-alive, and for each kind of route that has it, a scenario that needs it.
 HAZARDS = {
     "kInputs": dict.fromkeys(["nccl", "relay"], produced_and_used_on_other_streams),
@@ -132,7 +161,19 @@ HAZARDS = {
     "kUnpacked": {"relay": synchronous_on_the_callers_stream},
     "kBarrier": dict.fromkeys(["nccl", "relay"], barrier_waits_for_the_stream),
 }
-SCENARIOS = list(dict.fromkeys(s for routes in HAZARDS.values() for s in routes.values()))
+MESSAGE_HAZARDS = {
+    "kInputs": dict.fromkeys(["nccl", "relay"], message_between_other_streams),
+    "kOutputs": {"nccl": message_between_other_streams},
+    "kTensorsFreed": {"nccl": batch_with_a_tensor_freed_at_once},
+    "kPacked": {"relay": message_between_other_streams},
+    "kUnpacked": {"relay": message_between_other_streams},
+}
+NEEDS = [
+    (hazard, route, scenario)
+    for hazard, routes in [*HAZARDS.items(), *MESSAGE_HAZARDS.items()]
+    for route, scenario in routes.items()
+]
+SCENARIOS = list(dict.fromkeys(scenario for _, _, scenario in NEEDS))
 
 
 def many_in_flight(rank, size):
@@ -183,8 +224,7 @@ def ignoring(rank, size, hazard, scenario):
     ("hazard", "scenario"),
     [
         pytest.param(hazard, scenario, marks=pytest.mark.pools(route), id=hazard)
-        for hazard, routes in HAZARDS.items()
-        for route, scenario in routes.items()
+        for hazard, route, scenario in NEEDS
     ],
 )
 def test_leaving_out_one_wait_or_keep_alive_gives_a_wrong_result(peers, hazard, scenario):
@@ -220,6 +260,7 @@ def graph_of_collectives(rank, size, async_op):
             lambda **how: dist.all_reduce(total.tensor, **how),
             lambda **how: all_gather_flat(whole.tensor, total.tensor, **how),
             lambda **how: dist.all_gather([part.tensor for part in parts], total.tensor, **how),
+            lambda **how: dist.all_to_all([p.tensor for p in parts], [total.tensor] * size, **how),
         ):
             if work := call(group=group, async_op=async_op):
                 work.wait()

@@ -1,6 +1,7 @@
 """Starting and ending jobs that no MPI launched, in fresh processes."""
 
 import os
+import re
 import sys
 
 import pytest
@@ -69,7 +70,8 @@ def test_default_group_can_be_made_again(launcher):
 
 @each_transport
 def test_exit_with_work_pending(launcher):
-    assert launcher.run(2, *job(programs.ends_with_work_pending)).check().count("sum 2") == 2
+    output = launcher.run(2, *job(programs.ends_with_work_pending)).check()
+    assert sorted(output.splitlines()) == ["received 0", "received 1", "sum 2", "sum 2"]
 
 
 @each_transport
@@ -88,8 +90,16 @@ def test_killed_rank_is_named_and_leaves_nothing_behind(launcher):
 
 
 @each_transport
+def test_killed_rank_is_named_to_those_with_messages_for_it_or_from_it(launcher):
+    output = launcher.run(3, *job(programs.killed_inside_a_message)).output
+    named = {"shm": "rank 1 was killed", "gloo": "rank 1 destroyed the group or exited"}
+    for call in ("send to", "recv from"):
+        assert re.search(f"{call} rank 1 .*{named[launcher.name]}", output), output
+
+
+@each_transport
 def test_forked_children_disturb_nothing(launcher):
-    assert launcher.run(2, *job(programs.forks)).check().count("was forked from") == 2
+    assert launcher.run(2, *job(programs.forks)).check().count("was forked from") == 4
     launcher.run(2, *job(programs.loads_data_in_workers)).check()
 
 

@@ -58,7 +58,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
   std::unique_lock lock(mutex_);
   if (auto again = split_.lock(); again && split_store_.lock() == store) return again;
   lock.unlock();
-  auto made = hooks_.split(store, ranks, *options);
+  auto made = hooks_.split(store, ranks, options);
   lock.lock();
   split_store_ = store;
   split_ = made;

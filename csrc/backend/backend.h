@@ -44,7 +44,8 @@ class Backend final : public c10d::Backend {
     std::function<std::shared_ptr<Route>(c10::Device, const Company&, const Backend&)> connect;
     // Collective over `ranks`, which are ranks of this group.
     std::function<c10::intrusive_ptr<c10d::Backend>(const c10::intrusive_ptr<c10d::Store>&,
-                                                    const std::vector<int>& ranks, const Options&)>
+                                                    const std::vector<int>& ranks,
+                                                    const c10::intrusive_ptr<Options>&)>
         split;
   };
 

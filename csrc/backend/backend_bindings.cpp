@@ -43,13 +43,13 @@ auto connecting_with(py::function choose) {
 auto splitting_with(py::function split) {
   return [split = held(std::move(split))](const c10::intrusive_ptr<c10d::Store>& store,
                                           const std::vector<int>& ranks,
-                                          const Backend::Options& options) {
+                                          const c10::intrusive_ptr<Backend::Options>& options) {
     const py::gil_scoped_acquire gil;
-    py::object settings = py::cast(&options, py::return_value_policy::reference);
-    if (const auto* const ours = dynamic_cast<const BackendOptions*>(&options)) {
+    py::object settings = py::cast(options);
+    if (const auto* const ours = dynamic_cast<const BackendOptions*>(options.get())) {
       settings = ours->settings ? *static_cast<py::object*>(ours->settings.get()) : py::none();
     }
-    return (*split)(store, ranks, options.group_name, options.timeout, settings)
+    return (*split)(store, ranks, options->group_name, options->timeout, settings)
         .cast<c10::intrusive_ptr<c10d::Backend>>();
   };
 }

@@ -1,6 +1,7 @@
 #include "backend/sparse.h"
 
 #include <ATen/ATen.h>
+#include <ATen/native/SparseTensorUtils.h>
 #include <c10/core/InferenceMode.h>
 
 #include "engine/digest.h"
@@ -33,13 +34,17 @@ void reduce_sparse(const at::Tensor& tensor, bool average, int rank, int size,
   const at::Tensor indices = gather_rows(mine._indices().t(), rows, rank, run).t();
   at::Tensor values = gather_rows(mine._values(), rows, rank, run);
   if (values.is_floating_point() && values.element_size() < 4) values = values.to(at::kFloat);
-  // coalesce() sorts stably on the CPU, and so adds in rank order.
   at::_validate_sparse_coo_tensor_args(indices, values, tensor.sizes());
-  const at::Tensor total =
-      at::_sparse_coo_tensor_unsafe(indices, values, tensor.sizes()).coalesce();
-  values = average ? total._values().div(at::full({}, size, values.options())) : total._values();
-  tensor.copy_(at::_sparse_coo_tensor_unsafe(total._indices(), values.to(tensor.scalar_type()),
-                                             tensor.sizes())
+  // coalesce() would add in an order of its own. index_add_() on the CPU takes the rows in turn.
+  const auto [places, place_of_row] =
+      at::_unique(at::sparse::flatten_indices(indices, tensor.sizes()), true, true);
+  std::vector<int64_t> sizes = values.sizes().vec();
+  sizes[0] = places.size(0);
+  at::Tensor total = at::zeros(sizes, values.options()).index_add_(0, place_of_row, values);
+  if (average) total.div_(at::full({}, size, total.options()));
+  const at::Tensor where =
+      at::empty({indices.size(0), sizes[0]}, at::kLong).index_copy_(1, place_of_row, indices);
+  tensor.copy_(at::_sparse_coo_tensor_unsafe(where, total.to(tensor.scalar_type()), tensor.sizes())
                    ._coalesced_(true));
 }
 

@@ -71,7 +71,7 @@ std::shared_ptr<Group> Group::create(std::shared_ptr<Transport> transport) {
   const std::shared_ptr<Group> group(new Group(std::move(transport)), destroy);
   Registry& registry = Registry::get();
   registry.add(registry.groups, group);
-  if (std::unique_ptr<Mail> mail = group->transport_->open_mail()) {
+  if (std::shared_ptr<Mail> mail = group->transport_->open_mail()) {
     group->mailroom_ =
         std::make_shared<Mailroom>(std::move(mail), group->threaded_,
                                    [weak = std::weak_ptr(group)](const std::string& reason) {

@@ -161,7 +161,7 @@ class Transport {
   virtual bool reads_in_place(int64_t /*block_bytes*/) { return false; }
 
   // Called once, after set-up, and local. The mail may outlive the transport.
-  virtual std::unique_ptr<Mail> open_mail() { return nullptr; }
+  virtual std::shared_ptr<Mail> open_mail() { return nullptr; }
 
   // Tells the peers that the group has failed, and why. Afterwards it touches no tensor.
   virtual void abandon(const std::string& reason) noexcept = 0;

@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, ClassVar
 
 _PREFIX = "DENSECOLL_"
 
@@ -61,6 +61,8 @@ class Options:
     shm_read: str | None = _setting("auto", _one_of("auto", "on", "off"), shared=False)
     mpi_cuda: str | None = _setting("auto", _one_of("auto", "on", "off"), shared=False)
     libmpi: str | None = _setting("", _path, shared=False)
+
+    _timeout: ClassVar[None] = None  # DeviceMesh looks for it in any backend's options.
 
     def __post_init__(self) -> None:
         for name in _DECLARED:

@@ -52,6 +52,16 @@ class StrictNccl final : public c10d::Backend {
                   });
   }
 
+  Handle reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
+    TORCH_CHECK(tensors.size() == 1);
+    return launch("reduce", tensors[0].nbytes(), options.asyncOp,
+                  [to = on_host(tensors[0]), total = reducing(tensors[0], options.reduceOp),
+                   is_root = rank_ == options.rootRank] {
+                    const at::Tensor result = total();
+                    if (is_root) to.copy_(result);
+                  });
+  }
+
   Handle broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
     TORCH_CHECK(tensors.size() == 1);
     return launch(
@@ -77,18 +87,12 @@ class StrictNccl final : public c10d::Backend {
     if (batch.empty()) return nullptr;
     int64_t bytes = 0;
     for (const Message& message : batch) bytes += message.data.nbytes();
-    return launch("messages", bytes, true, [gloo = gloo_, batch] {
-      std::vector<Handle> works;
-      for (const auto& [data, peer, outgoing] : batch) {
-        Tensors one{data};
-        works.push_back(outgoing ? gloo->send(one, peer, 0) : gloo->recv(one, peer, 0));
-      }
-      for (const Handle& work : works) work->wait();
-    });
+    return launch("messages", bytes, true, exchanging(batch, kBatchTag));
   }
 
   const std::string getBackendName() const override { return "strict nccl"; }
   void setTimeout(std::chrono::milliseconds) override {}
+  void eagerConnectSingleDevice(at::Device) override { calls.emplace_back("connect", 0, false); }
   void shutdown() override { calls.emplace_back("shutdown", 0, false); }
   void abort() override { calls.emplace_back("abort", 0, false); }
 
@@ -164,11 +168,34 @@ class StrictNccl final : public c10d::Backend {
     };
   }
 
+  // A single message has a communicator and a stream for its pair, so it never matches one in a
+  // batch.
+  enum Tag { kBatchTag, kPairTag };
+
+  Work exchanging(std::vector<Message> messages, Tag tag) const {
+    return [gloo = gloo_, messages, tag] {
+      std::vector<Handle> works;
+      for (const auto& [data, peer, outgoing] : messages) {
+        Tensors one{data};
+        works.push_back(outgoing ? gloo->send(one, peer, tag) : gloo->recv(one, peer, tag));
+      }
+      for (const Handle& work : works) work->wait();
+    };
+  }
+
   Handle add(const Tensors& tensors, int peer, int tag, bool outgoing) {
-    TORCH_CHECK(batch_, "single sends and receives would wait for each other");
     TORCH_CHECK(tensors.size() == 1 && tag == 0 && peer != rank_ && peer >= 0 && peer < size_);
-    batch_->push_back({on_host(tensors[0]), peer, outgoing});
-    return nullptr;
+    const Message message{on_host(tensors[0]), peer, outgoing};
+    if (batch_) {
+      batch_->push_back(message);
+      return nullptr;
+    }
+    calls.emplace_back(outgoing ? "send" : "recv", tensors[0].nbytes(), true);
+    if (!pair_streams_.contains(peer)) pair_streams_[peer] = new_stream(device_.index());
+    Machine& machine = Machine::get();
+    machine.wait(pair_streams_[peer], machine.tail(current_stream(device_)));
+    const Point end = machine.enqueue(pair_streams_[peer], exchanging({message}, kPairTag));
+    return c10::make_intrusive<QueuedWork>(end, device_);
   }
 
   // A communicator's calls run in order, whatever their streams.
@@ -190,6 +217,7 @@ class StrictNccl final : public c10d::Backend {
   const c10::Device device_;
   const StreamId own_;
   Point last_;
+  std::map<int, StreamId> pair_streams_;
   std::optional<std::vector<Message>> batch_;
 };
 

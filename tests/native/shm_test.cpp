@@ -1,77 +1,22 @@
-// The engine over shared memory, with a thread for each rank. They share one mapping, so that
-// ThreadSanitizer sees every access to a slot.
+// The engine over shared memory, with a thread for each rank.
 
-#include <cstring>
 #include <future>
-#include <thread>
 
 #include "engine/execute.h"
 #include "engine/group.h"
+#include "engine/operands.h"
 #include "random_views.h"
-#include "transport/shm/shm_transport.h"
+#include "shm_world.h"
 
 using namespace densecoll;
 using namespace densecoll::test;
-using namespace std::chrono_literals;
-using shm::Reads;
 
 namespace {
-
-using Numbers = std::vector<uint32_t>;
-
-// For views of one dimension of uint32. The real kernels take minutes to instrument.
-struct PlainKernels final : Kernels {
-  static std::byte* at(const View& view, int64_t i) {
-    return view.data() + (view.dims().empty() ? 0 : i * view.dims()[0].stride);
-  }
-  void pack(const View& from, Range range, std::byte* to) const override {
-    for (int64_t i = range.begin; i < range.end; ++i, to += 4) std::memcpy(to, at(from, i), 4);
-  }
-  void unpack(const std::byte* from, const View& to, Range range) const override {
-    for (int64_t i = range.begin; i < range.end; ++i, from += 4) std::memcpy(at(to, i), from, 4);
-  }
-  void reduce(Reduction, const Sources& sources, const View& to, Range range) const override {
-    for (int64_t i = 0; i < range.size(); ++i) {
-      uint32_t total = 0;
-      for (const std::byte* source : sources.data) {
-        total = 3 * total + reinterpret_cast<const uint32_t*>(source)[i];  // Shows the order.
-      }
-      std::memcpy(at(to, range.begin + i), &total, 4);
-    }
-  }
-} const kKernels;
-
-struct World {
-  World(int size, int64_t workspace, Reads reads)
-      : size(size),
-        reads(reads),
-        plan(size, workspace),
-        segment(std::make_shared<shm::Segment>(plan.bytes())) {}
-
-  std::shared_ptr<shm::ShmTransport> join(int rank) const {
-    auto transport = std::make_shared<shm::ShmTransport>(segment, plan, rank, size);
-    transport->connect(reads, 120s);
-    return transport;
-  }
-  void on_each_rank(auto body) const {
-    std::vector<std::jthread> threads;
-    for (int rank = 0; rank < size; ++rank) threads.emplace_back(body, rank);
-  }
-
-  const int size;
-  const Reads reads;
-  const shm::FloorPlan plan;
-  const std::shared_ptr<shm::Segment> segment;
-};
-
-uint32_t value(int seed, int rank, int64_t position) {
-  return seed * 7919 + rank * 104729 + static_cast<uint32_t>(position) * 31;
-}
 
 // Every rank draws the same operation from the seed, and a stride and a way to call of its own.
 void random_collective(Group& group, int rank, int size, int seed, int64_t most) {
   std::mt19937 shared(seed), own(seed * size + rank);
-  const auto operation = static_cast<Operation>(shared() % 5);
+  const auto operation = static_cast<Operation>(shared() % 9);
   const int64_t count = shared() % 2 ? most - shared() % 64 : shared() % (1 + most / 64);
   const int root = shared() % size;
   const bool same_steps = shared() % 2;
@@ -84,15 +29,25 @@ void random_collective(Group& group, int rank, int size, int seed, int64_t most)
   const bool assumes = same_steps && shared() % 2;
   call.executor = executor_with(kKernels, {true, assumes ? Agreeing::kAssume : Agreeing::kAlways});
 
-  const int64_t whole = call.splits() ? count * size : count;
-  Numbers many(whole * step), single(count * step);
+  const int64_t whole = call.splits() || is_pairwise(operation) ? count * size : count;
+  Numbers many(whole * step), single(count * step), others(whole * step);
   for (int64_t i = 0; i < whole; ++i) many[i * step] = value(seed, rank, i);
   for (int64_t i = 0; i < count; ++i) single[i * step] = value(seed, rank, i);
   const auto view = [&](Numbers& numbers, int64_t n) {
     return View(numbers.data(), 4, {&n, 1}, {&step, 1});
   };
-  if (operation == Operation::kBroadcast) call.root = root;
-  if (call.splits()) {
+  const auto blocks = [&](Numbers& numbers) {
+    std::vector<View> views;
+    for (int peer = 0; peer < size; ++peer)
+      views.push_back(*view(numbers, whole).piece(peer, size));
+    return views;
+  };
+  if (!call.splits()) call.root = root;
+  if (operation == Operation::kAllToAll) {
+    set_all_to_all(call, blocks(others), blocks(many), rank, size);
+  } else if (is_pairwise(operation) && rank != root) {
+    set_off_root(call, view(single, count), size);
+  } else if (call.splits() || is_pairwise(operation)) {
     set_flat(call, view(single, count), view(many, whole), rank, size);
   } else if (operation != Operation::kBarrier) {
     set_tensor(call, view(many, whole), true);
@@ -114,7 +69,16 @@ void random_collective(Group& group, int rank, int size, int seed, int64_t most)
   };
   for (int64_t i = 0; i < whole; ++i) {
     const uint32_t got = many[i * step];
-    if (operation == Operation::kAllGather) CHECK(got == value(seed, i / count, i % count));
+    if (operation == Operation::kReduce)
+      CHECK(got == (rank == root ? total(i) : value(seed, rank, i)));
+    if (operation == Operation::kAllToAll) {
+      CHECK(others[i * step] == value(seed, i / count, rank * count + i % count));
+    }
+    if (operation == Operation::kScatter && i < count) {
+      CHECK(single[i * step] == value(seed, root, rank * count + i));
+    }
+    if (operation == Operation::kAllGather || (operation == Operation::kGather && rank == root))
+      CHECK(got == value(seed, i / count, i % count));
     if (operation == Operation::kAllReduce) CHECK(got == total(i));
     if (operation == Operation::kBroadcast) CHECK(got == value(seed, root, i));
     if (operation == Operation::kReduceScatter && i < count) {
@@ -191,7 +155,9 @@ void offsets_from_a_peer_are_checked() {
 void segments_are_sized_by_the_workspace() {
   for (int size = 1; size <= 200; ++size) {
     const shm::FloorPlan plan(size, 16 << 20);
-    CHECK(plan.bytes() <= 16 << 20 && plan.bytes() > 15 << 20);
+    // A ring takes memory only once its pair has exchanged a message.
+    const int64_t rings = size <= 22 ? 0 : plan.mail().ring_bytes() * size * size;
+    CHECK(plan.bytes() - rings <= 16 << 20 && plan.bytes() > 14 << 20);
   }
 }
 
@@ -206,6 +172,7 @@ int main() {
   mixes_collectives(3, 1 << 20, Reads::kIfFaster, 20, 40'000);
   mixes_collectives(64, 1, Reads::kNever, 25, 200);
   mixes_collectives(64, 16 << 20, Reads::kIfFaster, 25, 700);
+  test_messages();
   sender_waits_and_reader_notices();
   offsets_from_a_peer_are_checked();
   std::printf("all cases passed\n");

@@ -22,7 +22,7 @@ def here():
     """Not device 0 where there is a choice, so that code which forgets the device fails."""
     if KIND == "lazy":
         return torch.device("slothful", 1)
-    rank = dist.get_rank() if dist.is_initialized() else 0
+    rank = dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
     return torch.device("cuda", (rank + 1) % torch.cuda.device_count())
 
 
@@ -43,7 +43,11 @@ def install():
     lazy = importlib.import_module("lazy_device")
     torch.utils.rename_privateuse1_backend("slothful")  # torch has a "lazy" of its own.
     module = types.SimpleNamespace(
-        is_available=lambda: True, _is_in_bad_fork=lambda: False, manual_seed_all=int
+        is_available=lambda: True,
+        is_initialized=lambda: True,
+        device_count=lambda: 2,
+        _is_in_bad_fork=lambda: False,
+        manual_seed_all=int,
     )
     torch._register_device_module("slothful", module)
     _C.add_accelerator(here(), lazy.accelerator)
@@ -125,9 +129,16 @@ def mirrored(collective):
     return call
 
 
+def on_twins(function):
+    """mirrored(), in a pool that has a device. It is for what mirror_collectives() leaves out."""
+    return mirrored(function) if KIND else function
+
+
 def mirror_collectives():
-    names = "all_gather all_gather_into_tensor all_gather_single all_reduce broadcast"
-    for name in f"{names} reduce_scatter reduce_scatter_tensor reduce_scatter_single".split():
+    names = """all_gather all_gather_into_tensor all_gather_single all_reduce broadcast reduce
+        reduce_scatter reduce_scatter_tensor reduce_scatter_single gather gather_single scatter
+        all_to_all all_to_all_single"""
+    for name in names.split():
         if hasattr(dist, name):
             setattr(dist, name, mirrored(getattr(dist, name)))
 

@@ -105,6 +105,26 @@ def group_with(**options):
     return dist.new_group(pg_options=Options(**options), timeout=datetime.timedelta(seconds=30))
 
 
+def eventually(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def reduces_in_any_order(dtype):
+    """On a rank: whether the default group leaves reductions of that type to MPI or NCCL."""
+    import torch
+
+    import collectives
+    from support import device
+
+    if reduces_by_nccl():
+        return dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+    by_mpi = collectives.info().cpu.transport == "mpi" and not device.KIND
+    return by_mpi and dtype in (torch.float32, torch.float64)
+
+
 def reduces_by_nccl():
     """On a rank: whether reductions are by default NCCL's, in its order and at the data's width."""
     return os.environ.get("DENSECOLL_CUDA") == "nccl"

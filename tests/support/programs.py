@@ -30,6 +30,12 @@ def check_sum(group=None):
     assert torch.equal(tensor, size * torch.arange(1000.0) + sum(range(size)))
 
 
+def swap_with_the_other_rank():
+    peer, received = 1 - dist.get_rank(), torch.full((1 << 20,), -1)
+    sent = torch.full_like(received, dist.get_rank())
+    return received, [dist.irecv(received, peer), dist.isend(sent, peer)]
+
+
 def plain():
     rank = start()
     check_sum()
@@ -150,6 +156,10 @@ def single_threaded_mpi():
     assert sum("MPI_THREAD_MULTIPLE" in str(warning.message) for warning in caught) == 1
     assert dist.all_reduce(torch.ones(1000), async_op=True).is_completed()
     check_sum()
+    received, works = swap_with_the_other_rank()
+    while not all([work.is_completed() for work in works]):
+        pass
+    assert received[-1] == 1 - dist.get_rank()
 
 
 def ends_with_work_pending():
@@ -157,6 +167,9 @@ def ends_with_work_pending():
     time.sleep(0.3 * rank)
     work = dist.all_reduce(torch.ones(1 << 20), async_op=True)
     work.get_future().then(lambda future: say("sum", int(future.value()[0][-1])))
+    received, works = swap_with_the_other_rank()
+    works[0].get_future().then(lambda _: say("received", int(received[-1])))
+    dist.irecv(torch.ones(1), tag=1)  # Which nobody sends.
 
 
 def one_rank_fails(how):
@@ -221,6 +234,40 @@ def killed_inside_a_transfer():
             time.sleep(0.001)
         os.kill(os.getpid(), signal.SIGKILL)
     work.wait()
+
+
+def killed_inside_a_message():
+    """Rank 0 is sending to the rank that dies, and rank 2 is waiting to hear from it."""
+    rank, tensor = start(), torch.zeros(1 << 25)[::2]
+    groups = [dist.new_group(pg_options=_tiny_workspace()) for _ in range(2)]
+    if rank == 0:
+        dist.send(tensor.fill_(1), 1, groups[0])
+    elif rank == 2:
+        dist.recv(tensor, 1, groups[1])
+    dist.irecv(tensor, 0, groups[0])
+    while tensor[0] == 0:
+        time.sleep(0.001)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def calls_every_operation():
+    rank, parts = start(), list(torch.zeros(2, 3, 4).transpose(1, 2))
+    mine = torch.arange(12.0).view(3, 4).t() + rank
+    dist.all_gather(parts, mine)
+    dist.reduce_scatter(mine, parts)
+    dist.all_to_all(parts, [mine, mine + 1])
+    dist.gather(mine, parts if rank == 0 else None, 0)
+    dist.scatter(mine, parts if rank == 0 else None, 0)
+    dist.reduce(mine, 1)
+    dist.broadcast(mine, 1)
+    assert torch.equal(mine, 4 * torch.arange(12.0).view(3, 4).t() + 2)
+    assert all(work.wait() for work in swap_with_the_other_rank()[1])
+    check_sum(dist.new_group())
+    dist.barrier()
+    try:
+        dist.all_reduce(torch.ones(1 + rank))
+    except RuntimeError as error:
+        say(error)
 
 
 def asks_mpi_about_cuda(switches):
@@ -296,10 +343,11 @@ def forks():
     start()
     dist.barrier(async_op=True).wait()
     if (child := os.fork()) == 0:
-        try:
-            dist.barrier()
-        except dist.DistBackendError as error:
-            say(error)
+        for call in (dist.barrier, swap_with_the_other_rank):
+            try:
+                call()
+            except dist.DistBackendError as error:
+                say(error)
         sys.exit(0)  # With every exit handler.
     assert os.waitpid(child, 0)[1] == 0
     check_sum()

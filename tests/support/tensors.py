@@ -198,3 +198,22 @@ def ramp(rank, *shape, dtype=torch.float32):
 
 def ramp_sum(ranks, *shape, dtype=torch.float32):
     return sum(ramp(rank, *shape) for rank in ranks).to(dtype)
+
+
+class Scene:
+    """One rank's tensors for a call. Every byte of their storages is compared afterwards."""
+
+    def __init__(self, dtype):
+        self._dtype, self._wanted = dtype, []
+
+    def input(self, values, layout):
+        return self.output(values, layout, before=values)
+
+    def output(self, values, layout, before=None):
+        view = guarded(values.shape, self._dtype, layout, before)
+        self._wanted.append((view, memory_if(view, values)))
+        return view
+
+    def check(self):
+        for view, wanted in self._wanted:
+            assert_same_bytes(memory_of(view), wanted)

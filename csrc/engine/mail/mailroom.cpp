@@ -19,7 +19,7 @@ thread_local bool outside_program = false;
 
 }  // namespace
 
-Mailroom::Mailroom(std::unique_ptr<Mail> mail, bool threaded,
+Mailroom::Mailroom(std::shared_ptr<Mail> mail, bool threaded,
                    std::function<void(const std::string&)> on_failure)
     : profile_(mail->profile()),
       threaded_(threaded),

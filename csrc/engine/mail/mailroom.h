@@ -16,7 +16,7 @@ namespace densecoll {
 class Mailroom : public std::enable_shared_from_this<Mailroom> {
  public:
   // `on_failure` is told when the mail fails of itself. Without `threaded` there is no thread.
-  Mailroom(std::unique_ptr<Mail> mail, bool threaded,
+  Mailroom(std::shared_ptr<Mail> mail, bool threaded,
            std::function<void(const std::string&)> on_failure);
   ~Mailroom();
 

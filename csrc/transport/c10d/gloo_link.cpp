@@ -17,11 +17,12 @@ std::string gloo_failure_in_words(int peer, const std::string& failure) {
 }
 
 GlooLink::GlooLink(c10::intrusive_ptr<c10d::Backend> gloo)
-    : rank_(gloo->getRank()), notices_(gloo->getSize()), channel_({std::move(gloo), c10::kCPU}) {
-  for (int peer = 0; peer < std::ssize(notices_); ++peer) {
+    : rank_(gloo->getRank()), size_(gloo->getSize()), channel_({std::move(gloo), c10::kCPU}) {
+  listening_->notices.resize(size_);
+  for (int peer = 0; peer < size_; ++peer) {
     if (peer == rank_) continue;
-    auto* const notice = reinterpret_cast<std::byte*>(&notices_[peer]);
-    listening_.push_back(channel_->receive(peer, notice, sizeof(Notice), kNoticeTag));
+    auto* const notice = reinterpret_cast<std::byte*>(&listening_->notices[peer]);
+    listening_->receives.push_back(channel_->receive(peer, notice, sizeof(Notice), kNoticeTag));
   }
 }
 
@@ -58,12 +59,12 @@ void GlooLink::wait(std::vector<Transfer>& transfers) {
 }
 
 bool GlooLink::has_arrived(int peer) {
-  return std::atomic_ref(notices_[peer].arrived).load() != 0;
+  return std::atomic_ref(listening_->notices[peer].arrived).load() != 0;
 }
 
 void GlooLink::check_notices() {
-  for (int peer = 0; peer < std::ssize(notices_); ++peer) {
-    const Notice& notice = notices_[peer];
+  for (int peer = 0; peer < size_; ++peer) {
+    const Notice& notice = listening_->notices[peer];
     if (!has_arrived(peer) || notice.reason[0] == '\0') continue;
     told_ = true;
     throw std::runtime_error(
@@ -88,7 +89,7 @@ void GlooLink::tell_peers(const std::string& reason) noexcept {
     }
   };
   std::vector<Channel::Handle> sends;
-  for (int peer = 0; peer < std::ssize(notices_); ++peer) {
+  for (int peer = 0; peer < size_; ++peer) {
     if (peer == rank_) continue;
     ignoring_errors([&] {
       const auto* const data = reinterpret_cast<const std::byte*>(&notice);
@@ -100,7 +101,7 @@ void GlooLink::tell_peers(const std::string& reason) noexcept {
 }
 
 void GlooLink::close() noexcept {
-  listening_.clear();
+  listening_.reset();
   channel_.reset();
 }
 

@@ -23,6 +23,7 @@ class GlooLink {
   explicit GlooLink(c10::intrusive_ptr<c10d::Backend> gloo);
 
   const Channel& channel() const { return *channel_; }
+  std::shared_ptr<const void> standing_receives() const { return listening_; }
   void begin(const Task& task) { task_ = &task; }
   Transfer send(int peer, const std::byte* data, int64_t bytes);
   Transfer receive(int peer, std::byte* into, int64_t bytes);
@@ -42,14 +43,19 @@ class GlooLink {
     char arrived;  // Set by gloo's thread, after the reason.
   };
 
+  struct Listening {
+    std::vector<Notice> notices;
+    std::vector<Channel::Handle> receives;
+  };
+
   bool has_arrived(int peer);
   void check_notices();
   [[noreturn]] void explain(int peer, const std::string& failure);
 
   const int rank_;
-  std::vector<Notice> notices_;
+  const int size_;
   std::optional<Channel> channel_;
-  std::vector<Channel::Handle> listening_;
+  std::shared_ptr<Listening> listening_ = std::make_shared<Listening>();
   const Task* task_ = nullptr;
   bool told_ = false;  // Some rank has told all the others.
   Interrupter interrupter_;

@@ -14,10 +14,11 @@ namespace {
 // and no letter waits for what its receiver's program does.
 class GlooMail final : public Mail {
  public:
-  GlooMail(const Channel& channel, int64_t bytes)
+  GlooMail(const Channel& channel, std::shared_ptr<const void> receives, int64_t bytes)
       : Mail(MailProfile::within(bytes, channel.backend().getRank(), channel.backend().getSize(),
                                  kMostInlineBytes, /*polled=*/false)),
         channel_(channel),
+        others_receives_(std::move(receives)),
         incoming_(sizeof(Header) + kEnvelopeBytes + profile().inline_bytes) {
     if (profile().size > 1) listen();
   }
@@ -65,7 +66,9 @@ class GlooMail final : public Mail {
     // Closing a connection drops what is in it. gloo completes a send only when the receiver has
     // asked for it, so once a farewell has gone, all before it has been read.
     sends_.drain(Clock::now() + (reason.empty() ? 3s : 200ms));
+    if (reason.empty()) return;
     for (Waiter* waiter : {&listener_, &sends_, &receives_}) waiter->stop();
+    others_receives_.reset();
     channel_.reset();
   }
 
@@ -165,6 +168,7 @@ class GlooMail final : public Mail {
   }
 
   std::optional<Channel> channel_;
+  std::shared_ptr<const void> others_receives_;
   std::vector<std::byte> incoming_;
 
   // The waiters' threads write these.
@@ -183,8 +187,9 @@ class GlooMail final : public Mail {
 
 }  // namespace
 
-std::unique_ptr<Mail> make_gloo_mail(const Channel& channel, int64_t bytes) {
-  return std::make_unique<GlooMail>(channel, bytes);
+std::shared_ptr<Mail> make_gloo_mail(const Channel& channel, std::shared_ptr<const void> receives,
+                                     int64_t bytes) {
+  return std::make_shared<GlooMail>(channel, std::move(receives), bytes);
 }
 
 }  // namespace densecoll

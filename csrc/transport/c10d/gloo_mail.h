@@ -7,6 +7,10 @@
 
 namespace densecoll {
 
-std::unique_ptr<Mail> make_gloo_mail(const Channel& channel, int64_t bytes);
+// gloo stalls a connection for good when data comes for a receive that has been dropped. So the
+// mail listens until it fails or is destroyed, and holds the other `receives` that are posted on
+// the channel. Whoever else uses the channel must hold the mail.
+std::shared_ptr<Mail> make_gloo_mail(const Channel& channel, std::shared_ptr<const void> receives,
+                                     int64_t bytes);
 
 }  // namespace densecoll

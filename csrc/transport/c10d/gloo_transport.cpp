@@ -74,8 +74,8 @@ class GlooTransport final : public Transport {
 
   Lane& lane(int index) override { return lanes_[index]; }
 
-  std::unique_ptr<Mail> open_mail() override {
-    return make_gloo_mail(link_.channel(), mail_bytes_);
+  std::shared_ptr<Mail> open_mail() override {
+    return mail_ = make_gloo_mail(link_.channel(), link_.standing_receives(), mail_bytes_);
   }
 
   void abandon(const std::string& reason) noexcept override {
@@ -83,6 +83,7 @@ class GlooTransport final : public Transport {
     transfers_.clear();
     for (GlooLane& lane : lanes_) lane.drop_transfers();
     link_.close();
+    mail_.reset();
   }
 
  private:
@@ -91,6 +92,7 @@ class GlooTransport final : public Transport {
 
   const int64_t mail_bytes_;
   std::vector<Greeting> greetings_;  // Greeting i is that of rank + i, modulo size.
+  std::shared_ptr<Mail> mail_;
   GlooLink link_;
   GlooLane lanes_[2];
   std::vector<GlooLink::Transfer> transfers_;

@@ -109,8 +109,8 @@ class MpiMail final : public Mail {
 
 }  // namespace
 
-std::unique_ptr<Mail> make_mail(std::shared_ptr<const Communicator> communicator, int64_t bytes) {
-  return std::make_unique<MpiMail>(std::move(communicator), bytes);
+std::shared_ptr<Mail> make_mail(std::shared_ptr<const Communicator> communicator, int64_t bytes) {
+  return std::make_shared<MpiMail>(std::move(communicator), bytes);
 }
 
 }  // namespace densecoll::mpi

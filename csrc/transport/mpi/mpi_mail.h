@@ -7,6 +7,6 @@
 
 namespace densecoll::mpi {
 
-std::unique_ptr<Mail> make_mail(std::shared_ptr<const Communicator> communicator, int64_t bytes);
+std::shared_ptr<Mail> make_mail(std::shared_ptr<const Communicator> communicator, int64_t bytes);
 
 }  // namespace densecoll::mpi

@@ -161,7 +161,7 @@ class MpiTransport final : public Transport {
            !(floating && orders);
   }
 
-  std::unique_ptr<Mail> open_mail() override { return make_mail(communicator_, mail_bytes_); }
+  std::shared_ptr<Mail> open_mail() override { return make_mail(communicator_, mail_bytes_); }
   void abandon(const std::string& reason) noexcept override { greetings_->give_up(reason); }
 
  private:

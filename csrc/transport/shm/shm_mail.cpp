@@ -163,8 +163,8 @@ class ShmMail final : public Mail {
 
 }  // namespace
 
-std::unique_ptr<Mail> make_mail(const Member& member) {
-  return std::make_unique<ShmMail>(member);
+std::shared_ptr<Mail> make_mail(const Member& member) {
+  return std::make_shared<ShmMail>(member);
 }
 
 }  // namespace densecoll::shm

@@ -8,6 +8,6 @@
 namespace densecoll::shm {
 
 // After the member has met its peers.
-std::unique_ptr<Mail> make_mail(const Member& member);
+std::shared_ptr<Mail> make_mail(const Member& member);
 
 }  // namespace densecoll::shm

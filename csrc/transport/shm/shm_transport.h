@@ -27,7 +27,7 @@ class ShmTransport final : public Transport {
   void finish() override { member_.end(); }
   Lane& lane(int index) override { return lanes_[index]; }
   bool reads_in_place(int64_t block_bytes) override;
-  std::unique_ptr<Mail> open_mail() override { return make_mail(member_); }
+  std::shared_ptr<Mail> open_mail() override { return make_mail(member_); }
   void abandon(const std::string& reason) noexcept override { member_.give_up(reason); }
 
  private:

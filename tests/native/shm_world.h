@@ -1,0 +1,70 @@
+#pragma once
+
+// Ranks as threads. They share one mapping, so that ThreadSanitizer sees every access to a slot.
+
+#include <cstring>
+#include <thread>
+
+#include "kernels/kernels.h"
+#include "transport/shm/shm_transport.h"
+
+namespace densecoll::test {
+
+using namespace std::chrono_literals;
+using shm::Reads;
+
+using Numbers = std::vector<uint32_t>;
+
+// For views of one dimension of uint32. The real kernels take minutes to instrument.
+struct PlainKernels final : Kernels {
+  static std::byte* at(const View& view, int64_t i) {
+    return view.data() + (view.dims().empty() ? 0 : i * view.dims()[0].stride);
+  }
+  void pack(const View& from, Range range, std::byte* to) const override {
+    for (int64_t i = range.begin; i < range.end; ++i, to += 4) std::memcpy(to, at(from, i), 4);
+  }
+  void unpack(const std::byte* from, const View& to, Range range) const override {
+    for (int64_t i = range.begin; i < range.end; ++i, from += 4) std::memcpy(at(to, i), from, 4);
+  }
+  void reduce(Reduction, const Sources& sources, const View& to, Range range) const override {
+    for (int64_t i = 0; i < range.size(); ++i) {
+      uint32_t total = 0;
+      for (const std::byte* source : sources.data) {
+        total = 3 * total + reinterpret_cast<const uint32_t*>(source)[i];  // Shows the order.
+      }
+      std::memcpy(at(to, range.begin + i), &total, 4);
+    }
+  }
+};
+inline const PlainKernels kKernels;
+
+struct World {
+  World(int size, int64_t workspace, Reads reads)
+      : size(size),
+        reads(reads),
+        plan(size, workspace),
+        segment(std::make_shared<shm::Segment>(plan.bytes())) {}
+
+  std::shared_ptr<shm::ShmTransport> join(int rank) const {
+    auto transport = std::make_shared<shm::ShmTransport>(segment, plan, rank, size);
+    transport->connect(reads, 120s);
+    return transport;
+  }
+  void on_each_rank(auto body) const {
+    std::vector<std::jthread> threads;
+    for (int rank = 0; rank < size; ++rank) threads.emplace_back(body, rank);
+  }
+
+  const int size;
+  const Reads reads;
+  const shm::FloorPlan plan;
+  const std::shared_ptr<shm::Segment> segment;
+};
+
+inline uint32_t value(int seed, int rank, int64_t position) {
+  return seed * 7919 + rank * 104729 + static_cast<uint32_t>(position) * 31;
+}
+
+void test_messages();
+
+}  // namespace densecoll::test
