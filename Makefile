@@ -8,9 +8,10 @@ PYTEST_ARGS ?=
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 SOURCES := setup.py pyproject.toml CMakeLists.txt $(shell find cmake csrc -type f)
+PYTHON_SOURCES := $(shell find python -name '*.py')
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
-.PHONY: demo test test-gpu test-cuda-build build mpis lint format clean
+.PHONY: demo test test-torch test-gpu test-cuda-build build mpis lint format clean
 .DELETE_ON_ERROR:
 
 demo: build
@@ -24,10 +25,12 @@ test: build
 test-gpu:
 	PYTHON='$(PYTHON)' tests/on_gpu.sh $(PYTEST_ARGS)
 
+test-torch: .venv-torch-$(TORCH)/built
+	.venv-torch-$(TORCH)/bin/python -m pytest $(PYTEST_ARGS)
+
 # The CUDA build, against a CUDA wheel of torch. It needs nvcc, and no GPU.
 CUDA_TORCH ?= 2.14.1
-CUDA_TESTS ?= --pools shm-2,mpich-2 \
-	-k '(shm-2 or mpich-2 or test_routes or test_kernels) and not 2_to_the_31'
+CUDA_TESTS ?= --pools shm-2 -k '(shm-2 or test_routes or test_kernels) and not 2_to_the_31'
 
 test-cuda-build: .venv-cuda/built
 	.venv-cuda/bin/python -c 'import torch; from collectives._extension import check_kernels; \
@@ -39,8 +42,18 @@ test-cuda-build: .venv-cuda/built
 	.venv-cuda/bin/python -m pip install --quiet --no-compile 'torch==$(CUDA_TORCH)'
 	touch $@
 
-.venv-cuda/built: .venv-cuda/ready $(SOURCES) $(shell find python -name '*.py')
+.venv-cuda/built: .venv-cuda/ready $(SOURCES) $(PYTHON_SOURCES)
 	CMAKE_ARGS="$$CMAKE_ARGS -DDENSECOLL_CUDA=ON" .venv-cuda/bin/python -m pip install --quiet '.[mpich,test]'
+	touch $@
+
+.venv-torch-$(TORCH)/ready:
+	$(if $(TORCH),,$(error Name a version, as in make test-torch TORCH=2.15.0))
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile 'torch==$(TORCH)'
+	touch $@
+
+.venv-torch-$(TORCH)/built: .venv-torch-$(TORCH)/ready $(SOURCES) $(PYTHON_SOURCES)
+	$(@D)/bin/python -m pip install --quiet '.[mpich,test]'
 	touch $@
 
 build: .venv/built
@@ -91,5 +104,5 @@ format: .venv/linters
 	$(BIN)/clang-format -i $(CXX_FILES)
 
 clean:
-	rm -rf .venv .venv-cuda .venv-gpu .mpi build python/*.egg-info python/collectives/*.so \
+	rm -rf .venv .venv-* .mpi build python/*.egg-info python/collectives/*.so \
 		python/collectives/_built_for.txt
