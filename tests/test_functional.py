@@ -11,19 +11,13 @@ from support.tensors import ramp, ramp_sum
 pytestmark = pytest.mark.models(usually="shm-2,mpich-3")
 # aot_eager traces as inductor does, and needs no C++ compiler.
 MODES = ["eager", pytest.param("aot_eager", marks=pytest.mark.models(usually="shm-2"))]
-# Probing instruction sets and compiling their headers would take most of the time.
-QUICK_INDUCTOR = {
-    "cpp.vec_isa_ok": False,
-    "cpp_cache_precompile_headers": False,
-    "compile_threads": 1,
-}
 
 
 def compiled(function, mode):
     if mode == "eager":
         return function
     torch.compiler.reset()
-    options = QUICK_INDUCTOR if mode == "inductor" else None
+    options = models.QUICK_INDUCTOR if mode == "inductor" else None
     return torch.compile(function, backend=mode, fullgraph=True, dynamic=False, options=options)
 
 

@@ -20,12 +20,22 @@ void with_kernels(c10::Device device, const std::string& isa, auto use) {
 
 void copy_packed(Direction direction, const at::Tensor& tensor, const at::Tensor& flat,
                  const std::string& isa) {
-  const View view = view_of(tensor);
-  const View packed = view_of(flat, tensor);
-  TORCH_CHECK_VALUE(packed.contiguous() && packed.count() == view.count() &&
-                        overlap(view, packed) == Overlap::kNo,
-                    "densecoll: the packed side must be a separate contiguous tensor of ",
-                    view.count(), " elements.");
+  View view, packed;
+  try {
+    view = view_of(tensor);
+    packed = view_of(flat, tensor);
+    Call unused;
+    set_tensor(unused, view, /*written=*/direction == Direction::kUnpack);
+  } catch (const Refusal& refusal) {
+    throw py::value_error(std::string("densecoll: this call ") + refusal.what());
+  }
+  if (!packed.contiguous() || packed.count() != view.count()) {
+    throw py::value_error(c10::str("densecoll: the packed side must be a contiguous tensor of ",
+                                   view.count(), " elements."));
+  }
+  if (overlap(view, packed) != Overlap::kNo) {
+    throw py::value_error("densecoll: out overlaps the tensor that is copied to it.");
+  }
   with_kernels(tensor.device(), isa, [&](const Kernels& kernels) {
     if (direction == Direction::kPack) return kernels.pack(view, {0, view.count()}, packed.data());
     kernels.unpack(packed.data(), view, {0, view.count()});

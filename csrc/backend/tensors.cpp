@@ -45,6 +45,10 @@ View view_of(const at::Tensor& tensor) {
         "passed a sparse, nested or quantized tensor. Pass a dense one; all_reduce also takes "
         "sparse COO.");
   }
+  if (tensor.key_set().has(c10::DispatchKey::Python) && tensor.numel() > 0 &&
+      !tensor.storage().data_ptr()) {
+    throw Refusal("passed a tensor subclass with no memory of its own, such as a DTensor.");
+  }
   if (tensor.is_conj() || tensor.is_neg()) {
     throw Refusal("passed a lazily conjugated or negated tensor. Resolve it first.");
   }

@@ -35,9 +35,9 @@ void bind_mpi(py::module_& module) {
       .def("all_gather", &Runtime::all_gather, WithoutGil())
       .def(
           "transport",
-          [](const Runtime& self, std::vector<int> world_ranks, int tag, bool threaded,
-             int64_t workspace, Timeout timeout) {
-            return mpi::make_transport(self, {std::move(world_ranks), tag, threaded}, workspace,
+          [](const Runtime& self, mpi::Handle parent, std::vector<int> ranks, int tag,
+             bool threaded, int64_t workspace, Timeout timeout) {
+            return mpi::make_transport(self, {parent, std::move(ranks), tag, threaded}, workspace,
                                        timeout);
           },
           WithoutGil());

@@ -67,7 +67,8 @@ class Mpi:
     def all_gather(self, text: str, timeout: timedelta, /) -> list[str]: ...
     def transport(
         self,
-        world_ranks: list[int],
+        parent: int,
+        ranks: list[int],
         tag: int,
         threaded: bool,
         workspace: int,

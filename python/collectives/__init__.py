@@ -1,12 +1,38 @@
 """densecoll: a torch.distributed backend that is right for any tensor layout.
 
-Programs need not import this package: `init_process_group(backend="densecoll")` is enough.
+`init_process_group(backend="densecoll")` needs no import. This package adds collectives along any
+dimension, the pack kernels, groups from mpi4py, and in `collectives.dtensor`, DTensor operations.
 """
 
+import importlib
+from types import ModuleType
+
 from _densecoll_autoload import register as _register
+from collectives._functional import all_gather, all_to_all, reduce_scatter
 from collectives._info import Info, Route, info
+from collectives._mpi4py import from_mpi4py
+from collectives._mpi4py import share_library as _share_library
+from collectives._packing import pack, unpack
 from collectives._settings import Options
 
-__all__ = ["Info", "Options", "Route", "info"]
+__all__ = [
+    "Info",
+    "Options",
+    "Route",
+    "all_gather",
+    "all_to_all",
+    "from_mpi4py",
+    "info",
+    "pack",
+    "reduce_scatter",
+    "unpack",
+]
 
 _register()  # For when torch's autoloading is turned off.
+_share_library()
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "dtensor":  # DTensor takes a second to import.
+        return importlib.import_module("collectives.dtensor")
+    raise AttributeError(f"module 'collectives' has no attribute {name!r}")

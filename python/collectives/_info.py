@@ -1,9 +1,13 @@
 """What a group uses, and what it has moved."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
+
+if TYPE_CHECKING:
+    from collectives._extension import _C
 
 
 @dataclass(frozen=True)
@@ -38,18 +42,27 @@ class Info:
 
 def info(group: dist.ProcessGroup | None = None) -> Info:
     """The transports of a densecoll group, or of the default group. It does not communicate."""
-    from collectives._extension import _C
-
     if group is None:
         group = dist.distributed_c10d._get_default_group()
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(
             f"densecoll: group must be a process group that this rank belongs to, not {group!r}."
         )
-    for device in group._device_types:
-        backend = group._get_backend(torch.device(device))
+    backend = backend_of(group)
+    gpu = backend.gpu_route()
+    return Info(Route(*backend.cpu_route()), Route(*gpu) if gpu else None)
+
+
+def backend_of(group: dist.ProcessGroup, device: torch.device | None = None) -> "_C.Backend":
+    """Ours, for tensors on that device or on any."""
+    from collectives._extension import _C
+
+    kinds = [kind for kind in group._device_types if device is None or kind.type == device.type]
+    backends = [group._get_backend(kind) for kind in kinds]
+    for backend in backends:
         backend = getattr(backend, "wrapped_pg", backend)  # With TORCH_DISTRIBUTED_DEBUG=DETAIL.
         if isinstance(backend, _C.Backend):
-            gpu = backend.gpu_route()
-            return Info(Route(*backend.cpu_route()), Route(*gpu) if gpu else None)
-    raise ValueError(f"densecoll: group has the backend {group.name()}, and not densecoll.")
+            return backend
+    found = f"the backend {backends[0].name()}" if backends else "no backend"
+    where = f" for tensors on {device}" if device else ""
+    raise ValueError(f"densecoll: group has {found}{where}, and not densecoll.")

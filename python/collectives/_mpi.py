@@ -2,9 +2,11 @@
 
 import functools
 import os
+import sys
 import threading
 import warnings
 import zlib
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -15,6 +17,20 @@ from collectives._extension import _C
 from collectives._members import Connected, Members, Unavailable
 
 _starting = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Parent:
+    """A private communicator of part of the job. Making a group's own from MPI_COMM_WORLD sends
+    messages on that, in Open MPI, which a wildcard receive of the program's would take.
+    """
+
+    name: str
+    handle: int
+    rank: int
+
+
+parents: list[Parent] = []
 
 
 def _is_running() -> bool:
@@ -66,10 +82,13 @@ def _mismatch(launcher: _launchers.Launcher, mpi: _C.Mpi, symptom: str) -> DistB
         if launcher.kind.name == "srun"
         else "Launch with that library's own mpirun"
     )
+    setting = "DENSECOLL_LIBMPI to the launcher's libmpi.so"
+    if "mpi4py.MPI" in sys.modules:
+        setting = "MPI4PY_LIBMPI to the launcher's libmpi.so, or import collectives before mpi4py"
     return DistBackendError(
         f"densecoll: the launcher and the MPI library do not match. {launcher.kind.name}"
         f"{f' at {program}' if program else ''} started {launcher.size} ranks, but {mpi.version} "
-        f"at {mpi.path} {symptom}. {remedy}, or set DENSECOLL_LIBMPI to the launcher's libmpi.so."
+        f"at {mpi.path} {symptom}. {remedy}, or set {setting}."
     )
 
 
@@ -84,7 +103,10 @@ def connect(members: Members, settings: dict[str, Any]) -> Connected:
         _warn_single_threaded()
     tag = zlib.crc32(members.name.encode()) % 32768  # The largest that MPI guarantees is 32767.
     mpi = _load(settings["libmpi"])
-    transport = mpi.transport(world_ranks, tag, threaded, settings["workspace"], members.timeout)
+    shared = [parent for parent in parents if all(parent.name in e["parents"] for e in ranks)]
+    places = [entry["parents"][shared[0].name] for entry in ranks] if shared else world_ranks
+    parent = shared[0].handle if shared else 0
+    transport = mpi.transport(parent, places, tag, threaded, settings["workspace"], members.timeout)
     return Connected(transport, mpi.version)
 
 
@@ -114,7 +136,8 @@ def _start_together(
 
     def join() -> dict[str, Any]:
         mpi = start(settings["libmpi"], members.timeout)
-        return {"rank": mpi.rank, "threaded": mpi.threaded}
+        places = {parent.name: parent.rank for parent in parents}
+        return {"rank": mpi.rank, "threaded": mpi.threaded, "parents": places}
 
     return members.attempt(join)
 

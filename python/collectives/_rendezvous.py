@@ -56,12 +56,17 @@ def rendezvous(
             store = next(stock(f"env://?{urlencode(query)}", timeout=timeout, **kwargs))[0]
         else:
             store = _open_store(rank, size, timeout)
-        # Rank 0 may finish while others are still making groups without it. It then waits for them
-        # after Python has shut down, so its store must outlive every Python object.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(store))
+        keep_until_exit(store)
         _stores[rank, address] = store
     _stores[rank, address].set_timeout(timeout)
     return PrefixStore(str(next(_meetings)), _stores[rank, address]), rank, size
+
+
+def keep_until_exit(store: Store) -> None:
+    """Rank 0 may finish while others are still making groups without it. It then waits for them
+    after Python has shut down, so its store must outlive every Python object.
+    """
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(store))
 
 
 def _is_alone(query: dict[str, str]) -> bool:
@@ -110,19 +115,20 @@ def _open_store(rank: int, size: int, timeout: timedelta) -> Store:
 
     store, address = None, ""
     if rank == 0:
-        store = _serve(len(set(hosts)) == 1, size, timeout)
+        name = os.environ.get("MASTER_ADDR") or socket.gethostname()
+        store = serve(None if len(set(hosts)) == 1 else name, size, timeout)
         address = f"{store.host} {store.port}"
     host, port = all_gather(address)[ranks.index("0")].split()
     return store or TCPStore(host, int(port), size, is_master=False, timeout=timeout)
 
 
-def _serve(one_host: bool, size: int, timeout: timedelta) -> TCPStore:
-    if one_host:
+def serve(host: str | None, size: int, timeout: timedelta) -> TCPStore:
+    """On a free port. With no `host` by which others reach this one, it is on loopback only."""
+    port, descriptor = 0, None
+    if host is None:
         host = "127.0.0.1"
         listener = socket.create_server((host, 0))
         port, descriptor = listener.getsockname()[1], listener.detach()
-    else:
-        host, port, descriptor = os.environ.get("MASTER_ADDR") or socket.gethostname(), 0, None
     return TCPStore(
         host,
         port,

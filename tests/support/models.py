@@ -19,6 +19,13 @@ RATE = 0.25
 # Where only the order of sums differs. The last bit of a weight is up to 4e-5 of its change.
 FLOAT32 = 2e-4
 
+# Probing instruction sets and compiling their headers would take most of the time.
+QUICK_INDUCTOR = {
+    "cpp.vec_isa_ok": False,
+    "cpp_cache_precompile_headers": False,
+    "compile_threads": 1,
+}
+
 
 def here():
     return device.here() if device.KIND else torch.device("cpu")

@@ -12,7 +12,7 @@ namespace {
 // The communicator that ours are made from. In Open MPI, making one sends ordinary messages on it,
 // which a user's wildcard receive on MPI_COMM_WORLD would take. So the first group of the whole job
 // makes a private copy, which lasts until MPI is finalized.
-Handle parent(const Library& mpi, bool whole_job) {
+Handle whole_job_parent(const Library& mpi, bool whole_job) {
   static std::mutex mutex;
   static Handle copy = 0;
   const std::lock_guard lock(mutex);
@@ -25,19 +25,25 @@ Handle parent(const Library& mpi, bool whole_job) {
 
 }  // namespace
 
-Communicator::Communicator(const Runtime& runtime, const std::vector<int>& members, int tag,
-                           Timeout timeout)
+Communicator::Communicator(const Runtime& runtime, Handle parent, const std::vector<int>& members,
+                           int tag, Timeout timeout)
     : runtime_(runtime), size_(static_cast<int>(members.size())) {
   // An error on MPI_COMM_WORLD would be fatal, so nothing doubtful gets that far.
+  const Library& mpi = library();
+  int rank = runtime.rank();
+  int size = runtime.size();
+  if (parent != 0) {
+    mpi.Comm_rank(parent, &rank);
+    mpi.Comm_size(parent, &size);
+  }
   std::vector<int> sorted = members;
   std::ranges::sort(sorted);
-  if (!std::ranges::binary_search(sorted, runtime.rank()) || sorted.front() < 0 ||
-      sorted.back() >= runtime.size() || std::ranges::adjacent_find(sorted) != sorted.end()) {
+  if (!std::ranges::binary_search(sorted, rank) || sorted.front() < 0 || sorted.back() >= size ||
+      std::ranges::adjacent_find(sorted) != sorted.end()) {
     throw std::runtime_error("the group's ranks are not distinct ranks of one MPI job");
   }
-  const Library& mpi = library();
   const Watch watch(runtime, timeout, [] { return "densecoll: creating a group: "; });
-  const Handle job = parent(mpi, size_ == runtime.size());
+  const Handle job = parent != 0 ? parent : whole_job_parent(mpi, size_ == size);
   Handle everyone = 0;
   Handle group = 0;
   // MVAPICH crashes unless the group comes from the very communicator that is passed with it.

@@ -11,9 +11,10 @@ enum Tag : int { kGreetingTag, kGaveUpTag, kChunkTag, kLetterTag, kMailChunkTag 
 // A communicator of our own, on which errors are returned.
 class Communicator {
  public:
-  // `members` are ranks of MPI_COMM_WORLD, in any order; only they call this. `tag` tells apart
-  // communicators that different threads are making at once.
-  Communicator(const Runtime& runtime, const std::vector<int>& members, int tag, Timeout timeout);
+  // `members` are ranks of `parent`, or of the job if that is 0, in any order; only they call this.
+  // `tag` tells apart communicators that different threads are making at once.
+  Communicator(const Runtime& runtime, Handle parent, const std::vector<int>& members, int tag,
+               Timeout timeout);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
   ~Communicator();

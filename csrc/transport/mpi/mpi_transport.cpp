@@ -177,8 +177,8 @@ class MpiTransport final : public Transport {
 std::shared_ptr<Transport> make_transport(const Runtime& runtime, const Membership& membership,
                                           int64_t workspace_bytes, Timeout timeout) {
   sweep_departures();
-  auto communicator =
-      std::make_shared<Communicator>(runtime, membership.world_ranks, membership.tag, timeout);
+  auto communicator = std::make_shared<Communicator>(runtime, membership.parent, membership.ranks,
+                                                     membership.tag, timeout);
   const int size = communicator->size();
   const Profile profile{
       .rank = communicator->rank(),

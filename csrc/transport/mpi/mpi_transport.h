@@ -9,9 +9,10 @@
 namespace densecoll::mpi {
 
 struct Membership {
-  std::vector<int> world_ranks;  // The MPI rank of each rank of the group.
-  int tag;                       // The same on all of them, and special to the group.
-  bool threaded;                 // Whether all of them have MPI_THREAD_MULTIPLE.
+  Handle parent;           // A private communicator that holds all members, or 0 for the whole job.
+  std::vector<int> ranks;  // In that, of each rank of the group.
+  int tag;                 // The same on all of them, and special to the group.
+  bool threaded;           // Whether all of them have MPI_THREAD_MULTIPLE.
 };
 
 // Collective over the members, who must be known to be on their way: a timeout here ends the job.

@@ -1,0 +1,195 @@
+"""Collectives along any dimension. They check their arguments, and _ops.py does the rest."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup, ReduceOp
+from torch.distributed.device_mesh import DeviceMesh
+
+from collectives import _ops
+
+Group: TypeAlias = ProcessGroup | DeviceMesh | None
+
+_OP_NAMES = {op: name for name, op in ReduceOp.RedOpType.__members__.items()}
+
+
+def all_gather(
+    x: Tensor,
+    dim: int = 0,
+    *,
+    group: Group = None,
+    out: Tensor | None = None,
+    sizes: Sequence[int] | None = None,
+) -> Tensor:
+    """Every rank's `x`, concatenated along `dim` in rank order.
+
+    `sizes` gives each rank's extent along `dim`, if those differ. The gradient is the sum of every
+    rank's gradient for this rank's part.
+    """
+    members = _process_group(group)
+    rank, ranks, name = members.rank(), members.size(), members.group_name
+    dim = _dimension(x, dim, "dim")
+    sizes = [x.size(dim)] * ranks if sizes is None else _sizes(sizes, ranks)
+    if sizes[rank] != x.size(dim):
+        raise ValueError(
+            f"densecoll: sizes[{rank}] is {sizes[rank]}, but on that rank x has {x.size(dim)} "
+            f"along dim {dim}."
+        )
+    return _result(
+        x,
+        out,
+        _ops.resized(x.shape, dim, sum(sizes)),
+        lambda: torch.ops.densecoll.all_gather(x, dim, sizes, rank, name),
+        lambda out: _ops.all_gather_into(out, x, dim, sizes, name),
+    )
+
+
+def reduce_scatter(
+    x: Tensor,
+    dim: int = 0,
+    *,
+    op: ReduceOp | ReduceOp.RedOpType = ReduceOp.SUM,
+    group: Group = None,
+    out: Tensor | None = None,
+    sizes: Sequence[int] | None = None,
+) -> Tensor:
+    """This rank's part, along `dim`, of the reduction of every rank's `x`.
+
+    The parts are equal unless `sizes` gives their extents. SUM, AVG and PREMUL_SUM have gradients.
+    """
+    members = _process_group(group)
+    rank, ranks, name = members.rank(), members.size(), members.group_name
+    dim = _dimension(x, dim, "dim")
+    if sizes is None:
+        sizes = [_share(x, dim, ranks, "dim", " Pass sizes.")] * ranks
+    sizes = _sizes(sizes, ranks)
+    if sum(sizes) != x.size(dim):
+        raise ValueError(
+            f"densecoll: sizes add up to {sum(sizes)}, but x has {x.size(dim)} along dim {dim}."
+        )
+    op_name, factor = _reduction(op)
+    return _result(
+        x,
+        out,
+        _ops.resized(x.shape, dim, sizes[rank]),
+        lambda: torch.ops.densecoll.reduce_scatter(x, dim, sizes, rank, op_name, factor, name),
+        lambda out: _ops.reduce_scatter_into(out, x, dim, sizes, op_name, factor, name),
+    )
+
+
+def all_to_all(
+    x: Tensor, split_dim: int, concat_dim: int, *, group: Group = None, out: Tensor | None = None
+) -> Tensor:
+    """Cuts `x` along `split_dim` into an equal part for each rank, and concatenates the parts that
+    arrive along `concat_dim`, in rank order.
+    """
+    members = _process_group(group)
+    ranks, name = members.size(), members.group_name
+    split_dim = _dimension(x, split_dim, "split_dim")
+    concat_dim = _dimension(x, concat_dim, "concat_dim")
+    _share(x, split_dim, ranks, "split_dim", "")
+    return _result(
+        x,
+        out,
+        _ops.exchanged(x.shape, split_dim, concat_dim, ranks),
+        lambda: torch.ops.densecoll.all_to_all(x, split_dim, concat_dim, ranks, name),
+        lambda out: _ops.all_to_all_into(out, x, split_dim, concat_dim, ranks, name),
+    )
+
+
+def _process_group(group: Group) -> ProcessGroup:
+    if group is None:
+        return dist.distributed_c10d._get_default_group()
+    if isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(
+                f"densecoll: group is a DeviceMesh of {group.ndim} dimensions. Pass one of them, "
+                'as in mesh["tp"].'
+            )
+        return group.get_group()
+    if not isinstance(group, ProcessGroup):
+        raise TypeError(
+            "densecoll: group must be a process group that this rank belongs to, or a DeviceMesh, "
+            f"not {group!r}."
+        )
+    return group
+
+
+def _dimension(x: Tensor, dim: int, name: str) -> int:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"densecoll: x must be a tensor, not {type(x).__name__}.")
+    if not isinstance(dim, int) or isinstance(dim, bool):
+        raise TypeError(f"densecoll: {name} must be an int, not {type(dim).__name__}.")
+    if not -x.dim() <= dim < x.dim():
+        raise IndexError(f"densecoll: {name} is {dim}, but x has {x.dim()} dimensions.")
+    return dim % x.dim()
+
+
+def _share(x: Tensor, dim: int, ranks: int, name: str, remedy: str) -> int:
+    if x.size(dim) % ranks != 0:
+        raise ValueError(
+            f"densecoll: x has {x.size(dim)} along {name} {dim}, which {ranks} ranks cannot share "
+            f"equally.{remedy}"
+        )
+    return x.size(dim) // ranks
+
+
+def _sizes(sizes: Sequence[Any], ranks: int) -> list[int]:
+    if not hasattr(sizes, "__iter__") or not all(hasattr(size, "__index__") for size in sizes):
+        raise TypeError(f"densecoll: sizes must be a sequence of ints, not {sizes!r}.")
+    found = [size if isinstance(size, (int, torch.SymInt)) else int(size) for size in sizes]
+    if len(found) != ranks or any(size < 0 for size in found):
+        raise ValueError(
+            f"densecoll: sizes is {found}, but must have one entry for each of the {ranks} ranks, "
+            "and none negative."
+        )
+    return found  # type: ignore[return-value]
+
+
+def _reduction(op: Any) -> tuple[str, float]:
+    kind, factor = op.__getstate__() if isinstance(op, ReduceOp) else (op, None)
+    if not isinstance(kind, ReduceOp.RedOpType):
+        raise TypeError(f"densecoll: op must be a torch.distributed.ReduceOp, not {op!r}.")
+    if kind == ReduceOp.RedOpType.PREMUL_SUM and factor is None:
+        raise ValueError("densecoll: op is PREMUL_SUM without a factor.")
+    return _OP_NAMES[kind], 1.0 if factor is None else float(factor)
+
+
+def _result(
+    x: Tensor,
+    out: Tensor | None,
+    shape: list[int],
+    make: Callable[[], Tensor],
+    fill: Callable[[Tensor], Tensor],
+) -> Tensor:
+    if out is None:
+        return make()
+    check_out(out, x)
+    if list(out.shape) != shape:
+        raise ValueError(f"densecoll: out has shape {list(out.shape)}, but the result has {shape}.")
+    if (
+        torch.compiler.is_compiling()
+    ):  # A compiler keeps in order only operators that write no argument.
+        return out.copy_(make())
+    torch.autograd.graph.increment_version(out)
+    return fill(out)
+
+
+def check_out(out: Tensor, source: Tensor) -> None:
+    if not isinstance(out, Tensor):
+        raise TypeError(f"densecoll: out must be a tensor, not {type(out).__name__}.")
+    if out.dtype != source.dtype or out.device != source.device:
+        raise ValueError(
+            f"densecoll: out is {out.dtype} on {out.device}, but must be {source.dtype} on "
+            f"{source.device}."
+        )
+    if torch.is_grad_enabled() and (out.requires_grad or source.requires_grad):
+        raise ValueError(
+            "densecoll: a call with out has no gradient, but one of its tensors requires one. "
+            "Leave out unset, or use torch.no_grad()."
+        )
+    if not torch.compiler.is_compiling() and (out.is_conj() or out.is_neg()):
+        raise ValueError("densecoll: out is lazily conjugated or negated, and cannot be written.")

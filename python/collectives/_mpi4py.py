@@ -1,0 +1,140 @@
+"""Process groups from mpi4py's communicators, and one MPI library for both packages."""
+
+import contextlib
+import os
+import secrets
+import socket
+import sys
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+from torch.distributed import DistBackendError, ProcessGroup, TCPStore
+from torch.distributed import distributed_c10d as c10d
+
+from collectives import _hosts, _launchers, _rendezvous, _settings
+from collectives._settings import Options
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+
+def from_mpi4py(
+    comm: "MPI.Intracomm", *, timeout: timedelta | None = None, options: Options | None = None
+) -> ProcessGroup:
+    """A densecoll group of the communicator's ranks, in its order. Only they call this.
+
+    If they have a default group, the new one is a subgroup of it. Otherwise it becomes the default
+    group, so the job's other ranks need not use torch at all. `comm` is not needed afterwards.
+    """
+    from mpi4py import MPI
+
+    from collectives import _mpi
+
+    if not isinstance(comm, MPI.Comm):
+        raise TypeError(f"densecoll: comm must be an mpi4py communicator, not {comm!r}.")
+    if not MPI.Is_initialized() or MPI.Is_finalized():
+        raise ValueError("densecoll: comm cannot be used, since MPI is not running.")
+    if comm == MPI.COMM_NULL or comm.Is_inter():
+        raise ValueError("densecoll: comm must be an intracommunicator that this rank belongs to.")
+    timeout = timeout or dist.default_pg_timeout
+    # A duplicate made by Dup() would run the copy callbacks of the user's attributes.
+    own = comm.Split(0, comm.rank)
+    name, members = _introduce(own)
+    parent = _mpi.Parent(name, MPI._handleof(own), own.rank)
+    _mpi.parents.append(parent)
+    if members is None:  # The parent stays, since subgroups are made from it too.
+        store = _open_store(own, timeout)
+        dist.init_process_group(
+            "densecoll",
+            timeout=timeout,
+            store=store,
+            rank=own.rank,
+            world_size=own.size,
+            pg_options=options,
+        )
+        return c10d._get_default_group()
+    try:
+        return _subgroup(name, members, timeout, options)
+    finally:
+        _mpi.parents.remove(parent)
+        own.Free()
+
+
+def _introduce(own: "MPI.Comm") -> tuple[str, list[int] | None]:
+    """A name for the group, and its ranks in the default group if there is one."""
+    name = own.bcast(f"mpi4py-{secrets.token_hex(8)}")
+    key = f"densecoll/{name}"
+    store = c10d._get_default_store() if dist.is_initialized() else None
+    if store and own.rank == 0:
+        store.add(key, 1)  # Unlike set(), it has happened when it returns.
+    members = own.allgather(dist.get_rank() if store else None)
+    together = own.allgather(store is not None and store.check([key]))
+    if store and own.rank == 0:
+        with contextlib.suppress(RuntimeError):
+            store.delete_key(key)
+    if all(member is None for member in members):
+        return name, None
+    if not all(together):
+        own.Free()
+        raise ValueError(
+            "densecoll: the ranks of comm must all be in one default group, or all be in none. "
+            'Call init_process_group("densecoll") on all of them before any from_mpi4py.'
+        )
+    return name, members
+
+
+def _open_store(own: "MPI.Comm", timeout: timedelta) -> TCPStore:
+    here = socket.gethostname(), _hosts.network()
+    hosts = own.allgather(here)
+    _launchers.export_local_rank()
+    os.environ.setdefault("LOCAL_RANK", str(hosts[: own.rank].count(here)))
+    store = None
+    if own.rank == 0:  # MASTER_ADDR would name the host of the whole job's rank 0.
+        store = _rendezvous.serve(None if len(set(hosts)) == 1 else here[0], own.size, timeout)
+    host, port = own.bcast(store and (store.host, store.port))
+    store = store or TCPStore(host, port, own.size, is_master=False, timeout=timeout)
+    _rendezvous.keep_until_exit(store)
+    return store
+
+
+def _subgroup(
+    name: Any, members: list[int], timeout: timedelta, options: Options | None
+) -> ProcessGroup:
+    """new_group() would need all ranks, or else take the name from a count that may differ."""
+    default = c10d._get_default_group()
+    group: ProcessGroup = c10d._new_process_group_helper(
+        len(members),
+        members.index(default.rank()),
+        members,
+        "densecoll",
+        c10d._get_default_store(),
+        name,
+        backend_options=options,
+        timeout=timeout,
+        device_id=default.bound_device_id,
+    )[0]
+    c10d._world.pg_group_ranks[group] = {member: rank for rank, member in enumerate(members)}
+    return group
+
+
+class _BeforeMpi4py:
+    """An import hook. mpi4py's wheel looks for MPICH's and Open MPI's names, and not for MVAPICH's
+    or beside the launcher. It does take a library that is loaded already.
+    """
+
+    def find_spec(self, name: str, *_: object) -> None:
+        chosen = any(os.environ.get(f"MPI4PY_{what}") for what in ("LIBMPI", "MPIABI"))
+        if name != "mpi4py.MPI" or chosen or not (launcher := _launchers.detect()):
+            return
+        # A build of mpi4py that is linked to one MPI brings that itself.
+        if not os.path.exists(os.path.join(sys.modules["mpi4py"].__path__[0], "_mpiabi.py")):
+            return
+        with contextlib.suppress(ImportError, DistBackendError):
+            from collectives import _libmpi
+
+            _libmpi.load(launcher, _settings.resolve()["libmpi"])
+
+
+def share_library() -> None:
+    sys.meta_path.insert(0, _BeforeMpi4py())
