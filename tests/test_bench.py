@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from collectives.bench import arguments, kernels, training
+from collectives.bench import arguments, collective, dimension, kernels, training
 from collectives.cli import main
 from support import launch
 
@@ -76,11 +76,41 @@ def test_training_steps_beside_gloo(any_mpi, tmp_path):
     assert rows[0]["loss"] == pytest.approx(rows[4]["loss"]), "DDP and FSDP2 train one model"
 
 
-def trains_with_wrong_gradients(rank, size, path):
+def plan_of(path, *flags):
     parser = argparse.ArgumentParser()
     bench_parser = arguments.add_parser(parser.add_subparsers())
-    flags = ["bench", "ddp", "-e", "64K", "--batch", "2", *QUICK, "--json", str(path)]
-    plan = arguments.plan_from(parser.parse_args(flags), bench_parser)
+    words = ["bench", *flags, *QUICK, "--json", str(path)]
+    return arguments.plan_from(parser.parse_args(words), bench_parser)
+
+
+def takes_part(rank, size, path, *flags):
+    plan = plan_of(path, *flags, "-b", "96K", "-e", "96K", "--layout", "mixed", "--channels", "3")
+    assert (dimension if plan.dims else collective).run(plan, torch.device("cpu"), {}) == 0
+
+
+@pytest.mark.pools("mpich")
+def test_operations_that_are_timed_on_request(peers, tmp_path):
+    path, targets = tmp_path / "results.json", ["reduce", "all_to_all", "sendrecv"]
+    peers.run(takes_part, path, *targets, "-d", "half", "-o", "avg", "--compare", "gloo,mpi4py")
+    rows = json.loads(path.read_text())["results"]
+    assert [(row["collective"], row["wrong"]) for row in rows[::3]] == [(t, 0) for t in targets]
+    assert all(row["wrong"] == 0 for row in rows)
+
+
+@pytest.mark.models(usually="shm-2")
+def test_along_a_dimension(peers, tmp_path):
+    peers.run(takes_part, tmp_path / "results.json", "--dim=1,-1,0")
+    rows = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert [(row["collective"], row["dim"], row["backend"], row["wrong"]) for row in rows] == [
+        (name, dim, *contender)
+        for name in arguments.ALONG_A_DIM
+        for dim in (1, -1, 0)
+        for contender in [("densecoll", 0), ("functional", None)]
+    ]
+
+
+def trains_with_wrong_gradients(rank, size, path):
+    plan = plan_of(path, "ddp", "-e", "64K", "--batch", "2")
     honest = torch.nn.parallel.DistributedDataParallel
 
     def keeps_its_own(state, bucket):
@@ -137,6 +167,12 @@ def test_wrong_results_are_counted_and_fail_the_run(monkeypatch, capsys):
         (["ddp", "--compare", "mpi4py"], "not for training"),
         (["fsdp2", "--plot"], "not for training"),
         (["fsdp2", "-d", "int32"], "-d must name floating types"),
+        (["--dim", "4"], "the tensors have 4 dimensions"),
+        (
+            ["all_reduce", "--dim", "1"],
+            "'all_reduce' is not one of all_gather, reduce_scatter, all_to",
+        ),
+        (["--dim", "1", "--compare", "gloo"], "--dim does not go with"),
         (["ddp", "--batch", "0"], "of at least 1"),
         (["all_reduce", "--batch", "4"], "--batch is for ddp and fsdp2"),
     ],

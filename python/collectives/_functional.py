@@ -150,10 +150,11 @@ def _sizes(sizes: Sequence[Any], ranks: int) -> list[int]:
 
 
 def _reduction(op: Any) -> tuple[str, float]:
-    kind, factor = op.__getstate__() if isinstance(op, ReduceOp) else (op, None)
+    state: Any = op.__getstate__() if isinstance(op, ReduceOp) else (op, None)
+    kind, factor = state
     if not isinstance(kind, ReduceOp.RedOpType):
         raise TypeError(f"densecoll: op must be a torch.distributed.ReduceOp, not {op!r}.")
-    if kind == ReduceOp.RedOpType.PREMUL_SUM and factor is None:
+    if _OP_NAMES[kind] == "PREMUL_SUM" and factor is None:
         raise ValueError("densecoll: op is PREMUL_SUM without a factor.")
     return _OP_NAMES[kind], 1.0 if factor is None else float(factor)
 

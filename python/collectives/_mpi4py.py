@@ -128,7 +128,7 @@ class _BeforeMpi4py:
         if name != "mpi4py.MPI" or chosen or not (launcher := _launchers.detect()):
             return
         # A build of mpi4py that is linked to one MPI brings that itself.
-        if not os.path.exists(os.path.join(sys.modules["mpi4py"].__path__[0], "_mpiabi.py")):
+        if "mpi4py._mpiabi" not in sys.modules:
             return
         with contextlib.suppress(ImportError, DistBackendError):
             from collectives import _libmpi

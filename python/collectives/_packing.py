@@ -10,7 +10,7 @@ from collectives._functional import check_out
 
 
 def pack(x: Tensor, out: Tensor | None = None) -> Tensor:
-    """A copy of x's elements in row-major order: in `out`, which is contiguous, or a new 1-d tensor.
+    """A copy of x's elements in row-major order: in a contiguous `out`, or a new 1-d tensor.
 
     It has no gradient. On a GPU it runs on the current stream.
     """

@@ -13,6 +13,8 @@ from collectives._settings import parse_size
 from collectives.bench.tensors import LAYOUTS
 
 COLLECTIVES = ["all_gather", "reduce_scatter", "all_reduce", "broadcast", "barrier"]
+ON_REQUEST = ["reduce", "all_to_all", "sendrecv"]
+ALONG_A_DIM = ["all_gather", "reduce_scatter", "all_to_all"]
 TRAINING = ["ddp", "fsdp2"]
 DTYPES = ["int8", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
 OPS = ["sum", "prod", "min", "max", "avg"]
@@ -41,6 +43,7 @@ class Plan:
     plot: Path | None
     ranks: int | None  # How many to start, if no launcher has.
     batches: list[int]
+    dims: list[int]
 
     @property
     def trains(self) -> bool:
@@ -78,6 +81,13 @@ def _counts(text: str) -> list[int]:
     return [_at_least(1)(word) for word in text.split(",")]
 
 
+def _dims(text: str) -> list[int]:
+    dims = [_at_least(-4)(word) for word in text.split(",")]
+    if max(dims) > 3:
+        raise argparse.ArgumentTypeError(f"the tensors have 4 dimensions, and no {max(dims)}")
+    return dims
+
+
 def add_parser(commands: Any) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = commands.add_parser(
         "bench",
@@ -91,7 +101,8 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     add(
         "targets",
         nargs="*",
-        help=f"{', '.join(COLLECTIVES)} (default: all of these); or {', '.join(TRAINING)}; or pack",
+        help=f"{', '.join(COLLECTIVES)} (default: all of these), {', '.join(ON_REQUEST)}; "
+        f"or {', '.join(TRAINING)}; or pack",
     )
     add("-N", "--ranks", type=_at_least(1), help="start this many ranks on this host")
     add("-b", "--minbytes", type=size, help="first size (default: 4K; 64M for training and pack)")
@@ -117,6 +128,13 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
         help="C of the N x C x H x W tensors (default: 64)",
     )
     add("--batch", type=_counts, help="samples per rank in a training step (default: 8,64)")
+    add(
+        "--dim",
+        type=_dims,
+        default=[],
+        help="time collectives.all_gather and the like along these dimensions, beside torch's "
+        "functional collectives, as in --dim=1,-1",
+    )
     add("--list", action="store_true", help="pass all_gather and reduce_scatter a list")
     add("--device", type=str.lower, choices=PEERS, default="cpu", help="of the tensors")
     add("--compare", default="", help="also time gloo or mpi4py, or with --device cuda, nccl")
@@ -150,9 +168,13 @@ def plan_from(args: argparse.Namespace, parser: argparse.ArgumentParser) -> Plan
     """Exits with a usage error for flags that do not go together."""
     packs = args.targets == ["pack"]
     words = ",".join(args.targets) or "all"
+    if args.dim and (packs or args.compare or args.list or args.plot):
+        parser.error("--dim does not go with pack, --compare, --list or --plot")
+    named = COLLECTIVES + ON_REQUEST * (words.strip().lower() != "all")
     trains = all(word.strip() in TRAINING for word in words.lower().split(","))
+    valid = ALONG_A_DIM if args.dim else TRAINING if trains else named
     try:
-        targets = args.targets if packs else _names(TRAINING if trains else COLLECTIVES)(words)
+        targets = args.targets if packs else _names(valid)(words)
     except argparse.ArgumentTypeError as error:
         parser.error(f"{error}; or {' and '.join(TRAINING)}, by themselves; or pack, by itself")
     try:
@@ -197,4 +219,5 @@ def plan_from(args: argparse.Namespace, parser: argparse.ArgumentParser) -> Plan
         plot=args.plot,
         ranks=args.ranks,
         batches=args.batch or [8, 64],
+        dims=args.dim,
     )

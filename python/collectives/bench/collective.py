@@ -57,7 +57,7 @@ class Operands:
     def __init__(self, case: Case, device: torch.device, lists: bool) -> None:
         self._case = case
         self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
-        splits = case.collective in ("all_gather", "reduce_scatter")
+        splits = case.collective in ("all_gather", "reduce_scatter", "all_to_all")
         parts = self._ranks if splits else 1
         self.shape = tensors.shape_for(case.size // case.dtype.itemsize // parts, case.channels)
         if case.collective == "barrier":
@@ -72,6 +72,8 @@ class Operands:
                 layout, (parts * self.shape[0], *self.shape[1:]), case.dtype, device
             )
         output, source = (whole, piece) if case.collective == "all_gather" else (piece, whole)
+        if case.collective in ("all_to_all", "sendrecv"):
+            output = tensors.blank(layout, tuple(source.shape), case.dtype, device)
         self.call = Call(case.collective, case.op, output, source, lists and splits)
         self.count, self.bytes = piece.numel(), whole.nbytes
 
@@ -87,6 +89,12 @@ class Operands:
 
     def expected(self) -> torch.Tensor:
         case, senders = self._case, range(self._ranks)
+        if case.collective == "all_to_all":
+            return torch.cat([self._block(sender, self._rank) for sender in senders]).to(case.dtype)
+        if case.collective == "sendrecv":
+            return self._block((self._rank - 1) % self._ranks, 0).to(case.dtype)
+        if case.collective == "reduce" and self._rank > 0:
+            return self._block(self._rank, 0).to(case.dtype)
         if case.op is None:
             senders = senders if case.collective == "all_gather" else range(1)
             return torch.cat([self._block(sender, 0) for sender in senders]).to(case.dtype)
@@ -100,7 +108,7 @@ class Operands:
 
 def _bus_factor(collective: str, ranks: int) -> float:
     """As in nccl-tests: the bytes that each rank must move, per byte of the size."""
-    if collective == "broadcast":
+    if collective in ("broadcast", "reduce", "sendrecv"):
         return 1
     return (2 if collective == "all_reduce" else 1) * (ranks - 1) / ranks
 

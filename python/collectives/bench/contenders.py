@@ -18,8 +18,13 @@ class Call:
     collective: str
     op: str | None
     output: torch.Tensor
-    input: torch.Tensor  # The output itself, for all_reduce and broadcast.
+    input: torch.Tensor  # The output itself, for all_reduce, reduce and broadcast.
     lists: bool  # Whether torch is given the larger tensor as a list of its parts.
+
+
+def _neighbours() -> tuple[int, int]:
+    rank, size = dist.get_rank(), dist.get_world_size()
+    return (rank - 1) % size, (rank + 1) % size
 
 
 def through_torch(call: Call, group: dist.ProcessGroup | None) -> Run:
@@ -28,6 +33,18 @@ def through_torch(call: Call, group: dist.ProcessGroup | None) -> Run:
     if call.collective == "broadcast":
         return functools.partial(dist.broadcast, call.output, 0, group=group)
     size = dist.get_world_size()
+    if call.collective == "sendrecv":
+        left, right = _neighbours()
+        batch = [
+            dist.P2POp(dist.irecv, call.output, left, group),
+            dist.P2POp(dist.isend, call.input, right, group),
+        ]
+        return lambda: [work.wait() for work in dist.batch_isend_irecv(batch)]
+    if call.collective == "all_to_all" and call.lists:
+        outputs, inputs = (list(tensor.chunk(size)) for tensor in (call.output, call.input))
+        return functools.partial(dist.all_to_all, outputs, inputs, group)
+    if call.collective == "all_to_all":
+        return functools.partial(dist.all_to_all_single, call.output, call.input, group=group)
     if call.collective == "all_gather" and call.lists:
         return functools.partial(dist.all_gather, list(call.output.chunk(size)), call.input, group)
     # torch 2.13 renamed the flat forms, and the old names warn.
@@ -37,6 +54,8 @@ def through_torch(call: Call, group: dist.ProcessGroup | None) -> Run:
     op = getattr(dist.ReduceOp, _TORCH_OPS[str(call.op)])
     if call.collective == "all_reduce":
         return functools.partial(dist.all_reduce, call.output, op, group=group)
+    if call.collective == "reduce":
+        return functools.partial(dist.reduce, call.output, 0, op, group)
     if call.lists:
         parts = list(call.input.chunk(size))
         return functools.partial(dist.reduce_scatter, call.output, parts, op, group)
@@ -58,13 +77,14 @@ def _by_hand(call: Call, wire: torch.dtype, bind: Callable[[Call], Run]) -> Run:
     result = source if call.output is call.input else staged(call.output)
     divides = call.op == "avg" and not (source.is_cuda and wire.is_floating_point)
     steps = [bind(replace(call, op="sum" if divides else call.op, output=result, input=source))]
-    if divides:
+    is_root = dist.get_rank() == 0
+    has_result = {"broadcast": not is_root, "reduce": is_root}.get(call.collective, True)
+    if divides and has_result:
         rounding = None if wire.is_floating_point else "trunc"
         steps.append(functools.partial(result.div_, dist.get_world_size(), rounding_mode=rounding))
-    is_root = dist.get_rank() == 0
     if source is not call.input and (call.collective != "broadcast" or is_root):
         steps.insert(0, functools.partial(source.copy_, call.input))
-    if result is not call.output and (call.collective != "broadcast" or not is_root):
+    if result is not call.output and has_result:
         steps.append(functools.partial(call.output.copy_, result))
     return steps[0] if len(steps) == 1 else lambda: [step() for step in steps]
 
@@ -87,9 +107,17 @@ def through_mpi4py(call: Call) -> Run:
             return functools.partial(world.Bcast, result)
         if staged.collective == "all_gather":
             return functools.partial(world.Allgather, source, result)
+        if staged.collective == "all_to_all":
+            return functools.partial(world.Alltoall, source, result)
+        if staged.collective == "sendrecv":
+            left, right = _neighbours()
+            return functools.partial(world.Sendrecv, source, right, 0, result, left)
         op = getattr(MPI, _MPI_OPS[str(staged.op)])
         if staged.collective == "all_reduce":
             return functools.partial(world.Allreduce, MPI.IN_PLACE, result, op)
+        if staged.collective == "reduce":
+            sent = source if world.rank else MPI.IN_PLACE
+            return functools.partial(world.Reduce, sent, None if world.rank else result, op)
         return functools.partial(world.Reduce_scatter_block, source, result, op)
 
     # MPI has no dependable arithmetic on half types.

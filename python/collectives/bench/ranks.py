@@ -16,7 +16,7 @@ from torch.distributed import DistError
 
 import collectives
 from collectives import _launchers, _libmpi, _settings
-from collectives.bench import collective, measure, training
+from collectives.bench import collective, dimension, measure, training
 from collectives.bench.arguments import Plan
 from collectives.bench.report import TERMINAL
 
@@ -57,7 +57,9 @@ def _take_part(plan: Plan, **rendezvous: Any) -> int:
         "ranks": dist.get_world_size(),
         "iterations": plan.iterations,
     }
-    status = (training if plan.trains else collective).run(plan, device, setup)
+    status = (training if plan.trains else dimension if plan.dims else collective).run(
+        plan, device, setup
+    )
     dist.barrier()  # A rank that left with an error would end the job before the report is saved.
     dist.destroy_process_group()
     return int(status)

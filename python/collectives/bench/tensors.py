@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-Shape = tuple[int, int, int, int]
+Shape = tuple[int, ...]
 Allocate = Callable[..., torch.Tensor]
 
 LAYOUTS: dict[str, Callable[[Allocate, int, int, int, int], torch.Tensor]] = {

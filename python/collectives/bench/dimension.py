@@ -1,0 +1,138 @@
+"""`densecoll bench --dim`: collectives along a dimension, beside torch's functional ones.
+
+Both run over densecoll, and both allocate their result.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import collectives
+from collectives.bench import measure, tensors
+from collectives.bench.arguments import Plan
+from collectives.bench.measure import over_ranks
+from collectives.bench.report import Column, Report
+
+_COLUMNS = [
+    Column("size", "size", "(B)", 11),
+    Column("type", "type", "", 8),
+    Column("layout", "layout", "", 13),
+    Column("dim", "dim", "", 3),
+    Column("backend", "call", "", 10),
+    Column("time_us", "time", "(us)", 9, ".1f"),
+    Column("wrong", "#wrong", "", 6),
+    Column("peak_bytes", "peak", "(MiB)", 6, ".1f", 1 << 20),
+    Column("time_over_densecoll", "time", "(ratio)", 7, ".2f"),
+]
+
+_Run = Callable[[], torch.Tensor]
+
+
+def _ours(collective: str, x: torch.Tensor, dim: int, group: Any) -> _Run:
+    dims = (dim, 0) if collective == "all_to_all" else (dim,)
+    return functools.partial(getattr(collectives, collective), x, *dims, group=group)
+
+
+def _functional(collective: str, x: torch.Tensor, dim: int, group: Any) -> _Run:
+    from torch.distributed import _functional_collectives as module
+
+    def call(name: str, *arguments: Any) -> Any:
+        # torch 2.13 renamed them, and the old names warn.
+        function = getattr(module, f"{name}_single", None) or getattr(module, f"{name}_tensor")
+        result = function(*arguments, group)
+        return result.wait() if hasattr(result, "wait") else result
+
+    dim %= x.dim()
+    if collective == "all_gather":
+        return lambda: call(collective, x.contiguous(), dim)
+    if collective == "reduce_scatter":
+        return lambda: call(collective, x if dim else x.contiguous(), "sum", dim)
+    return lambda: call(collective, torch.cat(x.chunk(group.size(), dim)).contiguous(), None, None)
+
+
+def _input(
+    collective: str,
+    dtype: torch.dtype,
+    channels: int,
+    layout: str,
+    size: int,
+    dim: int,
+    device: Any,
+) -> torch.Tensor:
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    shape = [*tensors.shape_for(size // dtype.itemsize // ranks, channels)]
+    shape[dim] *= 1 if collective == "all_gather" else ranks
+    if layout == "mixed":
+        layout = ("channels_last", "contiguous")[rank % 2]
+    x = tensors.blank(layout, tuple(shape), dtype, device)
+    return x.copy_(tensors.values(tuple(shape), rank))
+
+
+def _rows(plan: Plan, case: tuple[Any, ...], device: torch.device) -> list[dict[str, Any]]:
+    collective, dtype, channels, layout, _, dim = case
+    x = _input(*case, device)  # type: ignore[call-arg]
+    added_memory = measure.added_gpu_memory if x.is_cuda else measure.added_memory
+    groups, runs, results, peaks = [], {}, {}, {}
+    for name, bind in {"densecoll": _ours, "functional": _functional}.items():
+        # A new group has not touched its workspace yet, so the first call shows all that it needs.
+        groups.append(dist.new_group())
+        bind(collective, x.new_zeros([dist.get_world_size()] * 4), dim, groups[-1])()  # Imports.
+        runs[name] = bind(collective, x, dim, groups[-1])
+        results[name], peak = added_memory(runs[name])
+        peaks[name] = over_ranks(-1 if peak is None else peak, dist.ReduceOp.MAX)
+    differ = int((results["densecoll"] != results["functional"]).sum()) if plan.check else 0
+    wrong = int(over_ranks(differ, dist.ReduceOp.SUM)) if plan.check else None
+    size = max(x.nbytes, results["densecoll"].nbytes)
+    del results
+    times = measure.microseconds(runs, plan.iterations, plan.warmups, device, dist.barrier)
+    times = {name: over_ranks(time, dist.ReduceOp.MAX) for name, time in times.items()}
+    for group in groups:
+        dist.destroy_process_group(group)
+    return [
+        {
+            "collective": collective,
+            "size": size,
+            "channels": channels,
+            "shape": "x".join(map(str, x.shape)),
+            "type": tensors.dtype_name(dtype),
+            "layout": layout,
+            "dim": dim,
+            "backend": name,
+            "time_us": time,
+            "wrong": wrong if name == "densecoll" else None,
+            "peak_bytes": None if peaks[name] < 0 else int(peaks[name]),
+            "time_over_densecoll": time / times["densecoll"],
+        }
+        for name, time in times.items()
+    ]
+
+
+def run(plan: Plan, device: torch.device, setup: dict[str, Any]) -> int:
+    """One rank's part."""
+    report = Report(_COLUMNS, setup, plan.json, device, visible=dist.get_rank() == 0)
+    report.note(
+        "The peak includes the result. reduce_scatter sums, and all_to_all splits along dim and "
+        "concatenates along 0."
+    )
+    cases = list(
+        itertools.product(
+            plan.targets, plan.dtypes, plan.channels, plan.layouts, plan.sizes, plan.dims
+        )
+    )
+    wrong = 0
+    for index, case in enumerate(cases):
+        if index == 0 or case[0] != cases[index - 1][0]:
+            report.heading(case[0])
+        report.progress(f"[{index + 1}/{len(cases)}] {case[0]} {case[3]} {case[4]} B")
+        rows = _rows(plan, case, device)
+        wrong += rows[0]["wrong"] or 0
+        for row in rows:
+            report.add(row)
+    report.note("")
+    report.note(f"Elements that differ from torch's: {wrong if plan.check else 'not checked'}")
+    report.save()
+    return int(wrong > 0)
