@@ -27,6 +27,8 @@ find_package(Threads REQUIRED)
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/engine/*.cpp csrc/transport/*.cpp)
 list(FILTER core_sources EXCLUDE REGEX "mpich_alias\\.cpp$|/c10d/")
 add_library(core STATIC ${core_sources})
+# The standard library's headers would take most of each file's time.
+set_target_properties(core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 24)
 target_link_libraries(core PUBLIC layout Threads::Threads ${CMAKE_DL_LIBS})
 
 if(DENSECOLL_NATIVE_TESTS)

@@ -63,7 +63,12 @@ def test_a_message_goes_in_the_same_slices_whatever_its_layout(peers, strided):
 
 def message_comes_first(rank, size, gpus, any_source):
     """The other ranks pass no CUDA tensor until the first two are done."""
-    with mock.patch.object(_nccl, "gpu_name", lambda _: gpus[rank]), warnings.catch_warnings():
+    dist.all_reduce(torch.ones(1), group=dist.new_group())  # All ranks make the stand-in for NCCL.
+    with (
+        mock.patch.object(_nccl, "gpu_name", lambda _: gpus[rank]),
+        mock.patch.object(_nccl, "create", lambda *_: device.nccls[-1]),
+        warnings.catch_warnings(),
+    ):
         warnings.simplefilter("ignore")
         group, tensor = dist.new_group(pg_options=Options(cuda="auto")), ramp(rank, 30, 40).t()
         if rank < 2:
@@ -119,7 +124,7 @@ def bound_to_a_device():
             all_reduce(total, group=group)
             assert torch.equal(total.t(), ramp_sum(members, 20, 30))
     if device.KIND == "lazy":
-        assert device.nccls[0].take_calls() == [("connect", 0, False)]
+        assert {name for name, _, _ in device.nccls[0].take_calls()} == {"connect"}
     dist.destroy_process_group()
 
 

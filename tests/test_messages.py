@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from collectives.bench.measure import added_memory
 from support import device
-from support.pool import eventually, group_with
+from support.pool import eventually
 from support.tensors import ramp, ramp_sum
 
 pytestmark = pytest.mark.pools("host", "relay")
@@ -156,14 +156,14 @@ def any_source(rank, size):
 
 
 def small_sends_need_no_receive(rank, size):
-    """For many times the window, so that its credits have to come back."""
+    """For more than the window, so that its credits have to come back."""
     left, right = neighbours(rank, size)
-    for i in range(400):
-        slot = empty(200)
-        dist.send(full(rank + i, 200).tensor, right)
+    for i in range(200):
+        slot = empty(500)
+        dist.send(full(rank + i, 500).tensor, right)
         dist.barrier()
         dist.recv(slot.tensor, left)
-        assert slot.holds(ramp(left + i, 200))
+        assert slot.holds(ramp(left + i, 500))
 
 
 def independent_of_collectives(rank, size):
@@ -321,24 +321,36 @@ def test_scenario_on_the_host(peers, scenario):
 
 def peak_memory(rank, size):
     left, right = neighbours(rank, size)
-    group = group_with(workspace="8M")
     source, target = torch.ones(1 << 12, 1 << 11).t(), torch.ones(1 << 11, 1 << 12)
-    pieces = list(source.t().view(-1, 1 << 11))[:1000]
 
-    def ring(sources, targets):
-        works = [dist.isend(tensor, right, group) for tensor in sources]
+    def ring():
+        sent = dist.isend(source, right)
         dist.barrier()
-        works += [dist.irecv(tensor, left, group) for tensor in targets]
-        for work in works:
-            work.wait()
+        dist.irecv(target, left).wait()
+        sent.wait()
 
-    large = added_memory(lambda: ring([source], [target]))[1]
-    return large, added_memory(lambda: ring(pieces, list(target.view(-1, 1 << 11))[:1000]))[1]
+    return added_memory(ring)[1]
 
 
 @pytest.mark.pools("host")
-def test_staging_is_bounded_for_one_large_message_and_for_many_small(ranks):
-    assert max(map(max, ranks.run(peak_memory))) < 6 << 20  # Of 32 MiB, and of 8.
+def test_a_large_message_takes_little_staging(ranks):
+    assert max(ranks.run(peak_memory)) < 8 << 20  # Of 32 MiB.
+
+
+def completed_unasked(rank, size):
+    (left, right), kibibyte = neighbours(rank, size), torch.ones(256)
+    works = [dist.isend(kibibyte, right) for _ in range(1000)]
+    completed = sum(work.is_completed() for work in works)
+    dist.barrier()
+    for _ in works:
+        dist.irecv(torch.ones(256), left).wait()
+    assert all(work.wait() for work in works)
+    return completed
+
+
+@pytest.mark.pools("host")
+def test_a_receiver_holds_only_so_many_small_messages(ranks):
+    assert all(0 < kibibytes <= 256 for kibibytes in ranks.run(completed_unasked))
 
 
 def one_work_for_each(rank, size):

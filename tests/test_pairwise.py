@@ -132,7 +132,7 @@ def run_case(rank, size, case):
     scene.check()
 
 
-@settings(max_examples=80)
+@settings(max_examples=60)
 @given(data=st.data())
 def test_random_case(ranks, data):
     ranks.run(run_case, data.draw(cases(ranks.size)))

@@ -108,7 +108,7 @@ def test_a_list_takes_one_launch_per_chunk(peers):
 
 def memory_used(rank, size, agree):
     group = dist.new_group(pg_options=Options(cuda_workspace="256K", workspace="256K", agree=agree))
-    dist.all_reduce(torch.ones(1), group=group)
+    dist.all_to_all_single(torch.ones(size), torch.ones(size), group=group)
     calls = calls_of(size, NARROWED, group, shape=(16, 4, 64, 64))
     used = {name: device.added_memory(call) for name, call in calls.items()}
     torch.accelerator.current_stream(device.here()).synchronize()

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import collectives
 from collectives import Options
 from support import device
 from support.device import Twin, on_stream, stalled
@@ -140,10 +141,13 @@ def batch_with_a_tensor_freed_at_once(rank, size):
                 dist.P2POp(dist.irecv, output.tensor, (rank - 1) % size, group),
             ]
         )
+        if collectives.info(group).cuda.transport == "nccl":
+            works.clear()  # They hold the tensors. A later call on the stream stands for them.
         del source
         newcomers = [Twin(torch.full((630,), -1.0)) for _ in range(4)]
-    for work in works:
-        work.wait()
+    while works:
+        works.pop().wait()
+    dist.all_reduce(torch.ones(1), group=group, async_op=True).wait()
     del newcomers
     return torch.equal(output.read(), ramp((rank - 1) % size, 20, 30))
 

@@ -5,7 +5,7 @@ namespace {
 
 // Off the root the tensor is an input, so its own memory is never where a result lands.
 
-void reduce_natively(const Collective& c, const Block& tensor, NativeReduction reduction) {
+void reduce_to_root_natively(const Collective& c, const Block& tensor, NativeReduction reduction) {
   const int root = c.call.root;
   const int64_t chunk = c.native_chunk_for(1, c.profile.streamed ? 0 : 1);
   PerLane<std::byte*> result(c.transport);
@@ -45,7 +45,7 @@ void reduce_at_root(const Collective& c, const Block& tensor) {
 }
 
 // Two exchanges: each rank reduces a share, in rank order, and sends the result to the root.
-void reduce_in_shares(const Collective& c, const Block& tensor) {
+void reduce_shares_to_root(const Collective& c, const Block& tensor) {
   const std::vector<Block> shares = c.shares_of(tensor);
   const Block& own = shares[c.rank];
   c.pipeline(
@@ -73,11 +73,11 @@ void reduce(const Collective& c) {
     if (c.rank != c.call.root) return;
     c.reduce([&](int peer) { return carried_from(c.transport, peer); }, tensor, tensor.range);
   } else if (c.agreed.native) {
-    reduce_natively(c, tensor, *c.agreed.native);
+    reduce_to_root_natively(c, tensor, *c.agreed.native);
   } else if (c.size <= 2 || c.is_small()) {
     reduce_at_root(c, tensor);
   } else {
-    reduce_in_shares(c, tensor);
+    reduce_shares_to_root(c, tensor);
   }
 }
 

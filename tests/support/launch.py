@@ -181,4 +181,8 @@ def run(command, env=None, timeout=90, cwd=None):
 
 def job(function, *arguments):
     """Python's arguments for a fresh process that calls a module-level function."""
-    return ["-c", f"import {function.__module__} as m; m.{function.__name__}(*{arguments!r})"]
+    # Collecting among the objects of torch's import would take a third of a short job's time.
+    imports = (
+        f"import gc; gc.disable(); import {function.__module__} as m; gc.freeze(); gc.enable()"
+    )
+    return ["-c", f"{imports}; m.{function.__name__}(*{arguments!r})"]

@@ -11,7 +11,11 @@ import time
 import traceback
 from multiprocessing.connection import Client, Connection
 
-from support import launch
+import torch
+import torch.distributed as dist
+
+import collectives
+from support import device, launch
 
 _PATIENCE_S = 120
 
@@ -74,10 +78,6 @@ class Pool:
 
 
 def serve(address):
-    import torch.distributed as dist
-
-    from support import device
-
     if device.KIND:
         device.install()
         device.mirror_collectives()
@@ -97,12 +97,10 @@ def serve(address):
 @functools.cache
 def group_with(**options):
     """On a rank: a group of all ranks with these options, made once."""
-    import torch.distributed as dist
-
-    from collectives import Options
-
     options["cuda_workspace"] = options.get("workspace")
-    return dist.new_group(pg_options=Options(**options), timeout=datetime.timedelta(seconds=30))
+    return dist.new_group(
+        pg_options=collectives.Options(**options), timeout=datetime.timedelta(seconds=30)
+    )
 
 
 def eventually(condition):
@@ -114,11 +112,6 @@ def eventually(condition):
 
 def reduces_in_any_order(dtype):
     """On a rank: whether the default group leaves reductions of that type to MPI or NCCL."""
-    import torch
-
-    import collectives
-    from support import device
-
     if reduces_by_nccl():
         return dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
     by_mpi = collectives.info().cpu.transport == "mpi" and not device.KIND

@@ -6,13 +6,8 @@
 #include "transport/backoff.h"
 
 namespace densecoll::mpi {
-namespace {
 
 using namespace std::chrono_literals;
-
-constexpr int kLongestReason = 255;
-
-}  // namespace
 
 Greetings::Greetings(std::shared_ptr<Communicator> communicator)
     : communicator_(std::move(communicator)),

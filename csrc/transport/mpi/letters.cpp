@@ -8,7 +8,6 @@
 namespace densecoll::mpi {
 namespace {
 
-constexpr int64_t kLongestReason = 255;
 constexpr int kMostUnfinishedPerPeer = 64;
 
 }  // namespace
@@ -16,7 +15,7 @@ constexpr int kMostUnfinishedPerPeer = 64;
 Letters::Letters(std::shared_ptr<const Communicator> communicator, int64_t longest)
     : communicator_(std::move(communicator)),
       mpi_(communicator_->library()),
-      longest_(std::max(longest, kLongestReason)),
+      longest_(std::max<int64_t>(longest, kLongestReason)),
       peers_(communicator_->size()) {}
 
 void Letters::send(int peer, Kind kind, std::span<const std::byte> data) {
