@@ -161,6 +161,8 @@ def sparse_errors(rank, size):
 
     dense = ramp(rank, 4, 6)
     assert "MAX on a sparse tensor" in fails(dense.to_sparse(), dist.ReduceOp.MAX)
+    with pytest.raises(dist.DistBackendError, match="uint16, which torch cannot coalesce"):
+        dist.all_reduce(dense.to_sparse().to(torch.uint16))
     assert "called sparse all_reduce" in fails(dense if rank else dense.to_sparse())
     assert "sparse dimensions, must match" in fails(dense.to_sparse(1 + (rank > 0)))
     assert "sparse dimensions, must match" in fails((dense.t() if rank else dense).to_sparse())

@@ -76,11 +76,8 @@ def message_comes_first(rank, size, gpus, any_source):
             assert torch.equal(tensor.t(), ramp(0, 30, 40))
         dist.all_gather_object([None] * size, None)
         if gpus[:size] == "aba":
-            if rank == 2:
-                with pytest.raises(
-                    dist.DistBackendError, match=r"share a GPU\. Set DENSECOLL_CUDA"
-                ):
-                    dist.all_reduce(tensor, group=group)
+            with pytest.raises(dist.DistBackendError, match=r"share a GPU\. Set DENSECOLL_CUDA"):
+                dist.all_reduce(tensor, group=group)
             return None
         total = ramp(rank, 100)
         dist.all_reduce(total, group=group)
@@ -96,17 +93,24 @@ def test_a_message_between_two_ranks_can_choose_the_route(peers):
         peers.run(message_comes_first, "aba", False)
 
 
-def first_all_to_all_leaves_a_rank_out(rank, size):
-    group = dist.new_group()
+def first_call_moves_nothing(rank, size, batch):
+    group, nothing = dist.new_group(), torch.empty(0, device=device.here())
+    ring = [
+        dist.P2POp(dist.isend, nothing, (rank + 1) % size, group),
+        dist.P2POp(dist.irecv, nothing, (rank - 1) % size, group),
+    ]
     for _ in range(2):
-        dist.all_to_all_single(torch.ones(0), torch.ones(0), group=group)
+        dist.batch_isend_irecv(ring) if batch else dist.all_to_all_single(
+            nothing, nothing, group=group
+        )
     dist.barrier(group)
     return [name for name, _, _ in device.nccls[-1].take_calls()]
 
 
 @pytest.mark.lazy
 def test_nccl_is_connected_by_all_ranks_even_if_they_have_nothing_to_move(peers):
-    assert peers.run(first_all_to_all_leaves_a_rank_out) == [["broadcast"]] * peers.size
+    for batch in (False, True):
+        assert peers.run(first_call_moves_nothing, batch) == [["broadcast"]] * peers.size
 
 
 def bound_to_a_device():
@@ -120,6 +124,7 @@ def bound_to_a_device():
     groups = [(mesh.get_group(0), [0, 1]), (mesh.get_group(1), [rank]), (dist.new_group([1]), [1])]
     for group, members in groups:
         if rank in members:
+            assert collectives.info(group).cuda is not None
             total = ramp(rank, 20, 30).t()
             all_reduce(total, group=group)
             assert torch.equal(total.t(), ramp_sum(members, 20, 30))

@@ -274,6 +274,20 @@ def pending_messages_outlive_the_group(rank, size):
         group.send([torch.ones(1)], right, 0).wait()
 
 
+def callbacks_stay_out_of_other_calls(rank, size):
+    slots = [empty(SMALL), empty(SMALL)]
+    if rank == 0:
+        future = dist.irecv(slots[0].tensor, 1).get_future().then(lambda _: threading.get_ident())
+    dist.barrier()
+    if rank == 0:
+        dist.recv(slots[1].tensor, 1, tag=1)
+        assert future.wait() != threading.get_ident()
+    elif rank == 1:
+        time.sleep(0.05)
+        for tag, slot in enumerate(slots):
+            dist.send(slot.tensor, 0, tag=tag)
+
+
 def sender_leaves_first(rank, size):
     group, slot = dist.new_group(), empty(SMALL)
     dist.all_reduce(torch.ones(1), group=group)
@@ -312,6 +326,7 @@ def test_scenario_with_peers(peers, scenario):
         group_timeout,
         group_timeout_of_a_future,
         abort_releases_a_waiter,
+        callbacks_stay_out_of_other_calls,
         sender_leaves_first,
     ],
 )
@@ -340,6 +355,8 @@ def test_a_large_message_takes_little_staging(ranks):
 def completed_unasked(rank, size):
     (left, right), kibibyte = neighbours(rank, size), torch.ones(256)
     works = [dist.isend(kibibyte, right) for _ in range(1000)]
+    eventually(works[0].is_completed)
+    time.sleep(0.1)
     completed = sum(work.is_completed() for work in works)
     dist.barrier()
     for _ in works:
@@ -350,7 +367,7 @@ def completed_unasked(rank, size):
 
 @pytest.mark.pools("host")
 def test_a_receiver_holds_only_so_many_small_messages(ranks):
-    assert all(0 < kibibytes <= 256 for kibibytes in ranks.run(completed_unasked))
+    assert max(ranks.run(completed_unasked)) <= 256
 
 
 def one_work_for_each(rank, size):

@@ -182,6 +182,8 @@ def own_block_in_place(rank, size):
     parts[rank].add_(rank)
     dist.scatter(parts[rank], parts if rank == 0 else None, 0)
     assert torch.equal(parts[rank].t(), tensors.ramp(rank, 30, 40))
+    dist.scatter(parts[rank], [parts[0]] * size if rank == 0 else None, 0)
+    assert torch.equal(parts[rank].t(), tensors.ramp(0, 30, 40))
 
 
 def expanded_inputs(rank, size):

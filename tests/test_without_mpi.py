@@ -115,6 +115,10 @@ def test_abort_stops_a_transfer_that_is_moving(launcher):
     assert output.count("stopped early") == 2
 
 
+def test_a_send_that_has_returned_survives_its_process():
+    Plain("gloo").run(2, *job(programs.sends_and_ends_abruptly)).check()
+
+
 def test_rank_0_may_leave_with_the_store_as_soon_as_it_has_joined():
     Plain().run(4, *job(programs.leaves_at_once)).check()
 

@@ -59,6 +59,8 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
   if (auto again = split_.lock(); again && split_store_.lock() == store) return again;
   lock.unlock();
   auto made = hooks_.split(store, ranks, options);
+  // torch leaves that to the backend, since NCCL's own split gives a connected group.
+  if (eager_) made->eagerConnectSingleDevice(gpu_.load()->setup().device);
   lock.lock();
   split_store_ = store;
   split_ = made;
@@ -66,18 +68,27 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
 }
 
 void Backend::eagerConnectSingleDevice(at::Device device) {
-  if (find_accelerator(device.type())) route_for(device, {}).connect();
+  if (!find_accelerator(device.type())) return;
+  route_for(device, {}).connect();
+  eager_ = gpu_ != nullptr;
 }
 
 // The CPU's route words the error for a device that has no route, or a group that has ended.
 Route& Backend::route_for(c10::Device device, const Company& company) {
   if (device.is_cpu() || !(device.is_cuda() || find_accelerator(device.type()))) return *cpu_;
-  if (Route* const gpu = gpu_) return *gpu;
+  if (Route* const gpu = gpu_) {
+    if (unconfirmed_ && !company.peers) {
+      hooks_.confirm();
+      unconfirmed_ = false;
+    }
+    return *gpu;
+  }
   if (ended_ || cpu_->setup().group->inherited()) return *cpu_;
   const std::lock_guard lock(connecting_);
   if (!gpu_owner_) {
     gpu_owner_ = hooks_.connect(device, company, *this);
     gpu_owner_->set_timeout(timeout_);
+    unconfirmed_ = company.peers && gpu_owner_->needs_batches();
     gpu_ = gpu_owner_.get();
   }
   return *gpu_owner_;

@@ -42,6 +42,9 @@ class Backend final : public c10d::Backend {
   struct Hooks {
     // Makes the route for a GPU, when the first tensor on one is passed.
     std::function<std::shared_ptr<Route>(c10::Device, const Company&, const Backend&)> connect;
+    // At the first collective, if some of the ranks chose the route. Throws if it does not suit
+    // all.
+    std::function<void()> confirm;
     // Collective over `ranks`, which are ranks of this group.
     std::function<c10::intrusive_ptr<c10d::Backend>(const c10::intrusive_ptr<c10d::Store>&,
                                                     const std::vector<int>& ranks,
@@ -151,9 +154,11 @@ class Backend final : public c10d::Backend {
   const bool may_use_nccl_;
   std::mutex connecting_;
   std::shared_ptr<Route> gpu_owner_;
-  std::atomic<Route*> gpu_{nullptr};  // Publishes that route.
-  std::atomic<bool> ended_{false};    // Publishes nothing but itself.
-  std::atomic<Timeout> timeout_;      // Likewise.
+  std::atomic<Route*> gpu_{nullptr};      // Publishes that route.
+  std::atomic<bool> ended_{false};        // Publishes nothing but itself.
+  std::atomic<bool> unconfirmed_{false};  // Likewise.
+  std::atomic<bool> eager_{false};        // Likewise.
+  std::atomic<Timeout> timeout_;          // Likewise.
 
   std::mutex mutex_;
   std::map<std::thread::id, Batch> batches_;

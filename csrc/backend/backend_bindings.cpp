@@ -14,6 +14,13 @@ std::shared_ptr<py::object> held(py::object object) {
           }};
 }
 
+auto calling(py::function function) {
+  return [function = held(std::move(function))] {
+    const py::gil_scoped_acquire gil;
+    (*function)();
+  };
+}
+
 // `choose` returns a _gpu.Choice.
 auto connecting_with(py::function choose) {
   return [choose = held(std::move(choose))](c10::Device device, const Backend::Company& company,
@@ -93,7 +100,8 @@ void bind_backend(py::module_& module) {
   const auto create = [](const std::shared_ptr<Transport>& transport, std::string name,
                          std::string reason, const std::string& isa, bool exact, bool assume,
                          std::shared_ptr<Transport> second, py::function choose_gpu,
-                         bool may_use_nccl, py::function split, Timeout timeout) {
+                         py::function confirm_gpu, bool may_use_nccl, py::function split,
+                         Timeout timeout) {
     const Rules rules{exact, assume ? Agreeing::kAssume : Agreeing::kAlways};
     Route::Setup setup{transport->rank(),        c10::kCPU, std::move(name), std::move(reason),
                        Group::create(transport), rules};
@@ -101,13 +109,15 @@ void bind_backend(py::module_& module) {
         transport->size(),
         make_host_route(std::move(setup), cpu_kernels(isa), transport->traffic()),
         second ? Group::create(std::move(second)) : nullptr,
-        Backend::Hooks{connecting_with(std::move(choose_gpu)), splitting_with(std::move(split))},
+        Backend::Hooks{connecting_with(std::move(choose_gpu)), calling(std::move(confirm_gpu)),
+                       splitting_with(std::move(split))},
         may_use_nccl, timeout);
   };
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
       .def(py::init(create), py::arg("transport"), py::arg("name"), py::arg("reason"),
            py::arg("isa"), py::arg("exact"), py::arg("assume"), py::arg("second"),
-           py::arg("choose_gpu"), py::arg("may_use_nccl"), py::arg("split"), py::arg("timeout"))
+           py::arg("choose_gpu"), py::arg("confirm_gpu"), py::arg("may_use_nccl"), py::arg("split"),
+           py::arg("timeout"))
       .def_property_readonly("options", &Backend::getBackendOptions)
       // torch calls it on the ranks outside a new group, which have no part in making that.
       .def("perform_nocolor_split", [](const Backend&, const py::object&) {})

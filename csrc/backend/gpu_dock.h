@@ -40,6 +40,10 @@ class GpuDock final : public Dock {
     run(Hazard::kUnpacked, [&](const Kernels& kernels) { kernels.unpack(packed, to, range); });
   }
 
+  std::shared_ptr<void> enter() const override {
+    return reachable ? std::make_shared<c10::DeviceGuard>(gpu_.device()) : nullptr;
+  }
+
   std::byte* staging() override { return static_cast<std::byte*>(staging_.mutable_data()); }
 
  private:

@@ -67,6 +67,7 @@ c10::intrusive_ptr<c10::ivalue::Future> MessageWork::getFuture() {
   future->addCallback([this](c10::ivalue::Future& done) { finish(done.exception_ptr()); },
                       /*uses_future=*/false);
   future_ = future;
+  message_->has_callbacks = true;
   lock.unlock();
   mailroom_->watch(*message_);
   return future;

@@ -55,8 +55,9 @@ void NcclMessages::complete(const Posting& posting, Range range, const std::byte
   }
 }
 
+// Unlike wait(), it never blocks the host, whatever TORCH_NCCL_BLOCKING_WAIT says.
 void NcclMessages::await(const Channel::Handle& work) const {
-  if (work && gpu_.prevents(Hazard::kTransfer)) work->wait();
+  if (work && gpu_.prevents(Hazard::kTransfer)) work->synchronize();
 }
 
 void NcclMessages::queue(const Posting& posting) const {

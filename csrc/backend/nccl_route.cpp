@@ -85,10 +85,17 @@ class NcclRoute final : public Route, public std::enable_shared_from_this<NcclRo
     };
     return queue_on(gpu_.own_stream(),
                     {c10d::OpType::COALESCED, /*async=*/true, tensors, {}, nullptr, end_events},
-                    postings.front(), [&] { messages_.queue_batch(postings); });
+                    postings.front(), [&] {
+                      meet_over_nccl(channel_, gpu_, postings.front().call.timeout, has_met_);
+                      messages_.queue_batch(postings);
+                    });
   }
 
-  void connect() override { channel_.backend().eagerConnectSingleDevice(setup_.device); }
+  void connect() override {
+    const std::lock_guard lock(mutex_);
+    channel_.backend().eagerConnectSingleDevice(setup_.device);
+    has_met_ = true;
+  }
   const Gpu* gpu() const override { return &gpu_; }
   void set_timeout(Timeout timeout) override { channel_.backend().setTimeout(timeout); }
 

@@ -57,6 +57,11 @@ void set_sparse(Call& call, const at::Tensor& tensor, int rank, int size) {
     throw Refusal("asked for " + std::string(name(call.op)) +
                   " on a sparse tensor, which takes SUM, and AVG if it is floating.");
   }
+  const at::ScalarType type = tensor.scalar_type();
+  if (c10::isFloat8Type(type) || c10::isBarebonesUnsignedType(type) || type == at::kComplexHalf) {
+    throw Refusal("passed a sparse tensor of " + std::string(text(call.dtype.name)) +
+                  ", which torch cannot coalesce.");
+  }
   Digest shape;
   shape.add(tensor.sparse_dim());
   for (int64_t extent : tensor.sizes()) shape.add(extent);

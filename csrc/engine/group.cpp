@@ -56,6 +56,15 @@ struct Registry {
   }
 };
 
+// For an MPI that allows no second thread.
+void advance_all_mail() {
+  Registry& registry = Registry::get();
+  for (const auto& mailroom : registry.alive(registry.mailrooms)) {
+    while (mailroom->advance_quietly()) {
+    }
+  }
+}
+
 }  // namespace
 
 Group::Group(std::shared_ptr<Transport> transport)
@@ -73,7 +82,7 @@ std::shared_ptr<Group> Group::create(std::shared_ptr<Transport> transport) {
   registry.add(registry.groups, group);
   if (std::shared_ptr<Mail> mail = group->transport_->open_mail()) {
     group->mailroom_ =
-        std::make_shared<Mailroom>(std::move(mail), group->threaded_,
+        std::make_shared<Mailroom>(std::move(mail), group->threaded_ ? nullptr : advance_all_mail,
                                    [weak = std::weak_ptr(group)](const std::string& reason) {
                                      if (const std::shared_ptr<Group> alive = weak.lock())
                                        alive->fail(reason);
@@ -136,7 +145,8 @@ uint64_t Group::sequence() const {
 Failure Group::run(Call& call, uint64_t sequence, Lock& lock) {
   running_ = true;
   lock.unlock();
-  const Task task{name(call.operation), sequence, call.group, call.timeout, &cancelled_};
+  const Task task{name(call.operation), sequence,    call.group,
+                  call.timeout,         &cancelled_, threaded_ ? nullptr : advance_all_mail};
   Failure failure;
   if (broken_) {
     failure = task.prefix() + out_of_use(*broken_);

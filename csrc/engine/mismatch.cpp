@@ -57,7 +57,7 @@ std::string fetch_counts(const Call& call, Transport& transport, int from) {
 
 // Every rank has a value for each, and gets theirs.
 template <class T>
-std::vector<T> exchange(const std::vector<T>& values, Transport& transport) {
+std::vector<T> trade(const std::vector<T>& values, Transport& transport) {
   std::vector<T> theirs = values;
   Lane& lane = transport.lane(0);
   for (int peer = 0; peer < transport.size(); ++peer) {
@@ -142,12 +142,12 @@ std::string explain_uneven_pair(const Call& call, Transport& transport) {
   const int size = transport.size();
   std::vector<int64_t> sent(size);
   std::ranges::transform(call.outgoing, sent.begin(), &Block::count);
-  sent = exchange(sent, transport);
+  sent = trade(sent, transport);
   Complaint mine;
   for (int peer = 0; peer < size && mine.sent == mine.expected; ++peer) {
     mine = {peer, sent[peer], call.blocks[peer].count()};
   }
-  const std::vector<Complaint> complaints = exchange(std::vector(size, mine), transport);
+  const std::vector<Complaint> complaints = trade(std::vector(size, mine), transport);
   std::string message;
   size_t shown = 0;
   for (int receiver = 0; receiver < size; ++receiver) {

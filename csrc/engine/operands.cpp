@@ -127,7 +127,9 @@ void set_list(Call& call, View single, std::vector<View> list, int rank, int siz
   call.in_place = single.same_elements(list[rank]);
   call.blocks.reserve(size);
   for (int peer = 0; peer < size; ++peer) {
-    if (peer != rank || !call.in_place) check_apart(single, list[peer]);
+    // In place, a scatter writes nothing new on its root.
+    const bool harmless = peer == rank || call.operation == Operation::kScatter;
+    if (!harmless || !call.in_place) check_apart(single, list[peer]);
     call.blocks.emplace_back(std::move(list[peer]));
   }
   set_single(call, std::move(single), size);

@@ -73,6 +73,10 @@ class Mail {
 
   // False if there is no room for it now. A letter to a peer that has gone may vanish.
   virtual bool post(int peer, std::span<const std::byte> letter) = 0;
+  // For a transport that would lose a letter if this process ended at once: a number for the last
+  // that was posted, and whether a letter is safe by now.
+  virtual uint64_t receipt() const { return 0; }
+  virtual bool is_safe(uint64_t /*receipt*/) const { return true; }
   // The sender of the next letter, if one has come. Throws if a peer has given up.
   virtual std::optional<int> fetch(std::vector<std::byte>& letter) = 0;
   // Whether the letters that were posted need no more calls of this to arrive.

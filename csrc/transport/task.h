@@ -47,11 +47,13 @@ struct Task {
   std::string_view group;
   Timeout timeout;  // For each wait, so a slow transfer that moves is not cut off.
   const std::atomic<bool>* cancelled;  // Publishes nothing but itself.
+  void (*meanwhile)() = nullptr;       // What a long wait does, where no other thread may.
 
   std::string prefix() const { return error_prefix(operation, sequence, group); }
 
   // Throws if `rank`, which has waited this long for `peer`, must stop.
   void check(Clock::duration waited, int rank, int peer) const {
+    if (meanwhile) meanwhile();
     if (*cancelled) throw std::runtime_error(kAborted);
     if (std::chrono::floor<Timeout>(waited) < timeout) return;
     throw std::runtime_error("reached the timeout of " + in_words(timeout) + " on rank " +

@@ -21,6 +21,7 @@ class Backend:
         assume: bool,
         second: Transport | None,
         choose_gpu: Callable[[device, list[int] | None, bool], object],
+        confirm_gpu: Callable[[], object],
         may_use_nccl: bool,
         split: Callable[[Store, list[int], str, timedelta, object], Backend],
         timeout: timedelta,

@@ -150,7 +150,8 @@ def _sizes(sizes: Sequence[Any], ranks: int) -> list[int]:
 
 
 def _reduction(op: Any) -> tuple[str, float]:
-    state: Any = op.__getstate__() if isinstance(op, ReduceOp) else (op, None)
+    # isinstance() would take the plain kinds for a ReduceOp too.
+    state: Any = op.__getstate__() if type(op) is ReduceOp else (op, None)
     kind, factor = state
     if not isinstance(kind, ReduceOp.RedOpType):
         raise TypeError(f"densecoll: op must be a torch.distributed.ReduceOp, not {op!r}.")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.distributed import DistBackendError
 
 from collectives import _cuda_aware, _libmpi, _mpi, _nccl, _transports
 from collectives._extension import _C, check_kernels
@@ -92,15 +93,21 @@ class Chooser:
     def _settle(self, peers: list[int] | None, batch: bool) -> str | None:
         """The obstacle to NCCL, if any. The first call to get this far decides for the group."""
         members = self._members
-        everyone = range(members.size)
-        if peers == [] and members.size > 1:  # Any source. The sender will decide.
-            obstacle, decision = None, members.decision(wait=True)
+        if peers is None:
+            obstacle = self._obstacle(range(members.size))
         else:
-            obstacle = self._obstacle(everyone if peers is None else {members.rank, *peers})
-            # NCCL would need all ranks for the first batch too.
-            if batch and not obstacle and not members.decision(wait=False):
-                obstacle = self._obstacle(everyone)
-            decision = members.decide(obstacle or _NO_OBSTACLE)
+            # Any source, or the rank itself, says nothing of GPUs. Some other rank has to.
+            known = members.offered(at_least=min(members.size, 2))
+            obstacle = self._obstacle({*known, *peers})
+        if batch and not obstacle and not members.has_decided():
+            try:
+                obstacle = self._obstacle(range(members.size))
+            except DistBackendError as error:
+                raise DistBackendError(
+                    f"{error} NCCL's first batch needs every rank. Pass device_id= to "
+                    "init_process_group, or first make a collective call with a CUDA tensor."
+                ) from None
+        decision = members.decide(obstacle or _NO_OBSTACLE)
         if obstacle and decision == _NO_OBSTACLE:
             raise members.error(
                 f"an earlier send between two other GPUs chose NCCL, but {obstacle}. "
@@ -108,10 +115,15 @@ class Chooser:
             )
         return None if decision == _NO_OBSTACLE else decision
 
+    def confirm(self) -> None:
+        """For the first collective, if a message has chosen NCCL."""
+        self._settle(None, batch=False)
+
     def _choose_nccl(
         self, device: torch.device, forced: str, peers: list[int] | None, batch: bool
     ) -> Choice:
         members, settings = self._members, self._settings
+        members.doing = "at the first CUDA tensor of"
         if not self._offered:
             with members.sharing_errors():
                 check_kernels(device)

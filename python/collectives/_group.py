@@ -44,6 +44,7 @@ def _create(members: Members, options: Any, nccl_options: Any) -> _C.Backend:
         assume=settings["agree"] == "assume",
         second=second,
         choose_gpu=gpu.choose,
+        confirm_gpu=gpu.confirm,
         may_use_nccl=settings["cuda"] in ("auto", "nccl"),
         split=functools.partial(_split, members, options, nccl_options),
         timeout=members.timeout,

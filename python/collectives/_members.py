@@ -44,6 +44,7 @@ class Members:
         self.timeout: timedelta = group.timeout
         self._store: Store = group.store
         self.global_ranks: list[int] = group.global_ranks_in_group
+        self.doing = "creating"  # For errors.
         self._keys: list[str] = []  # Those that this rank is to delete.
         self._prefix = f"densecoll/{self._meet()}"
         self._round = 0
@@ -122,7 +123,7 @@ class Members:
         return PrefixStore(f"{self._prefix}/{self._round}/{purpose}", self._store)
 
     def error(self, problem: str) -> DistBackendError:
-        return DistBackendError(f'densecoll: creating group "{self.name}": {problem}')
+        return DistBackendError(f'densecoll: {self.doing} group "{self.name}": {problem}')
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's value, which must suit JSON. Waits for them at most the group's timeout."""
@@ -134,7 +135,7 @@ class Members:
         self._publish({"value": value})
 
     def offers(self, ranks: Iterable[int]) -> dict[int, Any]:
-        keys = {rank: f"{self._prefix}/{self._round}/{rank}" for rank in sorted(ranks)}
+        keys = {rank: self._key(rank) for rank in sorted(ranks)}
         self._await([*keys.values()], lambda: [r for r in keys if self._absent([keys[r]])])
         entries = map(json.loads, self._store.multi_get([*keys.values()]))
         values = {}
@@ -148,11 +149,21 @@ class Members:
         """The first proposal that any rank has made."""
         return self._store.compare_set(f"{self._prefix}/decision", "", proposal).decode()
 
-    def decision(self, wait: bool) -> str | None:
-        key = f"{self._prefix}/decision"
-        if wait:
-            self._await([key], lambda: [rank for rank in range(self.size) if rank != self.rank])
-        return None if self._absent([key]) else self._store.get(key).decode()
+    def has_decided(self) -> bool:
+        return self._store.check([f"{self._prefix}/decision"])
+
+    def offered(self, at_least: int = 0) -> list[int]:
+        """The ranks whose offer is there, once there are that many."""
+        keys, start = [self._key(rank) for rank in range(self.size)], time.monotonic()
+        while self.size - len(absent := self._absent(keys)) < at_least:
+            waited = time.monotonic() - start
+            if waited > self.timeout.total_seconds():
+                raise self._timed_out(absent)
+            time.sleep(min(waited / 4, 0.1))
+        return [rank for rank in range(self.size) if rank not in absent]
+
+    def _key(self, rank: int) -> str:
+        return f"{self._prefix}/{self._round}/{rank}"
 
     def attempt(self, action: Callable[[], Any]) -> list[Any]:
         """Exchanges the results of a local action. If it fails anywhere, all raise Unavailable."""
@@ -178,4 +189,4 @@ class Members:
 
     def _publish(self, entry: dict[str, Any]) -> None:
         self._round += 1
-        self._set(f"{self._prefix}/{self._round}/{self.rank}", json.dumps(entry))
+        self._set(self._key(self.rank), json.dumps(entry))

@@ -107,9 +107,10 @@ class StrictNccl final : public c10d::Backend {
     QueuedWork(Point end, c10::Device device) : end(std::move(end)), device(device) {}
     bool wait(std::chrono::milliseconds timeout) override {
       TORCH_CHECK(timeout == kNoTimeout, "a timeout makes the host wait");
-      Machine::get().wait(current_stream(device), end);
+      synchronize();
       return true;
     }
+    void synchronize() override { Machine::get().wait(current_stream(device), end); }
     const Point end;
     const c10::Device device;
   };

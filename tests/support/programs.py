@@ -160,6 +160,10 @@ def single_threaded_mpi():
     while not all([work.is_completed() for work in works]):
         pass
     assert received[-1] == 1 - dist.get_rank()
+    # Rank 0 serves its receive from inside the barrier.
+    work = dist.send(received, 0) if dist.get_rank() else dist.irecv(received, 1)
+    dist.barrier()
+    assert not work or (work.wait() and received[-1] == 0)
 
 
 def ends_with_work_pending():
@@ -248,6 +252,18 @@ def killed_inside_a_message():
     while tensor[0] == 0:
         time.sleep(0.001)
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def sends_and_ends_abruptly():
+    rank, numbers = start(), torch.arange(20)
+    if rank == 0:
+        for number in numbers:
+            dist.send(number, 1)
+        os._exit(0)
+    time.sleep(0.3)
+    for number in numbers.zero_():
+        dist.recv(number, 0)
+    assert torch.equal(numbers, torch.arange(20))
 
 
 def calls_every_operation():

@@ -123,6 +123,13 @@ void Conveyor::finish(Chunk& chunk) {
 }
 
 bool Conveyor::advance() {
+  // A group's messages are on the CPU and on one GPU at most.
+  std::shared_ptr<void> entered;
+  const auto enter = [&](const MessagePtr& message) {
+    if (message && !entered) entered = message->dock->enter();
+  };
+  for (const Chunk& chunk : sending_) enter(chunk.message);
+  for (const Chunk& chunk : receiving_) enter(chunk.message);
   bool moved = false;
   for (int slot = 0; slot < kSlots; ++slot) {
     if (Chunk& in = receiving_[slot]; in.message && mail_.received(slot)) {
@@ -136,9 +143,11 @@ bool Conveyor::advance() {
       moved = true;
     }
     if (!sending_[slot].message && !outgoing_.empty()) {
+      enter(outgoing_.front());
       send_next(slot);
       moved = true;
     }
+    if (!announced_.empty()) enter(announced_.front().message);
     moved = receive_next() || moved;
   }
   return moved;

@@ -18,6 +18,8 @@ class Dock {
   virtual void unpack(const std::byte* from, const View& to, Range range) = 0;
   // 2 * kSlots slots that the transport can reach, for mail that has none of its own.
   virtual std::byte* staging() = 0;
+  // Makes the device this thread's own while the result lives, as a CUDA-aware MPI needs.
+  virtual std::shared_ptr<void> enter() const { return nullptr; }
 
   const int64_t slot_bytes;
   const bool reachable;  // The transport can take a tensor's own memory.

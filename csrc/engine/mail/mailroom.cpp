@@ -19,10 +19,10 @@ thread_local bool outside_program = false;
 
 }  // namespace
 
-Mailroom::Mailroom(std::shared_ptr<Mail> mail, bool threaded,
+Mailroom::Mailroom(std::shared_ptr<Mail> mail, void (*meanwhile)(),
                    std::function<void(const std::string&)> on_failure)
     : profile_(mail->profile()),
-      threaded_(threaded),
+      meanwhile_(meanwhile),
       on_failure_(std::move(on_failure)),
       mail_(std::move(mail)),
       matcher_(std::in_place, *mail_, ended_) {}
@@ -66,7 +66,7 @@ bool Mailroom::attempt(Lock& lock, const auto& action) {
 }
 
 bool Mailroom::turn(Lock& lock) {
-  const bool moved = attempt(lock, [&] {
+  return attempt(lock, [&] {
     const bool letters = matcher_->exchange_letters();
     const bool chunks = matcher_->move_chunks();
     if (const Clock::time_point now = Clock::now(); now - inspected_ >= Matcher::kInspection) {
@@ -74,18 +74,22 @@ bool Mailroom::turn(Lock& lock) {
     }
     return letters || chunks;
   });
-  deliver(lock);
-  return moved;
 }
 
 // Once callbacks are stopped, only a call from the program runs them.
 // One at a time, so that a `done` which waits for another message finds that one here.
-void Mailroom::deliver(Lock& lock) {
-  if (ended_.empty()) return;
-  if (mail_) mail_->bell().ring();  // For another thread that waits for one of them.
-  while (!ended_.empty()) {
-    MessagePtr message = std::move(ended_.front());
-    ended_.pop_front();
+void Mailroom::deliver(Lock& lock, const Message* awaited) {
+  // The program may hold a lock that another message's callback needs.
+  const auto may_run_here = [&](const MessagePtr& message) {
+    return !message->has_callbacks || message.get() == awaited || outside_program || !threaded_ ||
+           callbacks_stopped_;
+  };
+  while (true) {
+    const auto next = std::ranges::find_if(ended_, may_run_here);
+    if (next == ended_.end()) break;
+    MessagePtr message = std::move(*next);
+    ended_.erase(next);
+    if (mail_) mail_->bell().ring();  // For another thread that waits for it.
     if (callbacks_stopped_ && outside_program) {
       new MessagePtr(std::move(message));
       continue;
@@ -99,6 +103,7 @@ void Mailroom::deliver(Lock& lock) {
     lock.lock();
     --in_callbacks_;
   }
+  if (!ended_.empty()) start_thread();
   if (closed_ || callbacks_stopped_) changed_.notify_all();
 }
 
@@ -107,6 +112,7 @@ void Mailroom::work(Lock& lock, Clock::time_point deadline, const auto& enough) 
   for (Clock::time_point last_moved = Clock::now(); mail_ && !enough();) {
     const uint32_t ticket = mail_->bell().ticket();
     const bool moved = turn(lock);
+    if (!ended_.empty()) deliver(lock);
     const Clock::time_point now = Clock::now();
     if (!mail_ || enough() || now >= deadline) return;
     if (moved) last_moved = now;
@@ -116,6 +122,7 @@ void Mailroom::work(Lock& lock, Clock::time_point deadline, const auto& enough) 
     const auto awake = profile_.polled && matcher_->transferring() ? 100ms : polled ? 2ms : 300us;
     const std::shared_ptr<Mail> sleeps_on = still > awake ? mail_ : nullptr;
     lock.unlock();
+    if (meanwhile_) meanwhile_();
     if (sleeps_on) {
       const Clock::duration nap =
           polled ? std::min<Clock::duration>(still / 32, 5ms) : Matcher::kInspection;
@@ -156,7 +163,7 @@ bool Mailroom::wait(const Message& message, Clock::time_point deadline) {
   ++waiters_;
   work(lock, deadline, [&] { return message.over.load(); });
   --waiters_;
-  deliver(lock);
+  deliver(lock, &message);
   hand_over();
   return message.over;
 }
@@ -165,11 +172,21 @@ void Mailroom::poll() {
   if (threaded_) return;
   Lock lock = enter();
   turn(lock);
+  deliver(lock);
+}
+
+bool Mailroom::advance_quietly() {
+  Lock lock = enter();
+  return !threaded_ && busy() && turn(lock);
 }
 
 void Mailroom::hand_over() {
   if (!threaded_ || (!busy() && ended_.empty())) return;
   if (mail_) mail_->bell().ring();  // Whoever sleeps has not seen the latest.
+  start_thread();
+}
+
+void Mailroom::start_thread() {
   if (has_thread_) return;
   std::thread(&Mailroom::serve, shared_from_this()).detach();
   has_thread_ = true;

@@ -12,11 +12,13 @@ namespace densecoll {
 //
 // Whoever waits for a message does the work, for all messages. While some are pending and nobody
 // waits, a thread of its own does. That thread keeps the mailroom alive, and ends soon after there
-// is nothing to do. A message's `done` runs on any of these threads.
+// is nothing to do. A message's `done` runs on any of these threads, but one with callbacks only
+// on that thread or in a wait for that very message.
 class Mailroom : public std::enable_shared_from_this<Mailroom> {
  public:
-  // `on_failure` is told when the mail fails of itself. Without `threaded` there is no thread.
-  Mailroom(std::shared_ptr<Mail> mail, bool threaded,
+  // `on_failure` is told when the mail fails of itself. If MPI allows no thread, there is
+  // `meanwhile` in its place, which waits call to advance the other groups' messages.
+  Mailroom(std::shared_ptr<Mail> mail, void (*meanwhile)(),
            std::function<void(const std::string&)> on_failure);
   ~Mailroom();
 
@@ -29,6 +31,9 @@ class Mailroom : public std::enable_shared_from_this<Mailroom> {
   bool wait(const Message& message, Clock::time_point deadline);
   // Works for a moment, if there is no thread to do it.
   void poll();
+
+  // The same with no `done`, from inside a wait for something else. Returns whether anything moved.
+  bool advance_quietly();
 
   // Takes no more messages. Those that are pending still run, as far as the peers let them.
   void close();
@@ -48,12 +53,14 @@ class Mailroom : public std::enable_shared_from_this<Mailroom> {
   void work(Lock& lock, Clock::time_point deadline, const auto& enough);
   bool busy() const { return mail_ && (!matcher_->idle() || !flushed_); }
   void leave(const std::string& reason);
-  void deliver(Lock& lock);
+  void deliver(Lock& lock, const Message* awaited = nullptr);
   void hand_over();
+  void start_thread();
   void serve();
 
   const MailProfile profile_;
-  const bool threaded_;
+  void (*const meanwhile_)();
+  const bool threaded_ = !meanwhile_;
   const std::function<void(const std::string&)> on_failure_;
   std::atomic<int> knocking_{0};  // Threads that want the mutex briefly. Publishes nothing.
 

@@ -91,6 +91,10 @@ bool Matcher::exchange_letters() {
   };
   read_letters();
   offer_sends();
+  for (; !leaving_.empty() && mail_.is_safe(leaving_.front().first); leaving_.pop_front()) {
+    if (!leaving_.front().second->over) end(leaving_.front().second);
+    moved = true;
+  }
   unready_.remove_if([&](const auto& matched) {
     if (!matched.first->is_ready()) return false;
     accept(matched.first, matched.second);
@@ -118,7 +122,10 @@ void Matcher::offer(const MessagePtr& send) {
                     .id = send->id = ++sends_,
                     .tag = send->tag,
                     .record = tensor_of(send->call, /*with_layout=*/false)};
-  if (outbox_.post_whole(*send, envelope)) return end(send);
+  if (outbox_.post_whole(*send, envelope)) {
+    leaving_.emplace_back(send->peer == rank_ ? 0 : mail_.receipt(), send);
+    return;
+  }
   envelope.record = tensor_of(send->call, /*with_layout=*/true);
   offered_[send->id] = send;
   outbox_.post(send->peer, envelope);

@@ -66,6 +66,7 @@ class Matcher {
 
   std::set<MessagePtr> pending_;
   std::list<MessagePtr> unsent_;  // Sends whose tensors are not ready, and those behind them.
+  std::deque<std::pair<uint64_t, MessagePtr>> leaving_;  // Whole ones, with their receipts.
   std::unordered_map<uint64_t, MessagePtr> offered_;
   std::list<MessagePtr> unmatched_;  // Receives.
   std::list<Arrival> unexpected_;

@@ -32,6 +32,9 @@ struct Message {
   std::function<bool()> ready;         // Whether the tensor may be touched yet. Null if it may.
   std::function<void(const Message&)> done;
 
+  // Whether `done` runs code of the program's. Publishes nothing but itself.
+  std::atomic<bool> has_callbacks{false};
+
   // The rest is the mailroom's.
   uint64_t id = 0;      // Of the send, among those of its rank.
   int64_t chunk = 0;    // The most elements in one. 0 until the two ends have met.

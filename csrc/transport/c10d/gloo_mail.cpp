@@ -28,9 +28,12 @@ class GlooMail final : public Mail {
     return true;
   }
 
+  uint64_t receipt() const override { return letters_posted_; }
+  bool is_safe(uint64_t receipt) const override { return letters_ended_ >= receipt; }
+
   std::optional<int> fetch(std::vector<std::byte>& letter) override {
     const std::lock_guard lock(mutex_);
-    if (failure_) throw std::runtime_error(*failure_);
+    if (inbox_.empty() && failure_) throw std::runtime_error(*failure_);
     if (inbox_.empty()) return std::nullopt;
     const int sender = inbox_.front().first;
     letter = std::move(inbox_.front().second);
@@ -51,7 +54,7 @@ class GlooMail final : public Mail {
 
   // gloo reports a closed connection only to those who use it.
   std::optional<std::string> fate(int peer) override {
-    if (!known_fate(peer) && unfinished_letters_ < profile().size) {
+    if (!known_fate(peer) && letters_posted_ < letters_ended_ + profile().size) {
       send_letter(peer, Kind::kProbe, {});
     }
     return known_fate(peer);
@@ -109,10 +112,11 @@ class GlooMail final : public Mail {
     std::ranges::copy(data, letter->begin() + sizeof header);
     try {
       Channel::Handle work = channel_->send(peer, letter->data(), letter->size(), kLetterTag);
-      ++unfinished_letters_;
+      ++letters_posted_;
       sends_.add(std::move(work), [this, peer, letter](c10d::Work&, const std::string& failure) {
         if (!failure.empty()) note_fate(peer, gloo_failure_in_words(peer, failure));
-        --unfinished_letters_;
+        ++letters_ended_;
+        bell().ring();
       });
     } catch (const std::exception& error) {
       note_fate(peer, gloo_failure_in_words(peer, error.what()));
@@ -170,11 +174,12 @@ class GlooMail final : public Mail {
   std::optional<Channel> channel_;
   std::shared_ptr<const void> others_receives_;
   std::vector<std::byte> incoming_;
+  uint64_t letters_posted_ = 0;
 
   // The waiters' threads write these.
   std::array<std::atomic<bool>, kSlots> sent_{};      // Publishes that gloo is done with the chunk.
   std::array<std::atomic<bool>, kSlots> received_{};  // Likewise.
-  std::atomic<int> unfinished_letters_{0};            // Publishes nothing but itself.
+  std::atomic<uint64_t> letters_ended_{0};            // In order. Publishes nothing but itself.
   std::atomic<bool> told_{false};  // Some rank has told all the others that it gave up.
   std::mutex mutex_;
   std::deque<std::pair<int, std::vector<std::byte>>> inbox_;

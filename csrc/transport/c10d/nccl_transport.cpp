@@ -85,14 +85,13 @@ void NcclTransport::exchange_greetings() {
   Layered::exchange_greetings();
 }
 
-// torch makes the communicator in the first call, and needs every rank for that.
-void NcclTransport::meet() {
-  if (has_met_ || size() == 1) return;
-  const c10::Storage byte = gpu_.allocate(1);
-  const Channel::Handle work = channel_.broadcast(static_cast<std::byte*>(byte.mutable_data()), 1,
-                                                  0, {.own_stream = false, .timeout = timeout_});
+void meet_over_nccl(const Channel& channel, const Gpu& gpu, Timeout timeout, bool& has_met) {
+  if (has_met || channel.backend().getSize() == 1) return;
+  const c10::Storage byte = gpu.allocate(1);
+  const Channel::Handle work = channel.broadcast(static_cast<std::byte*>(byte.mutable_data()), 1, 0,
+                                                 {.own_stream = false, .timeout = timeout});
   if (work) work->wait();
-  has_met_ = true;
+  has_met = true;
 }
 
 NcclTransport::NcclLane::NcclLane(NcclTransport& transport, StreamWorkspace::Use& workspace,

@@ -9,6 +9,10 @@
 
 namespace densecoll {
 
+// torch makes the communicator in the first call, and needs every rank for that. This is such a
+// call, for one in which a rank may have nothing to move. It does nothing once `has_met`.
+void meet_over_nccl(const Channel& channel, const Gpu& gpu, Timeout timeout, bool& has_met);
+
 // Moves a GPU's chunks through torch's NCCL backend. It only queues work on the current stream, and
 // never makes the host wait. It is made for one collective.
 class NcclTransport final : public Layered {
@@ -23,7 +27,7 @@ class NcclTransport final : public Layered {
   bool has_spoken() const { return spoken_; }
 
   void exchange_greetings() override;
-  void meet() override;
+  void meet() override { meet_over_nccl(channel_, gpu_, timeout_, has_met_); }
   Lane& lane(int index) override { return lanes_[index]; }
   bool reduces(Reduction reduction) const override {
     return size() > 1 && Channel::nccl_reduces(reduction);
@@ -64,7 +68,7 @@ class NcclTransport final : public Layered {
   };
 
   const Channel& speak() {
-    spoken_ = true;
+    spoken_ = has_met_ = true;
     return channel_;
   }
 
