@@ -126,7 +126,7 @@ def bad_arguments(rank, size):
         with pytest.raises((IndexError, TypeError, ValueError), match=text):
             call()
     assert not wide.any()
-    with pytest.raises(dist.DistBackendError, match=r"rank 0 passed \[1, 2"):
+    with pytest.raises(dist.DistBackendError, match=r"rank 0 passed \[4, 8"):
         all_gather(x[:1], sizes=[1 if r == rank else 2 for r in range(size)])
     dist.destroy_process_group(gloo)
 
