@@ -1,0 +1,27 @@
+"""What every operation asks of a DTensor. Nothing here communicates."""
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from collectives._info import backend_of
+
+
+def checked(x: object, name: str) -> DTensor:
+    """`x`, if it is a DTensor on a mesh of densecoll groups that has this rank."""
+    if not isinstance(x, DTensor):
+        raise TypeError(
+            f"densecoll: {name} must be a DTensor, not {type(x).__name__}. DTensor.from_local and "
+            "distribute_tensor make one."
+        )
+    mesh = x.device_mesh
+    if mesh.get_coordinate() is None:
+        raise ValueError(f"densecoll: {name} is on a mesh that this rank does not belong to.")
+    for axis in range(mesh.ndim):
+        try:
+            backend_of(mesh.get_group(axis), torch.device(mesh.device_type))
+        except ValueError as error:
+            found = str(error).removeprefix("densecoll: ")
+            raise ValueError(
+                f"densecoll: in dimension {axis} of the mesh of {name}, the {found}"
+            ) from None
+    return x

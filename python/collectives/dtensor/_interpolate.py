@@ -1,0 +1,47 @@
+"""interpolate, on whole planes of local shards."""
+
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch.distributed.tensor import DTensor
+
+from collectives.dtensor import _shards
+from collectives.dtensor._checks import checked
+
+
+def interpolate(
+    x: DTensor,
+    size: int | Sequence[int] | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> DTensor:
+    """`torch.nn.functional.interpolate`, with `size` as the global size.
+
+    Batch and channel shards stay, and need no communication. Where `x` is partial or sharded along
+    a spatial dimension, it is first made replicated, and so is the result.
+    """
+    if not 3 <= checked(x, "x").dim() <= 5:
+        raise ValueError(
+            f"densecoll: x has {x.dim()} dimensions, but needs batch, channels and 1 to 3 more."
+        )
+    spatial = range(2, x.dim())
+    channels_last = x.dim() > 3 and not x.is_contiguous() and x.stride(1) == 1
+    x = _shards.settled(x)
+    axes = [axis for dim in spatial for axis in _shards.axes_of(x.placements, dim)]
+    local = _shards.gathered(x, axes)
+    # torch refuses a shard with no channels. A plane of zeros stands in, so that this rank too
+    # checks the arguments, learns the size and takes part in backward.
+    planes = local if local.numel() else local.sum((0, 1), keepdim=True, dtype=local.dtype)
+    planes = F.interpolate(
+        planes, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
+    )
+    return _shards.assembled(
+        planes.expand(*local.shape[:2], *planes.shape[2:]),
+        x.device_mesh,
+        _shards.replicated_along(x.placements, axes),
+        [*x.shape[:2], *planes.shape[2:]],
+        [0, *spatial, 1] if channels_last else [0, 1, *spatial],
+    )

@@ -1,0 +1,47 @@
+"""squeeze, decided by the global shape."""
+
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch.distributed.tensor import DTensor, Shard
+
+from collectives.dtensor import _shards
+from collectives.dtensor._checks import checked
+
+
+def squeeze(x: DTensor, dim: int | Sequence[int] | None = None) -> DTensor:
+    """`torch.squeeze`: drops the dimensions of global size 1, or those of them that `dim` names.
+
+    The result is a view, unless a sharded dimension goes. Then the rank that holds it sends it to
+    the others, and the result is replicated there.
+    """
+    dropped = [d for d in _dimensions(checked(x, "x"), dim) if x.size(d) == 1]
+    kept = [d for d in range(x.dim()) if d not in dropped]
+    x = _shards.settled(x, keep_partial=True)
+    axes = [axis for d in dropped for axis in _shards.axes_of(x.placements, d)]
+    local = _shards.gathered(x, axes).squeeze(dropped)
+    placements = [
+        Shard(kept.index(p.dim)) if isinstance(p, Shard) else p
+        for p in _shards.replicated_along(x.placements, axes)
+    ]
+    shape, strides = torch.Size(x.size(d) for d in kept), tuple(x.stride(d) for d in kept)
+    if axes:
+        order = _shards.memory_order(strides)
+        return _shards.assembled(local, x.device_mesh, placements, shape, order)
+    return DTensor.from_local(local, x.device_mesh, placements, shape=shape, stride=strides)
+
+
+def _dimensions(x: DTensor, dim: int | Sequence[int] | None) -> list[int]:
+    if dim is None:
+        return list(range(x.dim()))
+    named = list(dim) if isinstance(dim, Sequence) else [dim]
+    if any(isinstance(d, bool) or not hasattr(d, "__index__") for d in named):
+        raise TypeError(f"densecoll: dim must be an int or a sequence of ints, not {dim!r}.")
+    count = max(x.dim(), 1)  # As in torch, a scalar takes 0 and -1.
+    if not all(-count <= d < count for d in named):
+        raise IndexError(f"densecoll: dim is {dim}, but x has {x.dim()} dimensions.")
+    found = {operator.index(d) % count for d in named}
+    if len(found) != len(named):
+        raise ValueError(f"densecoll: dim is {dim}, which names a dimension twice.")
+    return sorted(found) if x.dim() else []
