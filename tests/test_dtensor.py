@@ -69,17 +69,19 @@ def test_squeeze_renumbers_placements_and_is_a_view(ranks):
 
 @models.computing()
 def squeezing_strided_shards(rank, size):
-    from torch.distributed.tensor import distribute_tensor
+    from torch.distributed.tensor import Shard, distribute_tensor
     from torch.distributed.tensor.placement_types import _StridedShard
 
-    whole, mesh = noise(1, 4 * size, 3), dtensors.meshes()[0]
-    x = distribute_tensor(whole, mesh, [_StridedShard(1, split_factor=2)], src_data_rank=None)
+    whole, mesh = noise(1, 4 * size, 3), dtensors.meshes()[-1]
+    placements = [_StridedShard(1, split_factor=2), Shard(1)]  # As FSDP2 over tensor parallel has.
+    x = distribute_tensor(whole, mesh, placements, src_data_rank=None)
     got = collectives.dtensor.squeeze(x.requires_grad_())
     got.backward(got.detach())
     assert torch.equal(got.full_tensor(), whole[0])
     assert torch.equal(x.grad.full_tensor(), whole)
 
 
+@pytest.mark.models(usually="gloo-4", size=4)
 def test_squeeze_of_torchs_strided_shards(ranks):
     ranks.run(squeezing_strided_shards)
 
