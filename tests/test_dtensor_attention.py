@@ -101,10 +101,11 @@ def test_operands_with_different_placements(ranks):
 @models.computing()
 def grouped(rank, size):
     for mesh in dtensors.meshes():
-        for heads in [(8, 4, 4), (8, 2, 2), (6, 3, 3), (9, 3, 3), (5, 1, 1), (12, 3, 2)]:
+        even = (2 * size, size, size)
+        for heads in [even, (8, 2, 2), (6, 3, 3), (9, 3, 3), (5, 1, 1), (12, 3, 2)]:
             options = {"enable_gqa": True, "is_causal": True}
             for placed in every_placement(mesh, HEADS, SEQUENCE):
-                silent = SEQUENCE not in placed if heads == (8, 4, 4) else None
+                silent = SEQUENCE not in placed if heads == even else None
                 compare(mesh, qkv(heads=heads), [placed] * 3, silent=silent, **options)
             placed = [[p] * mesh.ndim for p in (HEADS, "R", "R")]
             compare(mesh, qkv(heads=heads), placed, silent=True, **options)
