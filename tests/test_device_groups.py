@@ -129,7 +129,7 @@ def bound_to_a_device():
             all_reduce(total, group=group)
             assert torch.equal(total.t(), ramp_sum(members, 20, 30))
     if device.KIND == "lazy":
-        assert {name for name, _, _ in device.nccls[0].take_calls()} == {"connect"}
+        assert {nccl.take_calls()[0][0] for nccl in device.nccls} == {"connect"}
     dist.destroy_process_group()
 
 
