@@ -15,7 +15,7 @@ from collectives.bench.measure import added_memory
 from support import models, tensors
 from support.models import here
 from support.pool import group_with
-from support.tensors import CHANNELS_LAST, NARROWED, Layout, Scene, ramp
+from support.tensors import CHANNELS_LAST, NARROWED, Layout, Scene, ramp, ramp_sum
 
 
 @dataclass(frozen=True)
@@ -89,6 +89,14 @@ def formats_of_thin_shards(rank, size):
         for x in (whole[:, : sizes[rank]], torch.empty(2, 1, 3, 4, memory_format=form)):
             result = all_gather(x, 1, sizes=None if x._base is None else sizes)
             assert result.is_contiguous(memory_format=form)
+        for dim in (1, 2, 3):
+            shape = [sizes[rank] + 1 if d == dim else 3 for d in range(4)]
+            shape[dim] *= rank > 0
+            extents = [(n + 1) * (r > 0) for r, n in enumerate(sizes)]
+            result = all_gather(torch.empty(shape, memory_format=form), dim, sizes=extents)
+            assert result.is_contiguous(memory_format=form)
+    z = torch.complex(ramp(0, 3), ramp(1, 3)).conj()
+    assert torch.equal(all_gather(z, out=z.new_empty(3 * size)), z.repeat(size))
     assert all_gather(ramp(rank, 4, 8, 1).transpose(1, 2), 1).is_contiguous()
     assert all_gather(ramp(rank, 4, 1).expand(4, 3), 0).is_contiguous()
 
@@ -243,6 +251,9 @@ def compiled(rank, size, backend):
     for rows in (2,) if backend == "inductor" else (2, 3):  # The second has a dynamic shape.
         check_with_gradients(rank, size, program, reference, rows)
     if backend != "inductor":
+        scatter = torch.compile(reduce_scatter, backend=backend, fullgraph=True, dynamic=True)
+        total = scatter(ramp(rank, 3 * size).to(here())).cpu()
+        assert torch.equal(total, ramp_sum(range(size), 3 * size).chunk(size)[rank])
         out = torch.zeros(5, 2 * size, device=here()).t()
         into = torch.compile(lambda x: all_gather(x, out=out), backend=backend, fullgraph=True)
         into(ramp(rank, 2, 5).to(here()))

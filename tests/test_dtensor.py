@@ -187,3 +187,20 @@ def refusing(rank, size):
 
 def test_bad_arguments_are_named(ranks):
     ranks.run(refusing)
+
+
+@models.computing()
+def squeezed_in_place(rank, size):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    mesh = init_device_mesh(models.here().type, (size,))
+    leaf = distribute_tensor(torch.ones(size, 8, 1), mesh, [Shard(0)]).requires_grad_()
+    base = leaf * 1
+    collectives.dtensor.squeeze(base, 2).mul_(2)
+    base.sum().backward()
+    assert leaf.grad.full_tensor().eq(2).all()
+
+
+def test_autograd_knows_that_a_squeezed_tensor_is_a_view(ranks):
+    ranks.run(squeezed_in_place)

@@ -47,11 +47,11 @@ def overlapping_groups_from_threads(rank, size):
 
 def locally_synchronized(rank, size):
     dist.barrier()
-    members = list(range(size))[size > 1 :]
-    if rank in members:  # The others do not even call.
-        group = dist.new_group(members, use_local_synchronization=True)
-        use(group, members)
-        dist.destroy_process_group(group)
+    # Each rank makes only its own group. torch 2.15 needs all to have made equally many.
+    members = list(range(1, size)) if rank else [0]
+    group = dist.new_group(members, use_local_synchronization=True)
+    use(group, members)
+    dist.destroy_process_group(group)
 
 
 def two_dimensional_mesh(rank, size):

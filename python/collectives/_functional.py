@@ -121,11 +121,13 @@ def _process_group(group: Group) -> ProcessGroup:
 def _dimension(x: Tensor, dim: int, name: str) -> int:
     if not isinstance(x, Tensor):
         raise TypeError(f"densecoll: x must be a tensor, not {type(x).__name__}.")
-    if not isinstance(dim, int) or isinstance(dim, bool):
+    if hasattr(type(x), "to_local"):
+        raise TypeError("densecoll: x is a DTensor. Pass x.to_local(), or use redistribute().")
+    if not _is_integer(dim) or isinstance(dim, bool):
         raise TypeError(f"densecoll: {name} must be an int, not {type(dim).__name__}.")
     if not -x.dim() <= dim < x.dim():
         raise IndexError(f"densecoll: {name} is {dim}, but x has {x.dim()} dimensions.")
-    return dim % x.dim()
+    return int(dim) % x.dim()
 
 
 def _share(x: Tensor, dim: int, ranks: int, name: str, remedy: str) -> int:
@@ -137,8 +139,12 @@ def _share(x: Tensor, dim: int, ranks: int, name: str, remedy: str) -> int:
     return x.size(dim) // ranks
 
 
+def _is_integer(value: object) -> bool:
+    return isinstance(value, (int, torch.SymInt)) or hasattr(value, "__index__")
+
+
 def _sizes(sizes: Sequence[Any], ranks: int) -> list[int]:
-    if not hasattr(sizes, "__iter__") or not all(hasattr(size, "__index__") for size in sizes):
+    if not hasattr(sizes, "__iter__") or not all(map(_is_integer, sizes)):
         raise TypeError(f"densecoll: sizes must be a sequence of ints, not {sizes!r}.")
     found = [size if isinstance(size, (int, torch.SymInt)) else int(size) for size in sizes]
     if len(found) != ranks or any(size < 0 for size in found):

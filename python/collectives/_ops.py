@@ -28,6 +28,8 @@ def new_like(x: Tensor, shape: Sequence[int]) -> Tensor:
             or (x.stride(other) == x.stride(d) and (x.size(other) > 1 or x.size(d) <= 1))
         ]
         order.insert(len(outer), d)
+    if x.dim() in (4, 5) and x.numel() == 0 and x.stride(0) == 0 and x.stride(1) == 1:
+        order = [0, *dims[2:], 1]  # torch gives an empty channels-last tensor strides of 0.
     channels_last = x.dim() in (4, 5) and order == [0, *dims[2:], 1]
     # The strides of a contiguous or an expanded tensor can suggest an order that nobody meant.
     expanded = any(x.stride(d) == 0 and x.size(d) > 1 for d in dims) and x.numel() > 0
@@ -55,8 +57,12 @@ def _parts(tensor: Tensor, sizes: Sequence[int], dim: int) -> list[Tensor]:
     return list(tensor.detach().split_with_sizes(list(sizes), dim))
 
 
+def _plain(x: Tensor) -> Tensor:
+    return x.detach().resolve_conj().resolve_neg()
+
+
 def all_gather_into(out: Tensor, x: Tensor, dim: int, sizes: Sequence[int], group: str) -> Tensor:
-    dist.all_gather(_parts(out, sizes, dim), x.detach(), _group(group, x))
+    dist.all_gather(_parts(out, sizes, dim), _plain(x), _group(group, x))
     return out
 
 
@@ -64,7 +70,7 @@ def reduce_scatter_into(
     out: Tensor, x: Tensor, dim: int, sizes: Sequence[int], op: str, factor: float, group: str
 ) -> Tensor:
     how = dist._make_nccl_premul_sum(factor) if op == "PREMUL_SUM" else getattr(dist.ReduceOp, op)
-    dist.reduce_scatter(out.detach(), _parts(x, sizes, dim), how, _group(group, x))
+    dist.reduce_scatter(out.detach(), _parts(_plain(x), sizes, dim), how, _group(group, x))
     return out
 
 
@@ -72,7 +78,7 @@ def all_to_all_into(
     out: Tensor, x: Tensor, split_dim: int, concat_dim: int, ranks: int, group: str
 ) -> Tensor:
     outputs = _parts(out, [out.size(concat_dim) // ranks] * ranks, concat_dim)
-    inputs = _parts(x, [x.size(split_dim) // ranks] * ranks, split_dim)
+    inputs = _parts(_plain(x), [x.size(split_dim) // ranks] * ranks, split_dim)
     dist.all_to_all(outputs, inputs, _group(group, x))
     return out
 

@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Sequence
 
-import torch
 from torch.distributed.tensor import DTensor, Shard
 
 from collectives.dtensor import _shards
@@ -20,16 +19,17 @@ def squeeze(x: DTensor, dim: int | Sequence[int] | None = None) -> DTensor:
     kept = [d for d in range(x.dim()) if d not in dropped]
     x = _shards.settled(x, keep_partial=True)
     axes = [axis for d in dropped for axis in _shards.axes_of(x.placements, d)]
+    if not axes:  # torch is right about these, and autograd knows that its result is a view.
+        for d in reversed(dropped):
+            x = x.squeeze(d)  # type: ignore[assignment]
+        return x
     local = _shards.gathered(x, axes).squeeze(dropped)
     placements = [
         Shard(kept.index(p.dim)) if isinstance(p, Shard) else p
         for p in _shards.replicated_along(x.placements, axes)
     ]
-    shape, strides = torch.Size(x.size(d) for d in kept), tuple(x.stride(d) for d in kept)
-    if axes:
-        order = _shards.memory_order(strides)
-        return _shards.assembled(local, x.device_mesh, placements, shape, order)
-    return DTensor.from_local(local, x.device_mesh, placements, shape=shape, stride=strides)
+    order = _shards.memory_order([x.stride(d) for d in kept])
+    return _shards.assembled(local, x.device_mesh, placements, [x.size(d) for d in kept], order)
 
 
 def _dimensions(x: DTensor, dim: int | Sequence[int] | None) -> list[int]:
