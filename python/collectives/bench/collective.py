@@ -142,7 +142,9 @@ def _rows(
         operands.reset()
         added_memory = measure.added_gpu_memory if call.output.is_cuda else measure.added_memory
         runs[name], extra = added_memory(functools.partial(first_call, bind))
-        wrong = 0 if expected is None else _count_wrong(call, expected)
+        # Only densecoll promises to leave the tensor alone off the root of a reduce.
+        unpromised = case.collective == "reduce" and dist.get_rank() > 0 and name != "densecoll"
+        wrong = 0 if expected is None or unpromised else _count_wrong(call, expected)
         most = over_ranks(-1 if extra is None else extra, dist.ReduceOp.MAX)
         findings[name] = {
             "wrong": int(over_ranks(wrong, dist.ReduceOp.SUM)) if plan.check else None,
