@@ -13,7 +13,7 @@ from collectives import _ops
 
 Group: TypeAlias = ProcessGroup | DeviceMesh | None
 
-_OP_NAMES = {op: name for name, op in ReduceOp.RedOpType.__members__.items()}
+_OPS = tuple(ReduceOp.RedOpType.__members__.items())
 
 
 def all_gather(
@@ -161,9 +161,12 @@ def _reduction(op: Any) -> tuple[str, float]:
     kind, factor = state
     if not isinstance(kind, ReduceOp.RedOpType):
         raise TypeError(f"densecoll: op must be a torch.distributed.ReduceOp, not {op!r}.")
-    if _OP_NAMES[kind] == "PREMUL_SUM" and factor is None:
+    # torch's compiler cannot always hash one, or ask it for its name.
+    names = [name for name, known in _OPS if kind is known]
+    name = names[0] if names else kind.name
+    if name == "PREMUL_SUM" and factor is None:
         raise ValueError("densecoll: op is PREMUL_SUM without a factor.")
-    return _OP_NAMES[kind], 1.0 if factor is None else float(factor)
+    return name, 1.0 if factor is None else float(factor)
 
 
 def _result(

@@ -50,7 +50,9 @@ def _functional(collective: str, x: torch.Tensor, dim: int, group: Any) -> _Run:
     if collective == "all_gather":
         return lambda: call(collective, x.contiguous(), dim)
     if collective == "reduce_scatter":
-        return lambda: call(collective, x if dim else x.contiguous(), "sum", dim)
+        # Along another dimension it makes a copy itself, which older versions may then refuse.
+        takes_any = dim > 0 and hasattr(module, "reduce_scatter_single")
+        return lambda: call(collective, x if takes_any else x.contiguous(), "sum", dim)
     return lambda: call(collective, torch.cat(x.chunk(group.size(), dim)).contiguous(), None, None)
 
 
