@@ -52,3 +52,13 @@ def nccl_factory() -> Callable[[Any, Any], Any] | None:
     backends._ensure_backend_registered("nccl")
     factory: Callable[[Any, Any], Any] = backends._plugins["NCCL"].creator_fn
     return factory
+
+
+def keep_compiled_order() -> None:
+    """Before 2.15, inductor loses the order of effectful operators when it reorders a graph to save
+    memory, which it may do differently on each rank.
+    """
+    if _MINOR < 15:
+        from torch._inductor import config
+
+        config.reorder_for_peak_memory = False

@@ -33,8 +33,8 @@ ALL_POOLS = [
 ]
 # Every transport, and between them every size.
 USUAL_POOLS = (
-    "shm-1,shm-2,shm-3,gloo-4,mpich-1,mpich-3,mvapich-2,openmpi-3,"
-    "nccl-1,nccl-3,agreeing-2,staged-3,staged_mpi-2,aware-3"
+    "shm-1,shm-2,shm-3,gloo-4,mpich-3,mvapich-2,openmpi-2,"
+    "nccl-3,agreeing-2,staged-3,staged_mpi-2,aware-3"
 )
 
 

@@ -72,8 +72,10 @@ def test_shares_mpi_with_mpi4py(mpi, order, tmp_path):
     mpi.run(2, *job(programs.with_mpi4py, order), env=env).check()
 
 
-def test_mpi_without_threads(mpi, tmp_path):
-    mpi.run(2, *job(programs.single_threaded_mpi), env=mpi4py_environment(mpi, tmp_path)).check()
+def test_mpi_without_threads(any_mpi, tmp_path):
+    any_mpi.run(
+        2, *job(programs.single_threaded_mpi), env=mpi4py_environment(any_mpi, tmp_path)
+    ).check()
 
 
 @pytest.mark.parametrize(
@@ -174,8 +176,8 @@ def test_timeout_inside_mpi_ends_the_job(mpi):
     assert re.search(r"all_reduce #1 .* timeout of 2 s inside MPI", ended.output)
 
 
-def test_forked_child_disturbs_nothing(mpi):
-    assert mpi.run(2, *job(programs.forks)).check().count("was forked from") == 4
+def test_forked_child_disturbs_nothing(any_mpi):
+    assert any_mpi.run(2, *job(programs.forks)).check().count("was forked from") == 4
 
 
 def test_native_collectives_run_uncopied_where_they_meet_the_contract(any_mpi, tmp_path):

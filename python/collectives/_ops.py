@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._library.effects import EffectType
 from torch.distributed.distributed_c10d import _resolve_process_group
 
+from _densecoll_torch_versions import keep_compiled_order
 from collectives._info import backend_of
 
 
@@ -98,7 +99,12 @@ def _define(
     )
     qualified = f"densecoll::{name}"
     _library.impl(name, lambda *args: fill(allocate(*args), *args), "CompositeExplicitAutograd")
-    torch.library.register_fake(qualified, allocate, lib=_library)
+
+    def traced(*args: Any) -> Tensor:
+        keep_compiled_order()
+        return allocate(*args)
+
+    torch.library.register_fake(qualified, traced, lib=_library)
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.rest = inputs[1:]
