@@ -30,8 +30,8 @@ test-torch: .venv-torch-$(TORCH)/built
 
 # The CUDA build, against a CUDA wheel of torch. It needs nvcc, and no GPU.
 CUDA_TORCH ?= 2.14.1
-CUDA_TESTS ?= --pools shm-2 -m 'not models' \
-	-k '(shm-2 or test_routes or test_kernels) and not 2_to_the_31'
+CUDA_TESTS ?= --pools shm-2 -k '(shm-2 or test_routes or test_kernels) and not 2_to_the_31 \
+	and (not models or compiled_in_one_graph)'
 
 test-cuda-build: .venv-cuda/built
 	.venv-cuda/bin/python -c 'import torch; from collectives._extension import check_kernels; \
