@@ -33,8 +33,5 @@ def connect(members: Members, settings: dict[str, Any]) -> Connected:
         ) from error
     transport = _C.gloo_transport(gloo, settings["workspace"])
     # A rank that dropped it now could take its connections from those still setting up.
-    try:
-        transport.synchronize(members.timeout)
-    except RuntimeError as error:
-        raise members.error(str(error)) from None
+    members.synchronize(transport)
     return Connected(transport)

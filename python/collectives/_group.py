@@ -72,7 +72,7 @@ def _split(
     return _create(
         Members(group),
         options if isinstance(options, _settings.Options) else parents_options,
-        copy.copy(options) if _nccl.is_options(options) else nccl_options,
+        options if _nccl.is_options(options) else nccl_options,
     )
 
 

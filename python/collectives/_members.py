@@ -86,11 +86,14 @@ class Members:
 
     def clear_store(self, transport: _C.Transport) -> None:
         """Ends the set-up. Afterwards rank 0 may take the store away by exiting."""
+        self.synchronize(transport)
+        with contextlib.suppress(RuntimeError):  # Not every kind of store can delete.
+            for key in self._keys:
+                self._store.delete_key(key)
+        self.synchronize(transport)
+
+    def synchronize(self, transport: _C.Transport) -> None:
         try:
-            transport.synchronize(self.timeout)
-            with contextlib.suppress(RuntimeError):  # Not every kind of store can delete.
-                for key in self._keys:
-                    self._store.delete_key(key)
             transport.synchronize(self.timeout)
         except RuntimeError as error:
             raise self.error(str(error)) from None

@@ -58,12 +58,12 @@ def _parts(tensor: Tensor, sizes: Sequence[int], dim: int) -> list[Tensor]:
     return list(tensor.detach().split_with_sizes(list(sizes), dim))
 
 
-def _plain(x: Tensor) -> Tensor:
+def resolved(x: Tensor) -> Tensor:
     return x.detach().resolve_conj().resolve_neg()
 
 
 def all_gather_into(out: Tensor, x: Tensor, dim: int, sizes: Sequence[int], group: str) -> Tensor:
-    dist.all_gather(_parts(out, sizes, dim), _plain(x), _group(group, x))
+    dist.all_gather(_parts(out, sizes, dim), resolved(x), _group(group, x))
     return out
 
 
@@ -71,7 +71,7 @@ def reduce_scatter_into(
     out: Tensor, x: Tensor, dim: int, sizes: Sequence[int], op: str, factor: float, group: str
 ) -> Tensor:
     how = dist._make_nccl_premul_sum(factor) if op == "PREMUL_SUM" else getattr(dist.ReduceOp, op)
-    dist.reduce_scatter(out.detach(), _parts(_plain(x), sizes, dim), how, _group(group, x))
+    dist.reduce_scatter(out.detach(), _parts(resolved(x), sizes, dim), how, _group(group, x))
     return out
 
 
@@ -79,7 +79,7 @@ def all_to_all_into(
     out: Tensor, x: Tensor, split_dim: int, concat_dim: int, ranks: int, group: str
 ) -> Tensor:
     outputs = _parts(out, [out.size(concat_dim) // ranks] * ranks, concat_dim)
-    inputs = _parts(_plain(x), [x.size(split_dim) // ranks] * ranks, split_dim)
+    inputs = _parts(resolved(x), [x.size(split_dim) // ranks] * ranks, split_dim)
     dist.all_to_all(outputs, inputs, _group(group, x))
     return out
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from collectives import _settings
 from collectives._functional import check_out
+from collectives._ops import resolved
 
 
 def pack(x: Tensor, out: Tensor | None = None) -> Tensor:
@@ -41,7 +42,7 @@ def _source(tensor: Tensor, name: str) -> Tensor:
         raise TypeError(f"densecoll: {name} must be a tensor, not {type(tensor).__name__}.")
     if hasattr(tensor, "trigger_wait"):  # The result of a functional collective.
         tensor = tensor.trigger_wait()
-    return tensor.detach().resolve_conj().resolve_neg()
+    return resolved(tensor)
 
 
 def _check_flat(flat: Tensor, name: str, other: Tensor, others_name: str) -> None:

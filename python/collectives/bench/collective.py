@@ -205,16 +205,11 @@ def run(plan: Plan, device: torch.device, setup: dict[str, Any]) -> int:
     setup = setup | {"mpi": mpi and mpi.version}
     report = Report(_COLUMNS, setup, plan.json, device, visible=dist.get_rank() == 0)
     cases = [case for collective in plan.targets for case in _cases(plan, collective)]
-    wrong = 0
-    for index, case in enumerate(cases):
-        if index == 0 or case.collective != cases[index - 1].collective:
-            report.heading(case.collective)
-        report.progress(f"[{index + 1}/{len(cases)}] {case.collective} {case.layout} {case.size} B")
-        rows = _rows(plan, case, device, peers)
-        wrong += rows[0]["wrong"] or 0
-        for row in rows:
-            report.add(row)
-    report.note("")
+    wrong = report.run_cases(
+        cases,
+        lambda case: (case.collective, f"{case.layout} {case.size} B"),
+        lambda case: _rows(plan, case, device, peers),
+    )
     report.note(f"Wrong elements from densecoll: {wrong if plan.check else 'not checked'}")
     report.save()
     if plan.plot and dist.get_rank() == 0:

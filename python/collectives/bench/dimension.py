@@ -125,16 +125,11 @@ def run(plan: Plan, device: torch.device, setup: dict[str, Any]) -> int:
             plan.targets, plan.dtypes, plan.channels, plan.layouts, plan.sizes, plan.dims
         )
     )
-    wrong = 0
-    for index, case in enumerate(cases):
-        if index == 0 or case[0] != cases[index - 1][0]:
-            report.heading(case[0])
-        report.progress(f"[{index + 1}/{len(cases)}] {case[0]} {case[3]} {case[4]} B")
-        rows = _rows(plan, case, device)
-        wrong += rows[0]["wrong"] or 0
-        for row in rows:
-            report.add(row)
-    report.note("")
+    wrong = report.run_cases(
+        cases,
+        lambda case: (case[0], f"{case[3]} {case[4]} B"),
+        lambda case: _rows(plan, case, device),
+    )
     report.note(f"Elements that differ from torch's: {wrong if plan.check else 'not checked'}")
     report.save()
     return int(wrong > 0)

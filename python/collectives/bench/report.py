@@ -6,10 +6,11 @@ import platform
 import re
 import shutil
 import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -19,6 +20,7 @@ JSON_VERSION = 1
 TERMINAL = (
     "_DENSECOLL_TERMINAL"  # Set for ranks whose output reaches a terminal through a launcher.
 )
+Case = TypeVar("Case")
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,30 @@ class Report:
                 value = format(value / column.scale, column.format)
             cells.append("N/A" if value is None else str(value))
         self._print(self._line(cells))
+
+    def run_cases(
+        self,
+        cases: Sequence[Case],
+        label: Callable[[Case], tuple[str, str]],
+        rows_of: Callable[[Case], list[dict[str, Any]]],
+    ) -> int:
+        """Adds each case's rows, of which the first is densecoll's, and returns its wrong count.
+
+        `label` gives a case's heading, and the rest of its line of progress.
+        """
+        wrong, last_heading = 0, None
+        for index, case in enumerate(cases):
+            heading, detail = label(case)
+            if heading != last_heading:
+                self.heading(heading)
+            last_heading = heading
+            self.progress(f"[{index + 1}/{len(cases)}] {heading} {detail}")
+            rows = rows_of(case)
+            wrong += rows[0]["wrong"] or 0
+            for row in rows:
+                self.add(row)
+        self.note("")
+        return wrong
 
     def save(self) -> None:
         if (path := self._json_path) is None:

@@ -151,16 +151,11 @@ def run(plan: Plan, device: torch.device, setup: dict[str, Any]) -> int:
     )
     choices = itertools.product(plan.targets, plan.dtypes, plan.sizes, plan.batches)
     cases = list(itertools.starmap(Case, choices))
-    wrong = 0
-    for index, case in enumerate(cases):
-        if index == 0 or case.parallelism != cases[index - 1].parallelism:
-            report.heading(case.parallelism)
-        report.progress(f"[{index + 1}/{len(cases)}] {case.parallelism} batch {case.batch}")
-        rows = _rows(plan, case, device, groups)
-        wrong += rows[0]["wrong"] or 0
-        for row in rows:
-            report.add(row)
-    report.note("")
+    wrong = report.run_cases(
+        cases,
+        lambda case: (case.parallelism, f"batch {case.batch}"),
+        lambda case: _rows(plan, case, device, groups),
+    )
     report.note(f"Losses that differ from {peer}'s: {wrong if plan.check else 'not checked'}")
     report.save()
     dist.destroy_process_group(groups[peer])
