@@ -11,9 +11,11 @@ from collectives._members import Connected, Members, Unavailable
 _GLOO: Any = getattr(dist, "ProcessGroupGloo", None)
 
 
-def _device() -> Any:
+def _device(members: Members) -> Any:
     if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0].strip():
         return _GLOO.create_device(interface=interface)
+    if members.hosts == 1:
+        return _GLOO.create_device(hostname="127.0.0.1")
     return _GLOO.create_default_device()
 
 
@@ -24,7 +26,7 @@ def connect(members: Members, settings: dict[str, Any]) -> Connected:
     options = _GLOO._Options()
     options._timeout = members.timeout
     options._threads = 1  # They run gloo's collectives, which are not used.
-    members.attempt(lambda: setattr(options, "_devices", [_device()]))
+    members.attempt(lambda: setattr(options, "_devices", [_device(members)]))
     try:
         gloo = _GLOO(members.store_for("gloo"), members.rank, members.size, options)
     except RuntimeError as error:

@@ -16,6 +16,7 @@ class Kind:
     size: str
     local_rank: str
     open_mpi: bool | None  # Whether it starts Open MPI's ABI or MPICH's. None for either.
+    local_size: str = ""
     marked: bool = True  # Whether it always sets the local rank, which then tells it from others.
 
 
@@ -28,6 +29,7 @@ _KINDS = (
         "OMPI_COMM_WORLD_SIZE",
         "OMPI_COMM_WORLD_LOCAL_RANK",
         open_mpi=True,
+        local_size="OMPI_COMM_WORLD_LOCAL_SIZE",
     ),
     Kind(
         "mpirun_rsh",
@@ -35,6 +37,7 @@ _KINDS = (
         "MV2_COMM_WORLD_SIZE",
         "MV2_COMM_WORLD_LOCAL_RANK",
         open_mpi=False,
+        local_size="MV2_COMM_WORLD_LOCAL_SIZE",
     ),
     Kind(
         "Hydra (MPICH's and MVAPICH's mpirun)",
@@ -42,6 +45,7 @@ _KINDS = (
         "PMI_SIZE",
         "MPI_LOCALRANKID",
         open_mpi=False,
+        local_size="MPI_LOCALNRANKS",
     ),
     Kind("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", open_mpi=None),
     Kind("a PMI launcher", "PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", open_mpi=None, marked=False),
@@ -74,6 +78,13 @@ def detect(env: Mapping[str, str] = os.environ) -> Launcher | None:
             local_rank = int(local) if local.isdigit() else None
             return Launcher(kind, int(rank), int(size), local_rank, pmi)
     return None
+
+
+def on_one_host(launcher: Launcher, env: Mapping[str, str] = os.environ) -> bool:
+    """Whether the launcher says that all its ranks are on this host."""
+    if launcher.kind.name == "srun":
+        return env.get("SLURM_STEP_NUM_NODES") == "1"
+    return env.get(launcher.kind.local_size) == str(launcher.size)
 
 
 def export_local_rank() -> None:

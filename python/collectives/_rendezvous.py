@@ -1,6 +1,7 @@
 """torch's env:// rendezvous without its variables: under a bare mpirun or srun, or alone."""
 
 import ctypes
+import ipaddress
 import itertools
 import multiprocessing
 import os
@@ -53,7 +54,9 @@ def rendezvous(
     if (rank, address) not in _stores:
         if all(address):
             query |= {"rank": str(rank), "world_size": str(size)}
-            store = next(stock(f"env://?{urlencode(query)}", timeout=timeout, **kwargs))[0]
+            store = _serve_at_master_addr(launcher, rank, timeout)
+            if store is None:
+                store = next(stock(f"env://?{urlencode(query)}", timeout=timeout, **kwargs))[0]
         else:
             store = _open_store(rank, size, timeout)
         keep_until_exit(store)
@@ -122,13 +125,31 @@ def _open_store(rank: int, size: int, timeout: timedelta) -> Store:
     return store or TCPStore(host, int(port), size, is_master=False, timeout=timeout)
 
 
+def _serve_at_master_addr(
+    launcher: _launchers.Launcher, rank: int, timeout: timedelta
+) -> Store | None:
+    """On loopback only, if all ranks will look for it there. torch's would listen everywhere."""
+    if rank != 0 or not _launchers.on_one_host(launcher):
+        return None
+    try:
+        host = socket.gethostbyname(os.environ["MASTER_ADDR"])
+        if not ipaddress.ip_address(host).is_loopback:
+            return None
+        listener = socket.create_server((host, int(os.environ["MASTER_PORT"])))
+    except (OSError, ValueError, OverflowError):  # torch may cope, or else has words for it.
+        return None
+    return _serve_on(listener, launcher.size, timeout)
+
+
 def serve(host: str | None, size: int, timeout: timedelta) -> TCPStore:
     """On a free port. With no `host` by which others reach this one, it is on loopback only."""
-    port, descriptor = 0, None
     if host is None:
-        host = "127.0.0.1"
-        listener = socket.create_server((host, 0))
-        port, descriptor = listener.getsockname()[1], listener.detach()
+        return _serve_on(socket.create_server(("127.0.0.1", 0)), size, timeout)
+    return TCPStore(host, 0, size, is_master=True, timeout=timeout, wait_for_workers=False)
+
+
+def _serve_on(listener: socket.socket, size: int, timeout: timedelta) -> TCPStore:
+    host, port = listener.getsockname()
     return TCPStore(
         host,
         port,
@@ -136,5 +157,6 @@ def serve(host: str | None, size: int, timeout: timedelta) -> TCPStore:
         is_master=True,
         timeout=timeout,
         wait_for_workers=False,
-        master_listen_fd=descriptor,
+        multi_tenant=True,
+        master_listen_fd=listener.detach(),
     )
