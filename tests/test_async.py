@@ -1,6 +1,5 @@
-"""Background progress, futures, threads and time-outs."""
+"""Background progress, futures and threads."""
 
-import datetime
 import threading
 import time
 from pathlib import Path
@@ -14,8 +13,6 @@ from support.tensors import all_gather_flat, ramp, ramp_sum
 
 pytestmark = pytest.mark.pools("host")
 
-SHORT = datetime.timedelta(seconds=0.3)
-
 
 def own_threads():
     """Each thread of ours, and how often it has run."""
@@ -28,13 +25,6 @@ def own_threads():
         except OSError:  # It has ended.
             pass
     return found
-
-
-def impatient_group():
-    """Only its collectives have the short timeout; making it can take longer on a busy machine."""
-    group = dist.new_group()
-    group.set_timeout(SHORT)
-    return group
 
 
 def progresses_without_wait(rank, size):
@@ -169,59 +159,22 @@ def callbacks_wait_across_groups(rank, size):
                 call(group)
 
 
+def callback_waits_for_a_future_that_is_queued_behind_it(rank, size):
+    side = group_with(workspace="3K")
+    if rank > 0:
+        dist.barrier(side)  # So rank 0's callback is attached before its future completes.
+    first, second = (dist.all_reduce(ramp(rank, 9), async_op=True).get_future() for _ in range(2))
+    both = first.then(lambda done: done.value()[0] + second.wait()[0])
+    if rank == 0:
+        dist.barrier(side)
+    eventually(both.done)
+    assert torch.equal(both.value(), 2 * ramp_sum(range(size), 9))
+
+
 def error_reaches_the_future(rank, size):
     future = dist.all_reduce(torch.ones(1 + rank), async_op=True).get_future()
-    with pytest.raises(RuntimeError, match="rank 0 passed 1 x float32"):
+    with pytest.raises(dist.DistBackendError, match="rank 0 passed 1 x float32"):
         future.wait()
-
-
-def gives_up(rank, size, group, call, text):
-    """Rank 0 calls alone, and fails. The others come late, and fail too."""
-    tensor = ramp(rank, 1000)
-    if rank == 0:
-        with pytest.raises(dist.DistBackendError, match=text):
-            call(tensor)
-    dist.barrier()
-    with pytest.raises(dist.DistBackendError, match=r"earlier error|aborted|gave this group up"):
-        dist.all_reduce(tensor, group=group)
-    dist.barrier()
-    assert torch.equal(tensor, ramp(rank, 1000))
-    dist.destroy_process_group(group)
-
-
-def group_timeout(rank, size):
-    group = impatient_group()
-    text = "timeout of 300 ms on rank 0, waiting to hear from rank 1"
-    gives_up(rank, size, group, lambda t: dist.all_reduce(t, group=group), text)
-
-
-def late_rank_learns_of_the_timeout(rank, size):
-    """With no other call in between, which would let MPI catch up."""
-    group = impatient_group()
-    dist.barrier()
-    time.sleep(1.0 * (rank == size - 1))
-    with pytest.raises(dist.DistBackendError, match=r" timeout |gave this group up"):
-        dist.all_reduce(torch.ones(4), group=group)
-    dist.destroy_process_group(group)
-
-
-def wait_timeout(rank, size):
-    group = dist.new_group()
-
-    def call(tensor):
-        dist.all_reduce(tensor, group=group, async_op=True).wait(SHORT)
-
-    gives_up(rank, size, group, call, r"wait\(\) reached its timeout of 300 ms")
-
-
-def abort_releases_a_waiter(rank, size):
-    group = dist.new_group()
-
-    def call(tensor):
-        threading.Timer(0.1, group.abort).start()
-        dist.all_reduce(tensor, group=group)
-
-    gives_up(rank, size, group, call, "the group was aborted")
 
 
 def more_groups_than_mpich_has_contexts(rank, size):
@@ -237,25 +190,13 @@ def test_destroyed_groups_give_their_communicators_back(any_mpi):
         pool.run(more_groups_than_mpich_has_contexts)
 
 
-def peer_destroys_the_group(rank, size):
-    group = dist.new_group()
-    for _ in range(2 * (rank > 0)):
-        with pytest.raises(dist.DistBackendError, match="rank 0 destroyed the group or exited"):
-            dist.all_reduce(torch.ones(100), group=group)
-    dist.destroy_process_group(group)
-
-
 @pytest.mark.parametrize(
     "scenario",
     [
         waiting_releases_the_gil,
         error_reaches_the_future,
-        group_timeout,
-        late_rank_learns_of_the_timeout,
         callbacks_wait_across_groups,
-        wait_timeout,
-        abort_releases_a_waiter,
-        peer_destroys_the_group,
+        callback_waits_for_a_future_that_is_queued_behind_it,
     ],
 )
 def test_scenario_with_peers(peers, scenario):

@@ -6,7 +6,9 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
 
+import collectives
 from support import device, tensors
 from support.tensors import all_gather_flat, ramp, ramp_sum, reduce_scatter_flat
 
@@ -180,6 +182,32 @@ def test_bad_input_on_one_rank_raises_on_all(peers):
     own, *others = peers.run(bad_on_rank_0)
     assert "means nothing" in own
     assert all("rank 0 passed bad arguments to all_reduce" in message for message in others)
+
+
+def bad_dim_on_rank_0(rank, size):
+    if rank > 0:
+        return fails(rank, size, lambda m: collectives.all_gather(m[:10], out=m[-10 * size :]))
+    with pytest.raises(IndexError, match="dim is 5"):
+        collectives.all_gather(torch.ones(10), 5)
+    dist.all_reduce(ramp(rank, 4000))  # The second half of fails().
+
+
+@pytest.mark.pools("host")
+def test_argument_that_the_package_refuses_on_one_rank_raises_on_all(peers):
+    for message in peers.run(bad_dim_on_rank_0)[1:]:
+        assert "rank 0 passed bad arguments to all_gather" in message
+
+
+def unreadable_on_rank_0(rank, size):
+    with FakeTensorMode():
+        fake = torch.ones(4000)
+    backend = dist.group.WORLD._get_backend(torch.device("cpu"))
+    return fails(rank, size, lambda m: backend.allreduce([m if rank else fake]).wait())
+
+
+@pytest.mark.pools("shm")
+def test_tensor_that_torch_cannot_read_on_one_rank_raises_on_all(peers):
+    assert "rank 0 passed bad arguments" in peers.run(unreadable_on_rank_0)[1]
 
 
 def bad_list_on_the_root(rank, size):

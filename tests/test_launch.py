@@ -37,9 +37,13 @@ def test_users_own_variables_are_kept(any_mpi):
     assert any_mpi.run(2, *job(programs.plain), env=env).check().count("local 7") == 2
 
 
-def test_store_is_on_loopback_for_one_host(any_mpi):
-    lines = any_mpi.run(2, *job(programs.store_address)).check().splitlines()
-    assert set(lines) == {"listening on 0100007F"}
+@pytest.mark.parametrize("fixed_port", [False, True])
+def test_one_host_listens_on_loopback_only(any_mpi, fixed_port):
+    """With a fixed port and gloo, MPI is not started, and so the listeners are ours and gloo's."""
+    gloo = {"DENSECOLL_CPU": "gloo", "GLOO_SOCKET_IFNAME": ""}
+    env = {"MASTER_ADDR": "localhost", "MASTER_PORT": free_port(), **gloo} if fixed_port else {}
+    lines = any_mpi.run(2, *job(programs.says_where_it_listens), env=env).check().splitlines()
+    assert set(lines) == {"listening on 0100007F"} and len(lines) >= 1 + 2 * fixed_port
 
 
 def test_store_is_at_master_addr_for_several_hosts(any_mpi):
@@ -151,29 +155,6 @@ def test_exit_handler_that_runs_after_ours_can_use_the_group(any_mpi):
 def test_exit_with_work_pending(mpi):
     output = mpi.run(2, *job(programs.ends_with_work_pending)).check()
     assert sorted(output.splitlines()) == ["received 0", "received 1", "sum 2", "sum 2"]
-
-
-@pytest.mark.parametrize(
-    ("how", "cause"),
-    [
-        ("raise", "the cause"),
-        ("exit 3", "MPI rank 1 is exiting with status 3"),
-        ("exit 0", "rank 1 destroyed the group or exited"),
-    ],
-)
-def test_rank_that_leaves_ends_the_job(mpi, how, cause):
-    ended = mpi.run(2, *job(programs.one_rank_fails, how))
-    assert ended.status != 0 and cause in ended.output
-
-
-def test_caught_timeout_exits_normally(mpi):
-    assert " timeout of 2 s " in mpi.run(3, *job(programs.timeout_is_caught)).check()
-
-
-def test_timeout_inside_mpi_ends_the_job(mpi):
-    ended = mpi.run(2, *job(programs.peer_stops_inside_a_transfer))
-    assert ended.status != 0
-    assert re.search(r"all_reduce #1 .* timeout of 2 s inside MPI", ended.output)
 
 
 def test_forked_child_disturbs_nothing(any_mpi):

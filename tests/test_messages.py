@@ -202,7 +202,7 @@ def ends_in_error(rank, size, group, receive, text):
     slot = empty(LARGE)
     dist.all_reduce(torch.ones(1), group=group)
     if rank == 0:
-        with pytest.raises(RuntimeError, match=text):
+        with pytest.raises(dist.DistBackendError, match=text):
             receive(slot.tensor)
     dist.barrier()
     too_late = r"earlier error|aborted|gave this group up"
@@ -226,7 +226,7 @@ def group_timeout(rank, size, through_future=False):
         assert not work.is_completed()  # Nobody has been waiting for it.
         (work.get_future() if through_future else work).wait()
 
-    text = r"recv from rank 1 with tag 5 in group .*: reached the timeout of 200 ms on rank 0"
+    text = r"recv from rank 1 with tag 5 .* timeout of 200 ms on rank 0: rank 1 made no matching"
     ends_in_error(rank, size, group, receive, text)
 
 

@@ -51,9 +51,21 @@ def test_bad_options():
 def test_misspelt_variable(monkeypatch):
     monkeypatch.setenv("DENSECOLL_WORKSPCE", "1M")
     with pytest.warns(
-        UserWarning, match="DENSECOLL_WORKSPCE is not a setting.*DENSECOLL_WORKSPACE"
+        UserWarning, match=r"WORKSPCE is not a setting. Did you mean DENSECOLL_WORKSPACE\?.*_LOG"
     ):
         _settings.resolve()
+
+
+def test_variable_in_the_wrong_case(monkeypatch):
+    monkeypatch.setenv("densecoll_cpu", "gloo")
+    (message,) = _settings.unknown_variables()
+    assert "densecoll_cpu is not a setting. Did you mean DENSECOLL_CPU?" in message
+
+
+@pytest.mark.parametrize(("text", "value"), [("1", "on"), (" TRUE", "on"), ("No ", "off")])
+def test_switches(monkeypatch, text, value):
+    monkeypatch.setenv("DENSECOLL_SHM_READ", text)
+    assert _settings.resolve()["shm_read"] == value
 
 
 def test_instruction_set_that_the_processor_lacks(monkeypatch):

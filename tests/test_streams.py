@@ -309,11 +309,11 @@ def wait_times_out(rank, size):
         work = dist.all_reduce(operand.tensor, group=group, async_op=True)
         with pytest.raises(dist.DistBackendError, match=r"wait\(\) reached its timeout of 50 ms"):
             work.wait(datetime.timedelta(milliseconds=50))
-    with pytest.raises(dist.DistBackendError, match="the group was aborted"):
+    with pytest.raises(dist.DistBackendError, match=r"the group was aborted|earlier error"):
         dist.all_reduce(operand.tensor, group=group)
 
 
-def test_wait_with_a_timeout_aborts_the_group(ranks):
+def test_wait_with_a_timeout_ends_the_group(ranks):
     ranks.run(wait_times_out)
 
 

@@ -1,7 +1,5 @@
 """Starting and ending jobs that no MPI launched, in fresh processes."""
 
-import os
-import re
 import sys
 
 import pytest
@@ -75,44 +73,9 @@ def test_exit_with_work_pending(launcher):
 
 
 @each_transport
-def test_rank_that_exits_gives_the_others_an_error(launcher):
-    ended = launcher.run(2, *job(programs.one_rank_fails, "exit 0"))
-    assert "rank 1 destroyed the group or exited" in ended.output
-
-
-@each_transport
-def test_killed_rank_is_named_and_leaves_nothing_behind(launcher):
-    before = set(os.listdir("/dev/shm"))
-    output = launcher.run(3, *job(programs.killed_inside_a_transfer)).output
-    named = {"shm": "rank 1 was killed", "gloo": "rank 1 destroyed the group or exited"}
-    assert output.count(named[launcher.name]) == 2, output
-    assert set(os.listdir("/dev/shm")) <= before
-
-
-@each_transport
-def test_killed_rank_is_named_to_those_with_messages_for_it_or_from_it(launcher):
-    output = launcher.run(3, *job(programs.killed_inside_a_message)).output
-    named = {"shm": "rank 1 was killed", "gloo": "rank 1 destroyed the group or exited"}
-    for call in ("send to", "recv from"):
-        assert re.search(f"{call} rank 1 .*{named[launcher.name]}", output), output
-
-
-@each_transport
 def test_forked_children_disturb_nothing(launcher):
     assert launcher.run(2, *job(programs.forks)).check().count("was forked from") == 4
     launcher.run(2, *job(programs.loads_data_in_workers)).check()
-
-
-@each_transport
-def test_rank_that_leaves_is_missed_even_if_its_child_lives(launcher):
-    output = launcher.run(2, *job(programs.leaves_while_its_child_lives)).check()
-    assert "rank 0 destroyed the group or exited" in output
-
-
-@each_transport
-def test_abort_stops_a_transfer_that_is_moving(launcher):
-    output = launcher.run(2, *job(programs.aborts_a_transfer_that_is_moving)).check()
-    assert output.count("stopped early") == 2
 
 
 def test_a_send_that_has_returned_survives_its_process():

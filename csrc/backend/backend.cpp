@@ -2,6 +2,7 @@
 
 #include "backend/profiling.h"
 #include "backend/work.h"
+#include "engine/mail/mailroom.h"
 
 namespace densecoll {
 
@@ -124,7 +125,11 @@ Backend::Handle Backend::launch(Operation operation, c10d::OpType type, Manner m
   Call call = new_call(operation, device);
   if (manner.timeout > kNoTimeout) call.timeout = manner.timeout;
   try {
-    describe(call);
+    try {
+      describe(call);
+    } catch (const c10::Error& error) {
+      throw Refusal("passed an argument that torch rejects: " + error.msg());
+    }
     check_device(device, route);
     const Route* const gpu = gpu_;
     const bool covers_gpu =
@@ -135,13 +140,24 @@ Backend::Handle Backend::launch(Operation operation, c10d::OpType type, Manner m
     if (Batch* const batch = open_batch()) batch->works.push_back(work);
     return work;
   } catch (const Refusal& refusal) {
-    take_batch();
-    call.refused = true;
-    call.manifest = {};
-    const std::string group_name = call.group;
-    const uint64_t sequence = route.refuse(std::move(call));
-    refuse(error_prefix(name(operation), sequence, group_name), refusal);
+    const uint64_t sequence = announce_refusal(operation, device, call.timeout);
+    refuse(error_prefix(name(operation), sequence, call.group), refusal);
   }
+}
+
+uint64_t Backend::announce_refusal(Operation operation, c10::Device device,
+                                   std::optional<Timeout> timeout) {
+  take_batch();
+  Call call = new_call(operation, device);
+  call.refused = true;
+  call.timeout = timeout.value_or(call.timeout);
+  return route_for(device, {}).refuse(std::move(call));
+}
+
+Failure Backend::fate(int peer) const {
+  const Group& group = *cpu_->setup().group;
+  const bool askable = peer >= 0 && peer < size_ && peer != rank_ && !group.inherited();
+  return askable ? group.mailroom()->fate(peer) : std::nullopt;
 }
 
 }  // namespace densecoll

@@ -117,6 +117,13 @@ class Backend final : public c10d::Backend {
   void shutdown() override;
   void abort() override;
 
+  // Takes the place of a collective whose arguments this rank has refused, so that the peers raise
+  // too and all stay in step. Returns its sequence number.
+  uint64_t announce_refusal(Operation operation, c10::Device device,
+                            std::optional<Timeout> timeout = {});
+  // Why the peer will never call this group again, if that is known.
+  Failure fate(int peer) const;
+
   const Route& cpu_route() const { return *cpu_; }
   const Route* gpu_route() const { return gpu_; }  // Null until it is needed.
   const std::shared_ptr<Group>& second_group() const { return second_; }

@@ -97,12 +97,16 @@ void bind_options(py::module_& module) {
 
 void bind_backend(py::module_& module) {
   bind_options(module);
+  py::enum_<Operation>(module, "Operation")
+      .value("all_gather", Operation::kAllGather)
+      .value("reduce_scatter", Operation::kReduceScatter)
+      .value("all_to_all", Operation::kAllToAll);
   const auto create = [](const std::shared_ptr<Transport>& transport, std::string name,
                          std::string reason, const std::string& isa, bool exact, bool assume,
-                         std::shared_ptr<Transport> second, py::function choose_gpu,
+                         bool logged, std::shared_ptr<Transport> second, py::function choose_gpu,
                          py::function confirm_gpu, bool may_use_nccl, py::function split,
                          Timeout timeout) {
-    const Rules rules{exact, assume ? Agreeing::kAssume : Agreeing::kAlways};
+    const Rules rules{exact, assume ? Agreeing::kAssume : Agreeing::kAlways, logged};
     Route::Setup setup{transport->rank(),        c10::kCPU, std::move(name), std::move(reason),
                        Group::create(transport), rules};
     return c10::make_intrusive<Backend>(
@@ -115,12 +119,19 @@ void bind_backend(py::module_& module) {
   };
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
       .def(py::init(create), py::arg("transport"), py::arg("name"), py::arg("reason"),
-           py::arg("isa"), py::arg("exact"), py::arg("assume"), py::arg("second"),
-           py::arg("choose_gpu"), py::arg("confirm_gpu"), py::arg("may_use_nccl"), py::arg("split"),
-           py::arg("timeout"))
+           py::arg("isa"), py::arg("exact"), py::arg("assume"), py::arg("logged"),
+           py::arg("second"), py::arg("choose_gpu"), py::arg("confirm_gpu"),
+           py::arg("may_use_nccl"), py::arg("split"), py::arg("timeout"))
       .def_property_readonly("options", &Backend::getBackendOptions)
       // torch calls it on the ranks outside a new group, which have no part in making that.
       .def("perform_nocolor_split", [](const Backend&, const py::object&) {})
+      .def(
+          "announce_refusal",
+          [](Backend& self, Operation operation, c10::Device device) {
+            self.announce_refusal(operation, device);
+          },
+          WithoutGil())
+      .def("fate", &Backend::fate, WithoutGil())
       .def("cpu_route", [](const Backend& self) { return describe(&self.cpu_route()); })
       .def("gpu_route", [](const Backend& self) { return describe(self.gpu_route()); });
   module.def("has_kernels",

@@ -1,7 +1,5 @@
 #include "backend/message_work.h"
 
-#include <c10/core/StreamGuard.h>
-
 #include "backend/work.h"
 
 namespace densecoll {
@@ -42,16 +40,8 @@ void MessageWork::conclude(const Message& message) {
   concluded_ = true;
   const c10::intrusive_ptr<c10::ivalue::Future> future = future_;
   lock.unlock();
-  if (future) return fulfil(*future);
+  if (future) return fulfil(*future, message.failure, {tensor_}, gpu_);
   finish(message.failure ? as_exception(*message.failure) : nullptr);
-}
-
-void MessageWork::fulfil(c10::ivalue::Future& future) const {
-  if (message_->failure) return future.setError(as_exception(*message_->failure));
-  // The future marks the current stream. This one is idle, and so holds up nobody.
-  c10::OptionalStreamGuard guard;
-  if (gpu_) guard.reset_stream(gpu_->own_stream());
-  future.markCompleted(c10::IValue(std::vector{tensor_}));
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> MessageWork::getFuture() {
@@ -60,7 +50,7 @@ c10::intrusive_ptr<c10::ivalue::Future> MessageWork::getFuture() {
   if (future_) return future_;
   if (concluded_) {
     lock.unlock();
-    fulfil(*future);
+    fulfil(*future, message_->failure, {tensor_}, gpu_);
     return future;
   }
   // As its first callback, this ends wait() before the user's callbacks run.
@@ -81,8 +71,7 @@ bool MessageWork::wait(std::chrono::milliseconds timeout) {
   const bool limited = timeout > kNoTimeout;
   if (!limited && !message_->over) mailroom_->watch(*message_);
   if (!wait_until(limited ? deadline_after(timeout) : Clock::time_point::max())) {
-    const std::string reason = "wait() reached its timeout of " + in_words(timeout) + " on rank " +
-                               std::to_string(rank_) + ".";
+    const std::string reason = wait_expired(timeout, rank_) + ".";
     const std::shared_ptr<Group> group = group_.lock();
     group ? group->fail(reason) : mailroom_->fail(reason);
     wait_until(Clock::time_point::max());

@@ -30,7 +30,6 @@ class MessageWork final : public c10d::Work {
 
  private:
   void conclude(const Message& message);
-  void fulfil(c10::ivalue::Future& future) const;
 
   const at::Tensor tensor_;
   const std::optional<Gpu> gpu_;

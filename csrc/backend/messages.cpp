@@ -6,7 +6,6 @@
 #include "backend/tensors.h"
 #include "backend/work.h"
 #include "backend/works.h"
-#include "engine/mismatch.h"
 
 namespace densecoll {
 namespace {

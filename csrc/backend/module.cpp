@@ -7,4 +7,5 @@ PYBIND11_MODULE(_C, module) {
   densecoll::bind_transports(module);
   densecoll::bind_backend(module);
   densecoll::bind_kernels(module);
+  densecoll::listen_for_ctrl_c();
 }

@@ -156,7 +156,7 @@ class NcclRoute final : public Route, public std::enable_shared_from_this<NcclRo
   const Gpu gpu_;
   const Channel channel_;
   std::atomic<bool> ended_{false};  // Publishes nothing but itself.
-  std::mutex mutex_;
+  std::recursive_mutex mutex_;      // So that a signal handler gets the group's error.
   StreamWorkspace workspace_;
   const NcclMessages messages_;
   std::map<int, c10::Stream> pair_streams_;

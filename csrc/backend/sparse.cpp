@@ -3,8 +3,9 @@
 #include <ATen/ATen.h>
 #include <ATen/native/SparseTensorUtils.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/util/accumulate.h>
 
-#include "engine/digest.h"
+#include "engine/record.h"
 
 namespace densecoll {
 namespace {
@@ -31,6 +32,10 @@ void reduce_sparse(const at::Tensor& tensor, bool average, int rank, int size,
   const at::Tensor counts =
       gather_rows(at::full({1}, mine._nnz(), at::kLong), std::vector<int64_t>(size, 1), rank, run);
   const std::vector rows(counts.data_ptr<int64_t>(), counts.data_ptr<int64_t>() + size);
+  const int64_t most = c10::multiply_integers(tensor.sizes().slice(0, tensor.sparse_dim()));
+  for (int peer = 0; peer < size; ++peer) {
+    if (rows[peer] < 0 || rows[peer] > most) throw_corrupt(peer);
+  }
   const at::Tensor indices = gather_rows(mine._indices().t(), rows, rank, run).t();
   at::Tensor values = gather_rows(mine._values(), rows, rank, run);
   if (values.is_floating_point() && values.element_size() < 4) values = values.to(at::kFloat);

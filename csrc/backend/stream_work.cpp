@@ -29,13 +29,14 @@ void StreamWork::synchronize() {
 bool StreamWork::wait(std::chrono::milliseconds timeout) {
   synchronize();
   if (timeout <= kNoTimeout) return true;
-  const std::atomic<bool> cancelled{false};
-  const Task task{"", 0, "", timeout, &cancelled};
+  Stop stop;
+  const Task task{"", 0, "", rank_, timeout, stop};
   try {
     gpu_.await(Hazard::kOutputs, done_, &task);
   } catch (const std::runtime_error&) {
+    stop.request(Stop::kExpiry, timeout);  // Unless it was Ctrl-C.
     if (const std::shared_ptr<Route> route = route_.lock()) route->abort();
-    raise(prefix_ + wait_timed_out(timeout));
+    raise(prefix_ + stop.reason(rank_) + " The group was aborted.");
   }
   return true;
 }

@@ -32,6 +32,7 @@ void bind_mpi(py::module_& module) {
       .def(
           "start", [](Runtime& self, Timeout timeout) { self.start(timeout, leave_all_groups); },
           WithoutGil())
+      .def("abort", &Runtime::abort, WithoutGil())
       .def("all_gather", &Runtime::all_gather, WithoutGil())
       .def(
           "transport",

@@ -14,13 +14,18 @@ void raise(const std::string& message) {
   std::rethrow_exception(as_exception(message));
 }
 
-std::string wait_timed_out(Timeout timeout) {
-  return "wait() reached its timeout of " + in_words(timeout) + ", and the group was aborted.";
-}
-
 c10::intrusive_ptr<c10::ivalue::Future> new_future(const std::optional<Gpu>& gpu) {
   return c10::make_intrusive<c10::ivalue::Future>(
       c10::ListType::ofTensors(), gpu ? std::vector{gpu->device()} : std::vector<c10::Device>());
+}
+
+void fulfil(c10::ivalue::Future& future, const Failure& failure,
+            const std::vector<at::Tensor>& tensors, const std::optional<Gpu>& gpu) {
+  if (failure) return future.setError(as_exception(*failure));
+  // The future marks the current stream. This one is idle, and so holds up nobody.
+  c10::OptionalStreamGuard guard;
+  if (gpu) guard.reset_stream(gpu->own_stream());
+  future.markCompleted(c10::IValue(tensors));
 }
 
 void drop_future(c10::intrusive_ptr<c10::ivalue::Future>& future, const Gpu& gpu) noexcept {
@@ -68,11 +73,7 @@ c10::intrusive_ptr<Work> Work::queued(int rank, const Request& request,
   const std::string group_name = call.group;
   const uint64_t sequence =
       group->submit(std::move(call), [work, memory = std::move(memory)](const Failure& failure) {
-        if (failure) return work->future_->setError(as_exception(*failure));
-        // The future marks the current stream. This one is idle, and so holds up nobody.
-        c10::OptionalStreamGuard guard;
-        if (work->gpu_) guard.reset_stream(work->gpu_->own_stream());
-        work->future_->markCompleted(c10::IValue(work->outputs_));
+        fulfil(*work->future_, failure, work->outputs_, work->gpu_);
       });
   work->prefix_ = error_prefix(name(operation), sequence, group_name);
   return work;
@@ -80,18 +81,31 @@ c10::intrusive_ptr<Work> Work::queued(int rank, const Request& request,
 
 bool Work::wait(std::chrono::milliseconds timeout) {
   const std::shared_ptr<Group> group = isCompleted() ? nullptr : group_.lock();
-  if (group) group->help_if_in_callback();
-  if (group && timeout > kNoTimeout) {
-    std::unique_lock lock(mutex_);
-    if (!cv_.wait_until(lock, deadline_after(timeout), [&] { return completed_; })) {
-      lock.unlock();
-      group->abort();
-      lock.lock();
-      cv_.wait(lock, [&] { return completed_; });
-      raise(prefix_ + wait_timed_out(timeout));
+  if (group) {
+    using namespace std::chrono_literals;
+    const Clock::time_point began = Clock::now();
+    const Clock::time_point deadline =
+        deadline_after(timeout > kNoTimeout ? timeout : Timeout::max());
+    group->help_if_in_callback();
+    while (!ends_by(std::min(deadline, Clock::now() + 100ms))) {
+      if (ctrl_c_ends_wait(began)) give_up(*group, Stop::kCtrlC, {});
+      if (Clock::now() >= deadline) give_up(*group, Stop::kExpiry, timeout);
     }
   }
   return c10d::Work::wait(kNoTimeout);
+}
+
+bool Work::ends_by(Clock::time_point deadline) {
+  std::unique_lock lock(mutex_);
+  return cv_.wait_until(lock, deadline, [&] { return completed_; });
+}
+
+void Work::give_up(Group& group, Stop::Cause cause, Timeout timeout) {
+  group.stop(cause, timeout);
+  ends_by(deadline_after(Timeout::max()));
+  group.fail(group.why_stopped());
+  c10d::Work::wait(kNoTimeout);  // The call's own error says more.
+  raise(prefix_ + group.why_stopped());
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {

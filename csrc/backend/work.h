@@ -13,9 +13,11 @@ namespace densecoll {
 
 std::exception_ptr as_exception(const std::string& message);
 
-std::string wait_timed_out(Timeout timeout);
 // For a list of tensors. On a GPU, it orders the streams of those who use its value.
 c10::intrusive_ptr<c10::ivalue::Future> new_future(const std::optional<Gpu>& gpu);
+// Completes it with the tensors, or the error.
+void fulfil(c10::ivalue::Future& future, const Failure& failure,
+            const std::vector<at::Tensor>& tensors, const std::optional<Gpu>& gpu);
 // Its events need the same care as a Mark does.
 void drop_future(c10::intrusive_ptr<c10::ivalue::Future>& future, const Gpu& gpu) noexcept;
 
@@ -35,12 +37,16 @@ class Work final : public c10d::Work {
     if (gpu_) drop_future(future_, *gpu_);
   }
 
-  // If `timeout` passes first, the group is aborted, so that nothing is written after the error.
+  // If `timeout` or Ctrl-C comes first, the group is put out of use, so that nothing is written
+  // after the error.
   bool wait(std::chrono::milliseconds timeout = kNoTimeout) override;
   std::vector<at::Tensor> result() override { return outputs_; }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
 
  private:
+  bool ends_by(Clock::time_point deadline);
+  [[noreturn]] void give_up(Group& group, Stop::Cause cause, Timeout timeout);
+
   const std::vector<at::Tensor> outputs_;
   const std::optional<Gpu> gpu_;
   // Null for a call that was never queued.

@@ -31,12 +31,8 @@ void Gpu::await(Hazard hazard, const Mark& mark, const Task* task) const {
   if (!prevents(hazard)) return;
   for (Backoff backoff(std::chrono::milliseconds(2)); !mark.reached();) {
     const Clock::duration waited = backoff.pause();
-    if (!task) continue;
-    if (*task->cancelled) throw std::runtime_error(kAborted);
-    if (std::chrono::floor<Timeout>(waited) >= task->timeout) {
-      throw std::runtime_error("reached the timeout of " + in_words(task->timeout) +
-                               " waiting for work on " + device().str() + ".");
-    }
+    if (task && task->overdue(waited))
+      task->time_out("work on " + device().str() + " has not ended.");
   }
 }
 

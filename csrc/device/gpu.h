@@ -29,7 +29,7 @@ class Gpu {
 
   // Makes later work on the stream wait for the mark. Does not block.
   void order(Hazard hazard, const Mark& mark, c10::Stream stream) const;
-  // Blocks this thread. With a task, it throws if that times out or is cancelled first.
+  // Blocks this thread. With a task, it throws if that times out or is stopped first.
   void await(Hazard hazard, const Mark& mark, const Task* task = nullptr) const;
   // If the memory is freed, it is not reused before the stream's work at that time is done.
   void keep(Hazard hazard, const c10::Storage& memory, c10::Stream stream) const;

@@ -18,6 +18,7 @@ enum class Agreeing : uint8_t {
 struct Rules {
   bool exact = false;  // No reduction is left to the transport.
   Agreeing agreeing = Agreeing::kAlways;
+  bool logged = false;  // This one steers nothing, and is each rank's own.
 };
 
 // What all ranks know alike once they have agreed. Only this, the call's counts and the settings

@@ -6,6 +6,7 @@ namespace {
 
 // One native call, straight into the output.
 void gather_adjacent(const Collective& c) {
+  c.note("native");
   const Range all{0, c.agreed.longest};
   const std::byte* mine = nullptr;
   if (c.agreed.all(kSeparate)) {
@@ -21,6 +22,7 @@ void gather_adjacent(const Collective& c) {
 
 // Native calls, into the workspace unless a single chunk can land in the output.
 void gather_staged(const Collective& c, int64_t chunk) {
+  c.note("native");
   const bool lands = c.goes_whole() && adjacent(c.call.blocks);
   PerLane<std::byte*> all(c.transport);
   c.pipeline(
@@ -41,6 +43,7 @@ void gather_staged(const Collective& c, int64_t chunk) {
 // A native call needs one buffer of equal blocks. Messages can be uneven, and can land straight in
 // whichever outputs are contiguous.
 void gather_pairwise(const Collective& c) {
+  c.note("pairwise");
   const Block& own = c.call.blocks[c.rank];
   c.pipeline(
       c.agreed.longest, c.chunk_for(1, c.direct() ? 0 : c.size - 1),

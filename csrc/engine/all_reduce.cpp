@@ -4,6 +4,7 @@ namespace densecoll {
 namespace {
 
 void reduce_natively(const Collective& c, const Block& tensor, NativeReduction reduction) {
+  c.note("native");
   const int64_t chunk = c.goes_whole() ? tensor.count() : c.native_chunk_for(1);
   PerLane<std::byte*> data(c.transport);
   c.pipeline(
@@ -18,6 +19,7 @@ void reduce_natively(const Collective& c, const Block& tensor, NativeReduction r
 
 // One exchange: every rank gathers all the data, and does all the arithmetic.
 void reduce_gathered(const Collective& c, const Block& tensor) {
+  c.note("gathered");
   const Range all{0, tensor.count()};
   const int64_t bytes = tensor.bytes(all);
   Lane& lane = c.transport.lane(0);
@@ -31,6 +33,7 @@ void reduce_gathered(const Collective& c, const Block& tensor) {
 
 // The same by messages. Sends from the tensor itself are over by the time that it is overwritten.
 void reduce_everywhere(const Collective& c, const Block& tensor) {
+  c.note("gathered");
   const Range all{0, tensor.count()};
   const int64_t bytes = tensor.bytes(all);
   Lane& lane = c.transport.lane(0);
@@ -46,6 +49,7 @@ void reduce_everywhere(const Collective& c, const Block& tensor) {
 
 // Two exchanges: each rank reduces a share, in rank order, and sends the result to all.
 void reduce_in_shares(const Collective& c, const Block& tensor) {
+  c.note("shares");
   const std::vector<Block> shares = c.shares_of(tensor);
   const Block& own = shares[c.rank];
   c.pipeline(

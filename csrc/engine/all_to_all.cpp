@@ -25,6 +25,7 @@ void all_to_all(const Collective& c) {
     return c.unpack_each(incoming, {0, c.agreed.longest}, c.kNobody,
                          [&](int peer) { return carried_for_us(c.call, c.transport, peer); });
   }
+  c.note("pairwise");
   const int sends = c.call.operation == Operation::kGather ? 1 : c.size;
   const int receives = c.call.operation == Operation::kScatter ? 1 : c.size - 1;
   c.pipeline(

@@ -4,6 +4,7 @@ namespace densecoll {
 namespace {
 
 void broadcast_natively(const Collective& c, const Block& tensor, int root) {
+  c.note("native");
   const int64_t chunk = c.direct() ? kLargestTransfer / c.width : c.native_chunk_for(1);
   PerLane<std::byte*> data(c.transport);
   c.pipeline(
@@ -20,6 +21,7 @@ void broadcast_natively(const Collective& c, const Block& tensor, int root) {
 
 // The root sends every chunk to every peer.
 void broadcast_directly(const Collective& c, const Block& tensor, int root) {
+  c.note("direct");
   c.pipeline(
       tensor.count(), c.chunk_for(1, c.direct() ? 0 : 1),
       [&](Lane& lane, Range range) {
@@ -38,6 +40,7 @@ void broadcast_directly(const Collective& c, const Block& tensor, int root) {
 // The root sends each peer a share, which that peer passes on. So the root's link carries the data
 // twice at most, however many ranks there are.
 void broadcast_in_shares(const Collective& c, const Block& tensor, int root) {
+  c.note("shares");
   const std::vector<Block> shares = c.shares_of(tensor);
   const Block& own = shares[c.rank];
   c.pipeline(

@@ -22,8 +22,8 @@ bool sends_uncopied(const Call& call, const Agreement& agreed, Transport& transp
 
 }  // namespace
 
-Collective::Collective(const Call& call, const Agreement& agreed, Transport& transport,
-                       const Kernels& kernels)
+Collective::Collective(const Call& call, const Agreement& agreed, const Task& task,
+                       Transport& transport, const Kernels& kernels, Trace* trace)
     : call(call),
       agreed(agreed),
       transport(transport),
@@ -32,7 +32,9 @@ Collective::Collective(const Call& call, const Agreement& agreed, Transport& tra
       size(transport.size()),
       width(call.dtype.width),
       uncopied(sends_uncopied(call, agreed, transport)),
-      kernels_(kernels) {}
+      task_(task),
+      kernels_(kernels),
+      trace_(trace) {}
 
 int64_t Collective::chunk_for(int packed, int received) const {
   const int buffers = (direct() ? 0 : packed) + (profile.shared_lanes && !uncopied ? 0 : received);

@@ -2,6 +2,7 @@
 
 #include "engine/agreement.h"
 #include "engine/call.h"
+#include "engine/trace.h"
 #include "kernels/kernels.h"
 #include "transport/transport.h"
 
@@ -10,8 +11,8 @@ namespace densecoll {
 // A call on which all ranks have agreed, with the steps that the recipes below are made of.
 class Collective {
  public:
-  Collective(const Call& call, const Agreement& agreed, Transport& transport,
-             const Kernels& kernels);
+  Collective(const Call& call, const Agreement& agreed, const Task& task, Transport& transport,
+             const Kernels& kernels, Trace* trace);
 
   const Call& call;
   const Agreement& agreed;
@@ -20,6 +21,11 @@ class Collective {
   const int rank;
   const int size;
   const int64_t width;
+
+  // Names the algorithm for the log, as docs/design.md does.
+  void note(std::string_view algorithm) const {
+    if (trace_) trace_->note_algorithm(algorithm);
+  }
 
   // ---- Schedules. These depend only on what all ranks share.
 
@@ -46,6 +52,8 @@ class Collective {
   void pipeline(int64_t count, int64_t chunk, auto start, auto finish) const {
     const auto range = [&](int64_t i) { return Range{i * chunk, (i + 1) * chunk}.clipped(count); };
     const auto launch = [&](int64_t i) {
+      if (trace_) trace_->note_chunk(range(i).size() * width);
+      if (i > 1) task_.notice_ctrl_c();
       start(transport.lane(i % 2), range(i));
       transport.lane(i % 2).launch();
     };
@@ -131,7 +139,9 @@ class Collective {
   void reduce_sources(std::span<const std::byte* const> sources, const Block& block,
                       Range chunk) const;
 
+  const Task& task_;
   const Kernels& kernels_;
+  Trace* const trace_;  // Null unless the call is logged.
 };
 
 // A value for each of the chunks in flight.

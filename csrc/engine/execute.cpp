@@ -3,17 +3,19 @@
 #include "engine/collective.h"
 
 namespace densecoll {
+namespace {
 
-void execute(Call& call, const Task& task, Transport& transport, const Kernels& kernels,
-             Rules rules) {
+void perform(Call& call, const Task& task, Transport& transport, const Kernels& kernels,
+             Rules rules, Trace* trace) {
   const Agreement agreed = agree(call, task, transport, kernels, rules);
   if (is_composite(call.operation)) {
     return call.manifest.make_calls(
-        [&](Call& part) { execute(part, task, transport, kernels, rules); }, kernels);
+        [&](Call& part) { perform(part, task, transport, kernels, rules, trace); }, kernels);
   }
   if (is_pairwise(call.operation)) transport.meet();
   if (agreed.longest == 0) return;  // So for a barrier, the agreement is all there is to it.
-  const Collective collective(call, agreed, transport, kernels);
+  const Collective collective(call, agreed, task, transport, kernels, trace);
+  if (agreed.carried) collective.note("carried");
   switch (call.operation) {
     case Operation::kAllGather:
       return all_gather(collective);
@@ -28,6 +30,21 @@ void execute(Call& call, const Task& task, Transport& transport, const Kernels& 
     default:
       return all_to_all(collective);
   }
+}
+
+}  // namespace
+
+void execute(Call& call, const Task& task, Transport& transport, const Kernels& kernels,
+             Rules rules) {
+  if (!rules.logged) return perform(call, task, transport, kernels, rules, nullptr);
+  Trace trace(call, task, transport);
+  try {
+    perform(call, task, transport, kernels, rules, &trace);
+  } catch (const std::exception& error) {
+    trace.print(error.what());
+    throw;
+  }
+  trace.print(nullptr);
 }
 
 }  // namespace densecoll

@@ -12,6 +12,9 @@
 namespace densecoll {
 namespace {
 
+// Up to this, callbacks run one at a time and in order.
+constexpr Timeout kLongestCallback = std::chrono::seconds(1);
+
 thread_local int callback_depth = 0;
 thread_local bool is_group_thread = false;
 
@@ -68,7 +71,8 @@ void advance_all_mail() {
 }  // namespace
 
 Group::Group(std::shared_ptr<Transport> transport)
-    : threaded_(transport->profile().threaded),
+    : rank_(transport->rank()),
+      threaded_(transport->profile().threaded),
       forks_(Registry::get().forks),
       transport_(std::move(transport)) {}
 
@@ -97,11 +101,17 @@ bool Group::inherited() const {
 }
 
 Failure Group::unusable(const Call& call) const {
-  if (!inherited() && !closed_) return std::nullopt;
-  return error_prefix(name(call.operation), sequence_ + 1, call.group) +
-         (inherited()  ? "the group belongs to the process that this one was forked from."
-          : cancelled_ ? kAborted
-                       : "the group was destroyed.");
+  const char* why = nullptr;
+  if (inherited()) {
+    why = "the group belongs to the process that this one was forked from.";
+  } else if (closed_) {
+    why = stop_.cause() == Stop::kAbort ? kAborted : "the group was destroyed.";
+  } else if (running_ == std::this_thread::get_id()) {
+    why = "a signal handler cannot call the group whose collective it has interrupted.";
+  } else {
+    return std::nullopt;
+  }
+  return error_prefix(name(call.operation), sequence_ + 1, call.group) + why;
 }
 
 bool Group::try_run(Call& call, Failure& failure) {
@@ -143,16 +153,21 @@ uint64_t Group::sequence() const {
 }
 
 Failure Group::run(Call& call, uint64_t sequence, Lock& lock) {
-  running_ = true;
+  running_ = std::this_thread::get_id();
   lock.unlock();
-  const Task task{name(call.operation), sequence,    call.group,
-                  call.timeout,         &cancelled_, threaded_ ? nullptr : advance_all_mail};
+  const Task task{name(call.operation),
+                  sequence,
+                  call.group,
+                  rank_,
+                  call.timeout,
+                  stop_,
+                  threaded_ ? nullptr : advance_all_mail};
   Failure failure;
   if (broken_) {
     failure = task.prefix() + out_of_use(*broken_);
   } else {
     try {
-      if (cancelled_) throw std::runtime_error(kAborted);
+      if (stop_.cause() != Stop::kExpiry) task.check();  // That is to find out who is late.
       call.executor(call, task, *transport_);
       transport_->finish();
     } catch (const Mismatch& mismatch) {
@@ -168,7 +183,8 @@ Failure Group::run(Call& call, uint64_t sequence, Lock& lock) {
     }
   }
   lock.lock();
-  running_ = false;
+  running_.reset();
+  if (stop_.cause() != Stop::kNone && !doom_) doom_ = why_stopped();
   meet_doom();
   leave_if_closed();
   if (!queue_.empty()) changed_.notify_all();
@@ -187,6 +203,8 @@ void Group::run_queue(Lock& lock) {
     } else {
       // `done` runs the user's callbacks, and destroying it may need the GIL.
       ++in_callbacks_;
+      ++callbacks_begun_;
+      guard_queue();
       lock.unlock();
       ++callback_depth;
       job->done(failure);
@@ -203,7 +221,30 @@ void Group::run_queue(Lock& lock) {
 void Group::wake() {
   if (!has_thread_) std::thread(&Group::serve, shared_from_this()).detach();
   has_thread_ = true;
+  guard_queue();
   changed_.notify_all();
+}
+
+// A callback may be waiting for the future of a call that is queued behind it.
+void Group::guard_queue() {
+  if (!threaded_ || has_stand_in_ || in_callbacks_ == 0 || queue_.empty()) return;
+  std::thread(&Group::stand_in, shared_from_this()).detach();
+  has_stand_in_ = true;
+}
+
+void Group::stand_in() {
+  pthread_setname_np(pthread_self(), "densecoll-spare");
+  is_group_thread = true;
+  Lock lock(mutex_);
+  uint64_t seen;
+  do {
+    seen = callbacks_begun_;
+    lock.unlock();
+    std::this_thread::sleep_for(kLongestCallback);
+    lock.lock();
+  } while (seen != callbacks_begun_);
+  has_stand_in_ = false;
+  if (in_callbacks_ > 0) run_queue(lock);
 }
 
 void Group::serve() {
@@ -218,7 +259,7 @@ void Group::serve() {
 
 void Group::leave_if_closed() {
   if (!closed_ || running_ || !queue_.empty() || !transport_) return;
-  if (cancelled_ && !broken_) transport_->abandon(kAborted);
+  if (stop_.cause() != Stop::kNone && !broken_) transport_->abandon(why_stopped());
   transport_.reset();
   changed_.notify_all();
 }
@@ -233,7 +274,7 @@ void Group::fail(const std::string& reason) {
   if (mailroom_) mailroom_->fail(reason);
   const Lock lock(mutex_);
   if (!doom_) doom_ = reason;
-  cancelled_ = true;
+  stop_.request(Stop::kAbort);
   meet_doom();
 }
 
@@ -246,7 +287,7 @@ void Group::close() {
 }
 
 void Group::abort() {
-  cancelled_ = true;
+  stop_.request(Stop::kAbort);
   if (mailroom_ && !inherited()) mailroom_->fail(kAborted);
   close();
 }

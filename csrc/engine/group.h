@@ -8,6 +8,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <thread>
 
 #include "engine/call.h"
 #include "transport/transport.h"
@@ -19,7 +20,8 @@ class Mailroom;
 // Runs one group's collectives one at a time, in the order of the calls. Any thread may call it.
 //
 // Its own thread starts with the first queued call, sleeps while there is none, and keeps the group
-// alive until close() has been called and the queue is empty. So nobody ever joins it.
+// alive until close() has been called and the queue is empty. So nobody ever joins it. If a `done`
+// holds that thread up for long, a stand-in carries on with the queue.
 class Group : public std::enable_shared_from_this<Group> {
  public:
   using Done = std::function<void(const Failure&)>;
@@ -44,8 +46,11 @@ class Group : public std::enable_shared_from_this<Group> {
 
   // Takes no more calls. Those queued still run. Does not wait.
   void close();
-  // Also fails the calls that have not begun to move data, here and on the peers.
+  // Also fails the calls that are pending, here and on the peers.
   void abort();
+  // Makes the call that is running, or else the next, the last. It fails, unless it ends first.
+  void stop(Stop::Cause cause, Timeout timeout) { stop_.request(cause, timeout); }
+  std::string why_stopped() const { return stop_.reason(rank_); }
   // Puts the group out of use for an error from outside its collectives.
   void fail(const std::string& reason);
 
@@ -70,12 +75,15 @@ class Group : public std::enable_shared_from_this<Group> {
   void run_queue(Lock& lock);
   void wake();
   void serve();
+  void guard_queue();
+  void stand_in();
   void leave_if_closed();
   void meet_doom();
 
+  const int rank_;
   const bool threaded_;
-  const unsigned forks_;                // How many forks had led to the process that made it.
-  std::atomic<bool> cancelled_{false};  // Publishes nothing but itself.
+  const unsigned forks_;  // How many forks had led to the process that made it.
+  Stop stop_;
 
   std::shared_ptr<Mailroom> mailroom_;  // Set by create().
 
@@ -88,11 +96,13 @@ class Group : public std::enable_shared_from_this<Group> {
   std::deque<Job> queue_;
   Failure doom_;  // From fail(), for the call that was running.
   bool has_thread_ = false;
+  bool has_stand_in_ = false;
+  uint64_t callbacks_begun_ = 0;
   uint64_t sequence_ = 0;
   int unfinished_ = 0;  // Jobs whose `done` has not returned.
   int in_callbacks_ = 0;
   bool callbacks_stopped_ = false;
-  bool running_ = false;
+  std::optional<std::thread::id> running_;  // Who is running a call.
   bool closed_ = false;
 };
 

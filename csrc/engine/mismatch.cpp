@@ -89,16 +89,6 @@ std::string operands_in_words(const Party& party, const Call& call, Transport& t
 
 }  // namespace
 
-std::string in_words(const std::vector<int>& ranks) {
-  std::string words = ranks.size() == 1 ? "rank " : "ranks ";
-  for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
-    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
-    words += (first > 0 ? ", " : "") + to_string(ranks[first]);
-    if (last > first) words += "-" + to_string(ranks[last]);
-  }
-  return words;
-}
-
 std::string explain_mismatch(const Call& call, Transport& transport) {
   const std::vector<Party> parties = parties_of(transport);
   const auto differ = [&](auto field) {

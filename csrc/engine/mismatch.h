@@ -14,7 +14,4 @@ std::string explain_mismatch(const Call& call, Transport& transport);
 // The same for a pairwise call whose records match in all but their balance.
 std::string explain_uneven_pair(const Call& call, Transport& transport);
 
-// "rank 1", or "ranks 0, 2-3".
-std::string in_words(const std::vector<int>& ranks);
-
 }  // namespace densecoll

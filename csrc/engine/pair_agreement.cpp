@@ -8,6 +8,9 @@
 namespace densecoll {
 namespace {
 
+// More than any address space holds, and little enough for arithmetic on chunks not to overflow.
+constexpr int64_t kMostBlockBytes = int64_t{1} << 57;
+
 // Carried blocks each take the room of their sender's largest. In a gather there is only one.
 int64_t offset_of(const Call& call, int64_t senders_longest, int receiver) {
   return call.operation == Operation::kGather ? 0 : receiver * senders_longest * call.dtype.width;
@@ -64,6 +67,7 @@ Agreement agree_in_pairs(Call& call, const Task& task, Transport& transport, con
     if (theirs.signature() != mine.signature()) {
       throw Mismatch(explain_mismatch(call, transport.on_host()));
     }
+    if (theirs.count < 0 || theirs.count > kMostBlockBytes / call.dtype.width) throw_corrupt(peer);
     balance += theirs.splits;
     agreement.longest = std::max(agreement.longest, theirs.count);
     order.consider(theirs);
@@ -74,11 +78,11 @@ Agreement agree_in_pairs(Call& call, const Task& task, Transport& transport, con
   return agreement;
 }
 
-const std::byte* carried_for_us(const Call& call, const Transport& transport, int sender) {
+// In shared memory the record can have changed since it was first read.
+const std::byte* carried_for_us(const Call& call, Transport& transport, int sender) {
   const int64_t longest = record_from(transport, sender).count;
-  if (longest < call.blocks[sender].count()) {
-    throw std::runtime_error("rank " + std::to_string(sender) + " sent a corrupt record.");
-  }
+  const int64_t room = std::ssize(transport.greeting().subspan(kRecordBytes));
+  if (longest < call.blocks[sender].count() || !fits(call, longest, room)) throw_corrupt(sender);
   return carried_from(transport, sender) + offset_of(call, longest, transport.rank());
 }
 

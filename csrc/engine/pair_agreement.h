@@ -9,6 +9,6 @@ Agreement agree_in_pairs(Call& call, const Task& task, Transport& transport, con
                          Rules rules);
 
 // Where the sender's block for this rank is, if the agreement carried it.
-const std::byte* carried_for_us(const Call& call, const Transport& transport, int sender);
+const std::byte* carried_for_us(const Call& call, Transport& transport, int sender);
 
 }  // namespace densecoll

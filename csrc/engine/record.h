@@ -51,6 +51,11 @@ struct Record {
 };
 static_assert(sizeof(Record) == kRecordBytes);
 
+// For a size, an offset or a kind that no rank in its senses would send.
+[[noreturn]] inline void throw_corrupt(int peer) {
+  throw std::runtime_error("rank " + std::to_string(peer) + " sent a header that is corrupt.");
+}
+
 // All but the counts and the layouts.
 inline Record record_of(const Call& call, uint64_t sequence) {
   Record record{};

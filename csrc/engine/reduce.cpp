@@ -6,6 +6,7 @@ namespace {
 // Off the root the tensor is an input, so its own memory is never where a result lands.
 
 void reduce_to_root_natively(const Collective& c, const Block& tensor, NativeReduction reduction) {
+  c.note("native");
   const int root = c.call.root;
   const int64_t chunk = c.native_chunk_for(1, c.profile.streamed ? 0 : 1);
   PerLane<std::byte*> result(c.transport);
@@ -29,6 +30,7 @@ void reduce_to_root_natively(const Collective& c, const Block& tensor, NativeRed
 
 // One exchange: the root collects all the data, and does all the arithmetic.
 void reduce_at_root(const Collective& c, const Block& tensor) {
+  c.note("direct");
   const int root = c.call.root;
   c.pipeline(
       tensor.count(), c.chunk_for(1, c.size - 1),
@@ -46,6 +48,7 @@ void reduce_at_root(const Collective& c, const Block& tensor) {
 
 // Two exchanges: each rank reduces a share, in rank order, and sends the result to the root.
 void reduce_shares_to_root(const Collective& c, const Block& tensor) {
+  c.note("shares");
   const std::vector<Block> shares = c.shares_of(tensor);
   const Block& own = shares[c.rank];
   c.pipeline(

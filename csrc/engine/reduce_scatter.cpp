@@ -12,6 +12,7 @@ void reduce_carried(const Collective& c) {
 }
 
 void reduce_natively(const Collective& c, NativeReduction reduction, int64_t chunk) {
+  c.note("native");
   const Block& output = c.call.single;
   const bool one_buffer =
       c.agreed.longest <= chunk && adjacent(c.call.blocks) && !c.premultiplies(reduction);
@@ -37,6 +38,7 @@ void reduce_natively(const Collective& c, NativeReduction reduction, int64_t chu
 
 // Each rank collects its block from all, at the data's own width, and reduces in rank order.
 void reduce_pairwise(const Collective& c) {
+  c.note("pairwise");
   c.pipeline(
       c.agreed.longest, c.chunk_for(c.size, c.size - 1),
       [&](Lane& lane, Range range) { c.start_scatter(lane, c.call.blocks, range); },

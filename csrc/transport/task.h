@@ -8,6 +8,8 @@
 #include <string>
 #include <string_view>
 
+#include "transport/words.h"
+
 namespace densecoll {
 
 using Clock = std::chrono::steady_clock;
@@ -17,27 +19,41 @@ using Timeout = std::chrono::milliseconds;
 // writing results, long after the last collective.
 inline constexpr Timeout kLeavingTimeout = std::chrono::minutes(30);
 
-inline std::string in_words(Timeout timeout) {
-  const int64_t ms = timeout.count();
-  return ms % 1000 == 0 ? std::to_string(ms / 1000) + " s" : std::to_string(ms) + " ms";
+// now + timeout, without overflow for a timeout that means "never".
+inline Clock::time_point deadline_after(Timeout timeout) {
+  constexpr Timeout kLongest = std::chrono::hours(24 * 365 * 100);
+  return Clock::now() + std::min(timeout, kLongest);
 }
 
-// How every error about a collective begins.
-inline std::string error_prefix(std::string_view operation, uint64_t sequence,
-                                std::string_view group) {
-  return "densecoll: " + std::string(operation) + " #" + std::to_string(sequence) + " in group \"" +
-         std::string(group) + "\": ";
-}
-
-inline constexpr char kAborted[] = "the group was aborted.";
-
-inline std::string out_of_use(std::string_view error) {
-  return "the group is out of use since an earlier error: " + std::string(error);
-}
+// Whether Ctrl-C ends a wait that began then. It is cheap to call often. It may run the program's
+// signal handler, so the caller must hold no lock that a call of the program's could need.
+bool ctrl_c_ends_wait(Clock::time_point began);
+// Who knows the answer. Without one, it is no.
+void set_ctrl_c_oracle(bool (*oracle)(Clock::time_point began));
 
 // The ranks' calls differ, or were refused. All ranks get it, and the group stays in step.
 struct Mismatch : std::runtime_error {
   using std::runtime_error::runtime_error;
+};
+
+// A request that a group's calls end early. The first stands, for good. Any thread may use it.
+class Stop {
+ public:
+  enum Cause : uint8_t { kNone, kAbort, kCtrlC, kExpiry };
+
+  // An expiry is that of a wait(timeout).
+  void request(Cause cause, Timeout timeout = {}) {
+    int64_t none = 0;
+    state_.compare_exchange_strong(none, std::min(timeout, kLongest).count() << 8 | cause);
+  }
+  Cause cause() const { return static_cast<Cause>(state_ & 0xFF); }
+  Timeout timeout() const { return Timeout(state_ >> 8); }
+  std::string reason(int rank) const;
+
+ private:
+  static constexpr Timeout kLongest{int64_t{1} << 54};
+
+  std::atomic<int64_t> state_{0};  // Publishes nothing but itself.
 };
 
 // What a wait is for, and when to give it up.
@@ -45,38 +61,26 @@ struct Task {
   std::string_view operation;
   uint64_t sequence;
   std::string_view group;
+  int rank;
   Timeout timeout;  // For each wait, so a slow transfer that moves is not cut off.
-  const std::atomic<bool>* cancelled;  // Publishes nothing but itself.
-  void (*meanwhile)() = nullptr;       // What a long wait does, where no other thread may.
+  Stop& stop;
+  void (*meanwhile)() = nullptr;  // What a long wait does, where no other thread may.
+  Clock::time_point began = Clock::now();
 
   std::string prefix() const { return error_prefix(operation, sequence, group); }
 
-  // Throws if `rank`, which has waited this long for `peer`, must stop.
-  void check(Clock::duration waited, int rank, int peer) const {
-    if (meanwhile) meanwhile();
-    if (*cancelled) throw std::runtime_error(kAborted);
-    if (std::chrono::floor<Timeout>(waited) < timeout) return;
-    throw std::runtime_error("reached the timeout of " + in_words(timeout) + " on rank " +
-                             std::to_string(rank) + ", waiting to hear from rank " +
-                             std::to_string(peer) + ". Every rank must make the same calls.");
+  // Turns Ctrl-C into a request to stop. It throws nothing, and any thread may call it.
+  void notice_ctrl_c() const {
+    if (ctrl_c_ends_wait(began)) stop.request(Stop::kCtrlC);
   }
+  // Between two steps. Throws if there is a request to stop.
+  void check() const {
+    if (stop.cause() != Stop::kNone) throw std::runtime_error(stop.reason(rank));
+  }
+  // In a wait that has lasted this long. Throws after an abort or Ctrl-C. If it returns true, the
+  // caller finds out who is to blame, and calls time_out().
+  bool overdue(Clock::duration waited) const;
+  [[noreturn]] void time_out(const std::string& blame) const;
 };
-
-// now + timeout, without overflow for a timeout that means "never".
-inline Clock::time_point deadline_after(Timeout timeout) {
-  constexpr Timeout kLongest = std::chrono::hours(24 * 365 * 100);
-  return Clock::now() + std::min(timeout, kLongest);
-}
-
-// How a wait ends when a peer will never come.
-inline std::string has_left(int rank) {
-  return "rank " + std::to_string(rank) + " destroyed the group or exited.";
-}
-inline std::string was_killed(int rank) {
-  return "rank " + std::to_string(rank) + " was killed, or exited with an error.";
-}
-inline std::string gave_up(std::string_view reason) {
-  return "another rank gave this group up: " + std::string(reason);
-}
 
 }  // namespace densecoll

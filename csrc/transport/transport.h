@@ -97,6 +97,7 @@ class Lane {
 
 // What a transport is like. Recipes steer by it, so all but `rank` is the same on all ranks.
 struct Profile {
+  std::string_view name;
   int rank = 0;
   int size = 1;
   bool threaded = true;  // A thread of ours may use the transport, beside the program's own.
@@ -134,15 +135,15 @@ class Transport {
   virtual std::span<std::byte> greeting() = 0;
   // Starts a collective. The task governs its waits, and must outlive them.
   virtual void begin(const Task& task) = 0;
-  // Throws if the task times out or is cancelled first.
+  // Throws if the task times out or is stopped first.
   virtual void exchange_greetings() = 0;
   virtual const std::byte* greeting_from(int rank) const = 0;
   // Says that this rank has completed the collective.
   virtual void finish() {}
   // A whole collective of greetings alone, for set-up.
   void synchronize(Timeout timeout) {
-    const std::atomic<bool> cancelled{false};
-    const Task task{"set-up", 0, "", timeout, &cancelled};
+    Stop stop;
+    const Task task{"set-up", 0, "", rank(), timeout, stop};
     begin(task);
     exchange_greetings();
     finish();

@@ -9,6 +9,8 @@ class Transport:
 
 _Route = tuple[str, str, int, int, int]
 
+class Operation: ...
+
 class Backend:
     def __init__(
         self,
@@ -19,6 +21,7 @@ class Backend:
         isa: str,
         exact: bool,
         assume: bool,
+        logged: bool,
         second: Transport | None,
         choose_gpu: Callable[[device, list[int] | None, bool], object],
         confirm_gpu: Callable[[], object],
@@ -26,6 +29,8 @@ class Backend:
         split: Callable[[Store, list[int], str, timedelta, object], Backend],
         timeout: timedelta,
     ) -> None: ...
+    def announce_refusal(self, operation: Operation, device: device, /) -> None: ...
+    def fate(self, peer: int, /) -> str | None: ...
     def cpu_route(self) -> _Route: ...
     def gpu_route(self) -> _Route | None: ...
 
@@ -65,6 +70,7 @@ class Mpi:
     @property
     def threaded(self) -> bool: ...
     def start(self, timeout: timedelta, /) -> None: ...
+    def abort(self, cause: str, status: int, /) -> None: ...
     def all_gather(self, text: str, timeout: timedelta, /) -> list[str]: ...
     def transport(
         self,

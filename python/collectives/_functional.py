@@ -1,5 +1,6 @@
 """Collectives along any dimension. They check their arguments, and _ops.py does the rest."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -10,6 +11,7 @@ from torch.distributed import ProcessGroup, ReduceOp
 from torch.distributed.device_mesh import DeviceMesh
 
 from collectives import _ops
+from collectives._info import backend_of
 
 Group: TypeAlias = ProcessGroup | DeviceMesh | None
 
@@ -31,17 +33,20 @@ def all_gather(
     """
     members = _process_group(group)
     rank, ranks, name = members.rank(), members.size(), members.group_name
-    dim = _dimension(x, dim, "dim")
-    sizes = [x.size(dim)] * ranks if sizes is None else _sizes(sizes, ranks)
-    if sizes[rank] != x.size(dim):
-        raise ValueError(
-            f"densecoll: sizes[{rank}] is {sizes[rank]}, but on that rank x has {x.size(dim)} "
-            f"along dim {dim}."
-        )
+    try:
+        dim = _dimension(x, dim, "dim")
+        sizes = [x.size(dim)] * ranks if sizes is None else _sizes(sizes, ranks)
+        if sizes[rank] != x.size(dim):
+            raise ValueError(
+                f"densecoll: sizes[{rank}] is {sizes[rank]}, but on that rank x has {x.size(dim)} "
+                f"along dim {dim}."
+            )
+        _check_result(x, out, _ops.resized(x.shape, dim, sum(sizes)))
+    except (TypeError, ValueError, IndexError):
+        _tell_peers(members, "all_gather", x)
+        raise
     return _result(
-        x,
         out,
-        _ops.resized(x.shape, dim, sum(sizes)),
         lambda: torch.ops.densecoll.all_gather(x, dim, sizes, rank, name),
         lambda out: _ops.all_gather_into(out, x, dim, sizes, name),
     )
@@ -62,19 +67,22 @@ def reduce_scatter(
     """
     members = _process_group(group)
     rank, ranks, name = members.rank(), members.size(), members.group_name
-    dim = _dimension(x, dim, "dim")
-    if sizes is None:
-        sizes = [_share(x, dim, ranks, "dim", " Pass sizes.")] * ranks
-    sizes = _sizes(sizes, ranks)
-    if sum(sizes) != x.size(dim):
-        raise ValueError(
-            f"densecoll: sizes add up to {sum(sizes)}, but x has {x.size(dim)} along dim {dim}."
-        )
-    op_name, factor = _reduction(op)
+    try:
+        dim = _dimension(x, dim, "dim")
+        if sizes is None:
+            sizes = [_share(x, dim, ranks, "dim", " Pass sizes.")] * ranks
+        sizes = _sizes(sizes, ranks)
+        if sum(sizes) != x.size(dim):
+            raise ValueError(
+                f"densecoll: sizes add up to {sum(sizes)}, but x has {x.size(dim)} along dim {dim}."
+            )
+        op_name, factor = _reduction(op)
+        _check_result(x, out, _ops.resized(x.shape, dim, sizes[rank]))
+    except (TypeError, ValueError, IndexError):
+        _tell_peers(members, "reduce_scatter", x)
+        raise
     return _result(
-        x,
         out,
-        _ops.resized(x.shape, dim, sizes[rank]),
         lambda: torch.ops.densecoll.reduce_scatter(x, dim, sizes, rank, op_name, factor, name),
         lambda out: _ops.reduce_scatter_into(out, x, dim, sizes, op_name, factor, name),
     )
@@ -88,13 +96,16 @@ def all_to_all(
     """
     members = _process_group(group)
     ranks, name = members.size(), members.group_name
-    split_dim = _dimension(x, split_dim, "split_dim")
-    concat_dim = _dimension(x, concat_dim, "concat_dim")
-    _share(x, split_dim, ranks, "split_dim", "")
+    try:
+        split_dim = _dimension(x, split_dim, "split_dim")
+        concat_dim = _dimension(x, concat_dim, "concat_dim")
+        _share(x, split_dim, ranks, "split_dim", "")
+        _check_result(x, out, _ops.exchanged(x.shape, split_dim, concat_dim, ranks))
+    except (TypeError, ValueError, IndexError):
+        _tell_peers(members, "all_to_all", x)
+        raise
     return _result(
-        x,
         out,
-        _ops.exchanged(x.shape, split_dim, concat_dim, ranks),
         lambda: torch.ops.densecoll.all_to_all(x, split_dim, concat_dim, ranks, name),
         lambda out: _ops.all_to_all_into(out, x, split_dim, concat_dim, ranks, name),
     )
@@ -169,21 +180,32 @@ def _reduction(op: Any) -> tuple[str, float]:
     return name, 1.0 if factor is None else float(factor)
 
 
-def _result(
-    x: Tensor,
-    out: Tensor | None,
-    shape: list[int],
-    make: Callable[[], Tensor],
-    fill: Callable[[Tensor], Tensor],
-) -> Tensor:
+def _tell_peers(members: ProcessGroup, operation: str, x: object) -> None:
+    """That this rank refuses its arguments, so that they raise too and all stay in step."""
+    if torch.compiler.is_compiling():
+        return
+    from collectives._extension import _C
+
+    device = x.device if isinstance(x, Tensor) and not x.is_meta else torch.device("cpu")
+    with contextlib.suppress(ValueError):  # The group has another backend.
+        backend_of(members, device).announce_refusal(getattr(_C.Operation, operation), device)
+
+
+def _check_result(x: Tensor, out: Tensor | None, shape: list[int]) -> None:
     if out is None:
-        return make()
+        return
     check_out(out, x)
     if list(out.shape) != shape:
         raise ValueError(f"densecoll: out has shape {list(out.shape)}, but the result has {shape}.")
-    if (
-        torch.compiler.is_compiling()
-    ):  # A compiler keeps in order only operators that write no argument.
+
+
+def _result(
+    out: Tensor | None, make: Callable[[], Tensor], fill: Callable[[Tensor], Tensor]
+) -> Tensor:
+    if out is None:
+        return make()
+    # A compiler keeps in order only operators that write no argument.
+    if torch.compiler.is_compiling():
         return out.copy_(make())
     torch.autograd.graph.increment_version(out)
     return fill(out)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import sys
 import time
 from datetime import timedelta
 from types import SimpleNamespace
@@ -35,6 +36,9 @@ def _create(members: Members, options: Any, nccl_options: Any) -> _C.Backend:
     gpu = _gpu.Chooser(members, settings, copy.copy(nccl_options))
     second = gpu.connect_second_transport(name)
     members.clear_store(transport)
+    if settings["log"] != "off" and members.rank == 0:
+        line = f'densecoll: group "{members.name}" of {members.size}: {name} ({reason})\n'
+        sys.stderr.write(line)
     return _C.Backend(
         transport=transport,
         name=name,
@@ -42,6 +46,7 @@ def _create(members: Members, options: Any, nccl_options: Any) -> _C.Backend:
         isa=isa,
         exact=settings["reduce"] == "exact",
         assume=settings["agree"] == "assume",
+        logged=settings["log"] == "debug",
         second=second,
         choose_gpu=gpu.choose,
         confirm_gpu=gpu.confirm,
@@ -79,6 +84,7 @@ def _split(
 def before_exit() -> None:
     """Runs as the interpreter shuts down. Groups outlive that, until the exit status is known."""
     if _mpi.finalized_by_others():
+        _mpi.abort_if_raised()
         _C.close_all_groups()  # No thread of ours may be inside MPI when they do.
     _C.stop_callbacks()
     # The thread of a gloo group beside ours drops its last tensors a little after wait() returns,

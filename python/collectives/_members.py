@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from torch.distributed import DistBackendError, DistNetworkError, PrefixStore, Store
+import torch.distributed as dist
+from torch.distributed import DistBackendError, PrefixStore, Store
 
 from collectives import _hosts
 from collectives._extension import _C
+from collectives._info import backend_of
 
 
 class Unavailable(Exception):
@@ -68,16 +70,18 @@ class Members:
         self._await(hellos, lambda: self._absent(hellos))
         heres = [f"densecoll/{word}/here/{rank}" for rank in range(self.size)]
         self._set(heres[0], "1")
-        welcomed, start = {word}, time.monotonic()
-        while not self._store.check(heres):
+        welcomed = {word}
+
+        def all_are_here() -> bool:
+            if self._store.check(heres):
+                return True
             for here, theirs in zip(heres, self._store.multi_get(hellos), strict=True):
                 if theirs.decode() not in welcomed and not self._store.check([here]):
                     self._set(f"densecoll/welcome/{theirs.decode()}", word)
                     welcomed.add(theirs.decode())
-            waited = time.monotonic() - start
-            if waited > self.timeout.total_seconds():
-                raise self._timed_out(self._absent(heres))
-            time.sleep(min(waited / 4, 0.1))
+            return False
+
+        self._poll(all_are_here, lambda: self._absent(heres))
         return word
 
     def _set(self, key: str, value: str) -> None:
@@ -101,19 +105,39 @@ class Members:
     def _absent(self, keys: list[str]) -> list[int]:
         return [rank for rank, key in enumerate(keys) if not self._store.check([key])]
 
-    def _timed_out(self, late: list[int]) -> DistBackendError:
-        seconds = self.timeout.total_seconds()
-        return self.error(
-            f"reached the timeout of {seconds:g} s waiting for {ranks_in_words(late)}."
-        )
-
     def _await(self, keys: list[str], late: Callable[[], list[int]]) -> None:
+        self._poll(lambda: self._store.check(keys), late)
+
+    def _poll(
+        self, done: Callable[[], bool], late: Callable[[], list[int]], needs_all: bool = True
+    ) -> None:
+        """A store's own wait would be deaf to Ctrl-C, and to ranks that have gone."""
+        start, timeout = time.monotonic(), self.timeout.total_seconds()
+        # The larger the group, the more each look costs the store.
+        shortest, longest = self.size * 2e-5, max(0.1, self.size * 1e-3)
+        next_inquiry, gone = 0.5, None
+        while not done():
+            waited = time.monotonic() - start
+            if waited > timeout and (absent := late()):
+                raise self.error(
+                    f"reached the timeout of {timeout:g} s waiting for {ranks_in_words(absent)}."
+                )
+            if needs_all and waited > next_inquiry:
+                # Twice, since a rank may do its part and leave between two looks.
+                before, gone = gone, self._one_gone(late())
+                if gone and gone == before:
+                    raise self.error(f"it needs a rank that has left the default group: {gone}")
+                next_inquiry = waited + 5 * longest
+            time.sleep(min(max(waited / 8, shortest), longest))
+
+    def _one_gone(self, late: list[int]) -> str | None:
+        """What the default group knows, if it is ours. Over MPI each question is a message."""
         try:
-            self._store.wait(keys, self.timeout)
-        except DistNetworkError:
-            raise
-        except RuntimeError as error:  # Each kind of store has its own error for a timeout.
-            raise self._timed_out(late()) from error
+            default = backend_of(dist.distributed_c10d._get_default_group())
+        except ValueError:
+            return None
+        ranks = self.global_ranks or range(self.size)
+        return next(filter(None, (default.fate(ranks[rank]) for rank in late[:4])), None)
 
     def introduce(self, value: Any) -> list[Any]:
         """The first exchange, which also counts the hosts."""
@@ -157,12 +181,14 @@ class Members:
 
     def offered(self, at_least: int = 0) -> list[int]:
         """The ranks whose offer is there, once there are that many."""
-        keys, start = [self._key(rank) for rank in range(self.size)], time.monotonic()
-        while self.size - len(absent := self._absent(keys)) < at_least:
-            waited = time.monotonic() - start
-            if waited > self.timeout.total_seconds():
-                raise self._timed_out(absent)
-            time.sleep(min(waited / 4, 0.1))
+        keys = [self._key(rank) for rank in range(self.size)]
+        # One that has gone does not matter, while any other may still come.
+        self._poll(
+            lambda: self.size - len(self._absent(keys)) >= at_least,
+            lambda: self._absent(keys),
+            needs_all=False,
+        )
+        absent = self._absent(keys)
         return [rank for rank in range(self.size) if rank not in absent]
 
     def _key(self, rank: int) -> str:

@@ -1,5 +1,6 @@
 """Starts MPI for this process, and makes a group's MPI transport."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -41,6 +42,19 @@ def _is_running() -> bool:
 def finalized_by_others() -> bool:
     mpi = _libmpi.already_loaded()
     return mpi is not None and mpi.initialized and not mpi.ours_to_finalize
+
+
+def abort_if_raised() -> None:
+    """At exit. mpi4py would finalize MPI, and so wait for ranks that may run on for hours."""
+    mpi = _libmpi.already_loaded()
+    trace = getattr(sys, "last_traceback", None)
+    # A test runner or a prompt keeps one too, but that does not reach the outermost frame.
+    uncaught = trace is not None and trace.tb_frame.f_back is None
+    if uncaught and not hasattr(sys, "ps1") and mpi is not None and mpi.size > 1:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        mpi.abort(f"densecoll: MPI rank {mpi.rank} raised an exception, which ends the job.", 1)
 
 
 def _load(libmpi: str) -> _C.Mpi:

@@ -1,5 +1,6 @@
 """Every setting, declared once: a field `name` of Options is also the variable DENSECOLL_NAME."""
 
+import difflib
 import os
 import re
 import warnings
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 
 _PREFIX = "DENSECOLL_"
+_SWITCHES = {"1": "on", "true": "on", "yes": "on", "0": "off", "false": "off", "no": "off"}
 
 
 def parse_size(value: str | int) -> int:
@@ -28,6 +30,7 @@ def _workspace(value: str | int) -> int:
 def _one_of(*choices: str) -> Callable[[str], str]:
     def parse(value: str) -> str:
         choice = str(value).strip().lower()
+        choice = _SWITCHES.get(choice, choice)
         if choice not in choices:
             raise ValueError("one of " + ", ".join(choices))
         return choice
@@ -61,6 +64,7 @@ class Options:
     shm_read: str | None = _setting("auto", _one_of("auto", "on", "off"), shared=False)
     mpi_cuda: str | None = _setting("auto", _one_of("auto", "on", "off"), shared=False)
     libmpi: str | None = _setting("", _path, shared=False)
+    log: str | None = _setting("off", _one_of("off", "info", "debug"), shared=False)
 
     _timeout: ClassVar[None] = None  # DeviceMesh looks for it in any backend's options.
 
@@ -84,19 +88,26 @@ def _parse(name: str, value: Any, source: str) -> Any:
         raise ValueError(f"densecoll: {source} is {value!r}, but must be {wanted}.") from None
 
 
+def unknown_variables() -> list[str]:
+    """A message for each variable that looks like a setting and is not."""
+    known = ", ".join(map(variable, _DECLARED))
+    messages = []
+    for name in sorted(os.environ):
+        if name.upper().startswith(_PREFIX) and name not in map(variable, _DECLARED):
+            near = difflib.get_close_matches(name[len(_PREFIX) :].lower(), _DECLARED, n=1)
+            hint = f" Did you mean {variable(near[0])}?" if near else ""
+            messages.append(f"densecoll: {name} is not a setting.{hint} The settings are {known}.")
+    return messages
+
+
 def resolve(options: Options | None = None) -> dict[str, Any]:
     """The value of every setting. Warns about variables that look like settings and are not."""
     if options is not None and not isinstance(options, Options):
         raise TypeError(
             f"densecoll: pg_options must be a collectives.Options, not {type(options).__name__}."
         )
-    known = [variable(name) for name in _DECLARED]
-    for name in os.environ:
-        if name.upper().startswith(_PREFIX) and name not in known:
-            warnings.warn(
-                f"densecoll: {name} is not a setting. The settings are {', '.join(known)}.",
-                stacklevel=2,
-            )
+    for message in unknown_variables():
+        warnings.warn(message, stacklevel=2)
     settings = {}
     for name, declared in _DECLARED.items():
         value = getattr(options, name, None)

@@ -113,8 +113,8 @@ void sender_waits_and_reader_notices() {
   world.on_each_rank([&](int rank) {
     const auto transport = world.join(rank);
     if (!transport->reads_in_place(1 << 20)) return;  // This kernel does not permit it.
-    const std::atomic<bool> cancelled{false};
-    Task task{"test", 1, "", 120s, &cancelled};
+    Stop stop;
+    Task task{"test", 1, "", rank, 120s, stop};
     transport->begin(task);
     transport->exchange_greetings();
     Lane& lane = transport->lane(0);
@@ -138,8 +138,8 @@ void offsets_from_a_peer_are_checked() {
   const World world(2, 1 << 20, Reads::kNever);
   world.on_each_rank([&](int rank) {
     const auto transport = world.join(rank);
-    const std::atomic<bool> cancelled{false};
-    const Task task{"test", 1, "", 120s, &cancelled};
+    Stop stop;
+    const Task task{"test", 1, "", rank, 120s, stop};
     transport->begin(task);
     transport->exchange_greetings();
     Lane& lane = transport->lane(0);

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 import traceback
-from multiprocessing.connection import Client, Connection
+from multiprocessing.connection import Client, Connection, wait
 
 import torch
 import torch.distributed as dist
@@ -59,22 +59,24 @@ class Pool:
         """Calls function(rank, size, *arguments) on every rank, and returns the results."""
         if self._stack is None:
             self._start()
-        results = []
+        results = {}
         try:
             for connection in self._connections:
                 connection.send((function, arguments))
-            for rank, connection in enumerate(self._connections):
-                assert connection.poll(_PATIENCE_S), f"rank {rank} did not answer"
-                error, result = connection.recv()
+            # In the order of arrival, since the others may be waiting for a rank that has failed.
+            while waiting := [c for r, c in enumerate(self._connections) if r not in results]:
+                ready = wait(waiting, _PATIENCE_S)
+                assert ready, f"only ranks {sorted(results)} answered"
+                rank = self._connections.index(ready[0])
+                error, results[rank] = ready[0].recv()
                 assert error is None, f"rank {rank}: {error}"
-                results.append(result)
         except (AssertionError, EOFError, OSError) as error:
             # The ranks may be out of step, so the next call gets new ones.
             output = self._job.output
             self._stack.close()
             self._stack = None
             raise AssertionError(f"{error}\n{output}") from None
-        return results
+        return [results[rank] for rank in range(self.size)]
 
 
 def serve(address):

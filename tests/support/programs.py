@@ -76,14 +76,12 @@ def on_hosts_of_different_names():
     plain()
 
 
-def store_address():
-    from collectives import _rendezvous
-
+def says_where_it_listens():
     start()
-    (store,) = _rendezvous._stores.values()
+    own = {os.readlink(fd) for fd in Path("/proc/self/fd").iterdir() if fd.exists()}
     for table in Path("/proc/self/net").glob("tcp*"):
-        for _, local, _, state, *_ in map(str.split, table.read_text().splitlines()):
-            if state == "0A" and local.endswith(f":{store.port:04X}"):
+        for _, local, _, state, *rest in map(str.split, table.read_text().splitlines()):
+            if state == "0A" and f"socket:[{rest[5]}]" in own:
                 say("listening on", local.split(":")[0])
 
 
@@ -209,35 +207,10 @@ def timeout_is_caught():
     dist.destroy_process_group()
 
 
-def peer_stops_inside_a_transfer():
-    rank = start()
-    group = dist.new_group(timeout=datetime.timedelta(seconds=2), pg_options=_tiny_workspace())
-    tensor = torch.ones(1 << 24)
-    work = dist.all_reduce(tensor, group=group, async_op=True)
-    if rank == 1:
-        while tensor[0] == 1:
-            time.sleep(0.001)
-        os.kill(os.getpid(), signal.SIGSTOP)
-    work.wait()
-
-
 def _tiny_workspace():
     from collectives import Options
 
     return Options(workspace=1)
-
-
-def killed_inside_a_transfer():
-    rank = start()
-    tensor = torch.ones(1 << 24)
-    work = dist.all_reduce(
-        tensor, group=dist.new_group(pg_options=_tiny_workspace()), async_op=True
-    )
-    if rank == 1:
-        while tensor[0] == 1:
-            time.sleep(0.001)
-        os.kill(os.getpid(), signal.SIGKILL)
-    work.wait()
 
 
 def killed_inside_a_message():

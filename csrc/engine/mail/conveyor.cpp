@@ -47,7 +47,9 @@ void Conveyor::on_chunk(int sender, const Envelope& envelope) {
 void Conveyor::on_taken(int receiver, const Envelope& envelope) {
   if (envelope.slot >= kSlots) throw_corrupt(receiver);
   Chunk& chunk = sending_[envelope.slot];
-  if (!chunk.message || chunk.message->peer != receiver) throw_corrupt(receiver);
+  if (!chunk.message || chunk.message->peer != receiver || !shares_slots(*chunk.message)) {
+    throw_corrupt(receiver);
+  }
   finish(chunk);
 }
 

@@ -109,7 +109,8 @@ void Mailroom::deliver(Lock& lock, const Message* awaited) {
 
 // It yields for a while after anything has happened, and then sleeps.
 void Mailroom::work(Lock& lock, Clock::time_point deadline, const auto& enough) {
-  for (Clock::time_point last_moved = Clock::now(); mail_ && !enough();) {
+  const Clock::time_point began = Clock::now();
+  for (Clock::time_point last_moved = began; mail_ && !enough();) {
     const uint32_t ticket = mail_->bell().ticket();
     const bool moved = turn(lock);
     if (!ended_.empty()) deliver(lock);
@@ -121,8 +122,10 @@ void Mailroom::work(Lock& lock, Clock::time_point deadline, const auto& enough) 
     // Most MPIs move data only while they are polled.
     const auto awake = profile_.polled && matcher_->transferring() ? 100ms : polled ? 2ms : 300us;
     const std::shared_ptr<Mail> sleeps_on = still > awake ? mail_ : nullptr;
+    const Clock::time_point awaited = outside_program ? matcher_->awaited_since() : began;
     lock.unlock();
     if (meanwhile_) meanwhile_();
+    const bool interrupted = awaited < now && ctrl_c_ends_wait(awaited);
     if (sleeps_on) {
       const Clock::duration nap =
           polled ? std::min<Clock::duration>(still / 32, 5ms) : Matcher::kInspection;
@@ -132,6 +135,9 @@ void Mailroom::work(Lock& lock, Clock::time_point deadline, const auto& enough) 
     }
     while (knocking_ > 0) std::this_thread::yield();
     lock.lock();
+    if (interrupted) {
+      attempt(lock, [&]() -> bool { throw std::runtime_error(was_interrupted(profile_.rank)); });
+    }
   }
 }
 
@@ -155,7 +161,9 @@ void Mailroom::post(const MessagePtr& message) {
 
 void Mailroom::watch(Message& message) {
   const Lock lock = enter();
-  if (!std::exchange(message.watched, true)) message.moved = true;
+  if (message.watched) return;
+  message.watched = Clock::now();
+  message.moved = true;
 }
 
 bool Mailroom::wait(const Message& message, Clock::time_point deadline) {
@@ -178,6 +186,15 @@ void Mailroom::poll() {
 bool Mailroom::advance_quietly() {
   Lock lock = enter();
   return !threaded_ && busy() && turn(lock);
+}
+
+Failure Mailroom::fate(int peer) {
+  Lock lock = enter();
+  Failure found;
+  turn(lock);
+  attempt(lock, [&] { return (found = mail_->fate(peer)).has_value(); });
+  hand_over();
+  return found;
 }
 
 void Mailroom::hand_over() {

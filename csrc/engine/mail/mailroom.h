@@ -35,6 +35,9 @@ class Mailroom : public std::enable_shared_from_this<Mailroom> {
   // The same with no `done`, from inside a wait for something else. Returns whether anything moved.
   bool advance_quietly();
 
+  // Why the peer will never take part again, if it has left or died while the mail still works.
+  Failure fate(int peer);
+
   // Takes no more messages. Those that are pending still run, as far as the peers let them.
   void close();
   // Fails all messages, here and on the peers. When it returns, no tensor is written any more.

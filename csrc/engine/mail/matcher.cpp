@@ -48,6 +48,14 @@ std::string misfit(int sender, const Record& sent, int receiver, const Record& e
          to_string(receiver) + " expected " + describe(expected) + ". The message was dropped.";
 }
 
+std::string holdup(const Message& message) {
+  if (message.ready) return "work on its GPU has not ended.";
+  if (message.chunk > 0) return stopped_midway({message.peer});
+  if (message.peer == kAnySource) return "no rank made a matching send.";
+  return "rank " + to_string(message.peer) + " made no matching " +
+         (message.sends() ? "recv." : "send.");
+}
+
 bool takes(const Message& receive, int sender, const Envelope& envelope) {
   return receive.tag == envelope.tag && (receive.peer == sender || receive.peer == kAnySource);
 }
@@ -235,16 +243,22 @@ Failure Matcher::why_hopeless(const Message& message, Clock::time_point now) {
     return why_silent(message.peer, message.sends() || message.id != 0, now);
   }
   const int size = mail_.profile().size;
+  Failure last;
   for (int peer = 0; peer < size; ++peer) {
-    if ((peer != rank_ || size == 1) && !why_silent(peer, false, now)) return std::nullopt;
+    if (peer == rank_ && size > 1) continue;
+    Failure why = why_silent(peer, false, now);
+    if (!why) return std::nullopt;
+    if (!last || *why != has_left(peer)) last = std::move(why);  // A rank that was killed is news.
   }
-  return "all other ranks have destroyed the group or exited.";
+  return "no other rank is left to send: " + *last;
 }
 
 void Matcher::inspect(Clock::time_point now) {
   asked_.clear();
   std::vector<std::pair<MessagePtr, std::string>> lost;
+  awaited_since_ = Clock::time_point::max();
   for (const MessagePtr& message : pending_) {
+    if (message->watched) awaited_since_ = std::min(awaited_since_, *message->watched);
     if (std::exchange(message->moved, false)) {
       message->still_since = now;
       continue;
@@ -260,7 +274,7 @@ void Matcher::inspect(Clock::time_point now) {
         std::chrono::floor<Timeout>(now - message->still_since) >= message->call.timeout;
     if (timed_out) {
       why = "reached the timeout of " + in_words(message->call.timeout) + " on rank " +
-            to_string(rank_) + (message->ready ? ", waiting for work on its GPU." : ".");
+            to_string(rank_) + ": " + holdup(*message);
     }
     if (!why) continue;
     const bool unasked = !message->sends() && message->id == 0;

@@ -33,6 +33,8 @@ class Matcher {
   void fail_all(const std::string& reason);
 
   bool idle() const { return pending_.empty() && outbox_.settled(); }
+  // Since when somebody has awaited a message, as of the last inspection.
+  Clock::time_point awaited_since() const { return awaited_since_; }
   bool awaits_device() const { return !unsent_.empty() || !unready_.empty(); }
   bool transferring() const { return conveyor_.transferring(); }
 
@@ -77,6 +79,7 @@ class Matcher {
   std::set<int> closing_;
   std::map<int, Fate> fates_;
   std::set<int> asked_;  // In this inspection.
+  Clock::time_point awaited_since_ = Clock::time_point::max();
   bool closed_ = false;
   bool announced_ = false;  // That it is closed.
 };

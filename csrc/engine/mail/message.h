@@ -40,8 +40,8 @@ struct Message {
   int64_t chunk = 0;    // The most elements in one. 0 until the two ends have met.
   int64_t started = 0;  // Elements.
   int64_t finished = 0;
-  bool watched = false;  // Somebody awaits it, so that the timeout applies.
-  bool moved = true;     // Since it was last inspected.
+  std::optional<Clock::time_point> watched;  // Since then somebody awaits it.
+  bool moved = true;                         // Since it was last inspected.
   Clock::time_point still_since;
   Failure failure;
   std::atomic<bool> over{false};  // Publishes `failure` and `peer`.

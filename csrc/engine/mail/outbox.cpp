@@ -73,7 +73,11 @@ std::optional<int> Outbox::fetch(Letter& letter, Envelope& envelope) {
   }
   if (letter.size() < sizeof envelope) throw_corrupt(*sender);
   std::memcpy(&envelope, letter.data(), sizeof envelope);
-  if (envelope.credit != 0) accounts_[*sender].lent -= envelope.credit;
+  if (envelope.credit != 0) {
+    int64_t& lent = accounts_[*sender].lent;
+    if (envelope.credit < 0 || envelope.credit > lent) throw_corrupt(*sender);
+    lent -= envelope.credit;
+  }
   return sender;
 }
 

@@ -33,10 +33,6 @@ struct Envelope {
 };
 static_assert(sizeof(Envelope) <= kEnvelopeBytes);
 
-[[noreturn]] inline void throw_corrupt(int peer) {
-  throw std::runtime_error("rank " + std::to_string(peer) + " sent a corrupt message.");
-}
-
 // Posts letters in order, and holds those for which the mail has no room. Letters to this rank
 // itself come straight back. It also keeps the windows, which bound the small messages that a rank
 // holds before they are asked for.

@@ -10,7 +10,7 @@ namespace densecoll {
 // A timeout of gloo's own would close every connection, before the peers could be told why.
 inline constexpr std::chrono::hours kGlooForever{24 * 365 * 10};
 // The collectives' chunks have tag 0.
-enum GlooTag : int { kNoticeTag = 1, kLetterTag, kMailChunkTag };
+enum GlooTag : int { kNoticeTag = 1, kLetterTag, kMailChunkTag, kRollCallTag };
 
 // One of torch's own backends, gloo or NCCL, as a carrier of raw memory on one device.
 //

@@ -19,10 +19,13 @@ std::string gloo_failure_in_words(int peer, const std::string& failure) {
 GlooLink::GlooLink(c10::intrusive_ptr<c10d::Backend> gloo)
     : rank_(gloo->getRank()), size_(gloo->getSize()), channel_({std::move(gloo), c10::kCPU}) {
   listening_->notices.resize(size_);
+  listening_->heres.resize(size_);
   for (int peer = 0; peer < size_; ++peer) {
     if (peer == rank_) continue;
     auto* const notice = reinterpret_cast<std::byte*>(&listening_->notices[peer]);
-    listening_->receives.push_back(channel_->receive(peer, notice, sizeof(Notice), kNoticeTag));
+    auto* const here = reinterpret_cast<std::byte*>(&listening_->heres[peer]);
+    listening_->pending.push_back(channel_->receive(peer, notice, sizeof(Notice), kNoticeTag));
+    listening_->pending.push_back(channel_->receive(peer, here, 1, kRollCallTag));
   }
 }
 
@@ -42,20 +45,54 @@ GlooLink::Transfer GlooLink::receive(int peer, std::byte* into, int64_t bytes) {
   }
 }
 
-void GlooLink::wait(std::vector<Transfer>& transfers) {
+void GlooLink::wait(std::vector<Transfer>& transfers, Phase phase) {
+  if (phase == Phase::kTransfer) task_->check();
   for (const Transfer& transfer : transfers) {
-    // A notice counts only after a while. Its sender may have completed this collective first.
-    Clock::duration unaware{};
-    const Interrupter::Check check = [&](Clock::duration waited) {
+    const Clock::time_point start = Clock::now();
+    for (Clock::duration unaware{}; !is_done(transfer);) {
+      const Clock::duration waited = Clock::now() - start;
+      answer_roll_call();
+      // A notice counts only after a while. Its sender may have completed this collective first.
       if (waited > kGrace) check_notices();
       if (!has_arrived(transfer.peer)) unaware = waited;
       if (waited > unaware + 5 * kGrace) throw std::runtime_error(has_left(transfer.peer));
-      task_->check(waited, rank_, transfer.peer);
-    };
-    std::string failure;
-    if (!interrupter_.wait(*transfer.work, check, failure)) explain(transfer.peer, failure);
+      if (task_->overdue(waited)) task_->time_out(blame(transfer.peer, phase));
+    }
   }
   transfers.clear();
+}
+
+bool GlooLink::is_done(const Transfer& transfer) {
+  try {
+    return interrupter_.wait_a_moment(*transfer.work);
+  } catch (const std::exception& error) {
+    explain(transfer.peer, error.what());
+  }
+}
+
+void GlooLink::say_here(int peer) noexcept {
+  static constexpr std::byte kHere{1};
+  try {
+    listening_->pending.push_back(channel_->send(peer, &kHere, 1, kRollCallTag));
+  } catch (const std::exception&) {  // That peer is gone.
+  }
+}
+
+void GlooLink::answer_roll_call() {
+  for (int peer = 0; peer < size_; ++peer) {
+    if (std::atomic_ref(listening_->heres[peer]).load() != 0) roll_.hear(peer);
+  }
+}
+
+std::string GlooLink::blame(int awaited, Phase phase) {
+  const std::vector<int> silent = roll_.take([this] {
+    answer_roll_call();
+    check_notices();
+  });
+  if (phase == Phase::kGreeting) return never_arrived(silent);
+  // Those that have completed the collective are silent too.
+  const bool held_up_too = !silent.empty() && !std::ranges::binary_search(silent, awaited);
+  return stopped_midway(held_up_too ? silent : std::vector{awaited});
 }
 
 bool GlooLink::has_arrived(int peer) {

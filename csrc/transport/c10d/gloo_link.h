@@ -6,6 +6,7 @@
 
 #include "transport/c10d/channel.h"
 #include "transport/c10d/interrupter.h"
+#include "transport/roll_call.h"
 
 namespace densecoll {
 
@@ -20,6 +21,8 @@ class GlooLink {
     int peer;
   };
 
+  enum class Phase : bool { kGreeting, kTransfer };
+
   explicit GlooLink(c10::intrusive_ptr<c10d::Backend> gloo);
 
   const Channel& channel() const { return *channel_; }
@@ -28,7 +31,7 @@ class GlooLink {
   Transfer send(int peer, const std::byte* data, int64_t bytes);
   Transfer receive(int peer, std::byte* into, int64_t bytes);
   // Waits for them in order, and empties the list.
-  void wait(std::vector<Transfer>& transfers);
+  void wait(std::vector<Transfer>& transfers, Phase phase);
 
   // Only the first call counts. No reason means that this rank leaves in good order, which closed
   // connections would not show while a forked child holds them too.
@@ -37,7 +40,8 @@ class GlooLink {
   void close() noexcept;
 
  private:
-  // A receive for each peer's notice is always posted, so that sending one never has to wait.
+  // Receives for each peer's notice and its "here" are always posted, so that sending one never has
+  // to wait.
   struct Notice {
     char reason[255];
     char arrived;  // Set by gloo's thread, after the reason.
@@ -45,11 +49,16 @@ class GlooLink {
 
   struct Listening {
     std::vector<Notice> notices;
-    std::vector<Channel::Handle> receives;
+    std::vector<char> heres;  // Set by gloo's thread.
+    std::vector<Channel::Handle> pending;
   };
 
+  bool is_done(const Transfer& transfer);
   bool has_arrived(int peer);
   void check_notices();
+  void say_here(int peer) noexcept;
+  void answer_roll_call();
+  std::string blame(int awaited, Phase phase);
   [[noreturn]] void explain(int peer, const std::string& failure);
 
   const int rank_;
@@ -58,6 +67,7 @@ class GlooLink {
   std::shared_ptr<Listening> listening_ = std::make_shared<Listening>();
   const Task* task_ = nullptr;
   bool told_ = false;  // Some rank has told all the others.
+  RollCall roll_{rank_, size_, [this](int peer) { say_here(peer); }};
   Interrupter interrupter_;
 };
 

@@ -30,7 +30,7 @@ class GlooLane final : public Lane {
   }
 
   const std::byte* received(int peer) const override { return received_[peer]; }
-  void wait() override { link_.wait(transfers_); }
+  void wait() override { link_.wait(transfers_, GlooLink::Phase::kTransfer); }
   void release() override { workspace_.release(); }
 
   // gloo lets go of a transfer's memory when its handle is dropped.
@@ -64,7 +64,7 @@ class GlooTransport final : public Transport {
       transfers_.push_back(link_.receive((rank() + held) % size(), greetings_[held].data(), bytes));
       transfers_.push_back(
           link_.send((rank() - held + size()) % size(), greetings_[0].data(), bytes));
-      link_.wait(transfers_);
+      link_.wait(transfers_, GlooLink::Phase::kGreeting);
     }
   }
 
@@ -103,6 +103,7 @@ class GlooTransport final : public Transport {
 std::shared_ptr<Transport> make_gloo_transport(c10::intrusive_ptr<c10d::Backend> gloo,
                                                int64_t workspace_bytes) {
   const Profile profile{
+      .name = "gloo",
       .rank = gloo->getRank(),
       .size = gloo->getSize(),
       .lane_bytes = lane_bytes_of(workspace_bytes, gloo->getSize()),

@@ -1,8 +1,7 @@
 #include "transport/c10d/interrupter.h"
 
+#include <c10/util/ScopeExit.h>
 #include <pthread.h>
-
-#include <utility>
 
 #include "transport/c10d/channel.h"
 
@@ -21,23 +20,18 @@ Interrupter::~Interrupter() {
   thread_.join();
 }
 
-bool Interrupter::wait(c10d::Work& work, const Check& check, std::string& failure) {
-  std::unique_lock lock(mutex_);
-  work_ = &work;
-  check_ = &check;
-  since_ = Clock::now();
-  if (asleep_) changed_.notify_one();
-  lock.unlock();
-  bool completed = false;
-  try {
-    completed = work.wait(kGlooForever);
-  } catch (const std::exception& error) {
-    failure = error.what();
+bool Interrupter::wait_a_moment(c10d::Work& work) {
+  {
+    const std::lock_guard lock(mutex_);
+    work_ = &work;
+    ++waits_;
+    if (asleep_) changed_.notify_one();
   }
-  lock.lock();
-  work_ = nullptr;
-  if (verdict_) std::rethrow_exception(std::exchange(verdict_, nullptr));
-  return completed;
+  const auto forget = c10::make_scope_exit([this] {
+    const std::lock_guard lock(mutex_);
+    work_ = nullptr;
+  });
+  return work.wait(kGlooForever);
 }
 
 void Interrupter::watch() {
@@ -46,14 +40,9 @@ void Interrupter::watch() {
     asleep_ = true;
     changed_.wait(lock, [&] { return work_ || closing_; });
     asleep_ = false;
+    const uint64_t waits = waits_;
     changed_.wait_for(lock, 25ms, [&] { return closing_; });
-    if (!work_ || verdict_) continue;
-    try {
-      (*check_)(Clock::now() - since_);
-    } catch (...) {
-      verdict_ = std::current_exception();
-      work_->abort();
-    }
+    if (work_ && waits == waits_) work_->abort();
   }
 }
 

@@ -10,6 +10,7 @@ namespace {
 Profile nccl_profile(const Channel& channel, int64_t lane_bytes) {
   const int size = channel.backend().getSize();
   return {
+      .name = "nccl",
       .rank = channel.backend().getRank(),
       .size = size,
       .lane_bytes = lane_bytes,
@@ -24,7 +25,9 @@ Profile nccl_profile(const Channel& channel, int64_t lane_bytes) {
 class NcclGreeter final : public Transport {
  public:
   explicit NcclGreeter(const Channel& channel)
-      : Transport({.rank = channel.backend().getRank(), .size = channel.backend().getSize()}),
+      : Transport({.name = "nccl",
+                   .rank = channel.backend().getRank(),
+                   .size = channel.backend().getSize()}),
         channel_(channel),
         greetings_(at::empty({size() * int64_t{kRecordBytes}}, at::kByte)) {}
 

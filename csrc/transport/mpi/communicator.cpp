@@ -42,7 +42,7 @@ Communicator::Communicator(const Runtime& runtime, Handle parent, const std::vec
       std::ranges::adjacent_find(sorted) != sorted.end()) {
     throw std::runtime_error("the group's ranks are not distinct ranks of one MPI job");
   }
-  const Watch watch(runtime, timeout, [] { return "densecoll: creating a group: "; });
+  const Watch watch(runtime, timeout, "creating a group");
   const Handle job = parent != 0 ? parent : whole_job_parent(mpi, size_ == size);
   Handle everyone = 0;
   Handle group = 0;

@@ -8,7 +8,7 @@ namespace densecoll::mpi {
 
 inline constexpr int kLongestReason = 255;  // Of those that a rank gives when it gives up.
 
-enum Tag : int { kGreetingTag, kGaveUpTag, kChunkTag, kLetterTag, kMailChunkTag };
+enum Tag : int { kGreetingTag, kNoticeTag, kChunkTag, kLetterTag, kMailChunkTag };
 
 // A communicator of our own, on which errors are returned.
 class Communicator {

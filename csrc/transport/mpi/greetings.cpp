@@ -12,6 +12,7 @@ using namespace std::chrono_literals;
 Greetings::Greetings(std::shared_ptr<Communicator> communicator)
     : communicator_(std::move(communicator)),
       mpi_(communicator_->library()),
+      notices_(*communicator_),
       slots_(std::make_unique<Slot[]>(communicator_->size())) {
   const int rank = communicator_->rank();
   const int size = communicator_->size();
@@ -33,16 +34,17 @@ void Greetings::exchange(const Task& task) {
   const int size = communicator_->size();
   for (Step& step : steps_) {
     start(step, std::min(step.held, size - step.held));
-    await(step.receiving, step.source, task);
+    await(step.receiving, task);
     if (slots_[step.held].goodbye) throw std::runtime_error(has_left(step.source));
-    await(step.sending, step.target, task);
+    await(step.sending, task);
   }
   // A rank that comes late finds the greeting of one that has since given up. Going on would
   // leave it alone in a transfer, which only the watchdog could end. MPI works through a backlog a
   // message or so per call, so after a pause it takes several looks to be sure.
   const Clock::time_point now = Clock::now();
   const bool paused = now - std::exchange(last_exchange_, now) > 1ms;
-  for (int looks = paused ? 8 + std::min(2 * size, 56) : 1; looks > 0; --looks) check_peers();
+  for (int looks = paused ? 8 + std::min(2 * size, 56) : 1; looks > 0; --looks) notices_.check();
+  notices_.await_verdict();
 }
 
 void Greetings::start(Step& step, int slots_to_send) {
@@ -61,27 +63,13 @@ bool Greetings::done(Handle& request) const {
   return request == 0;
 }
 
-void Greetings::await(Handle& request, int peer, const Task& task) {
+void Greetings::await(Handle& request, const Task& task) {
   for (Backoff backoff(2ms); !done(request);) {
     const Clock::duration waited = backoff.pause();
     if (waited < 1ms) continue;
-    check_peers();
-    task.check(waited, communicator_->rank(), peer);
+    notices_.check();
+    if (task.overdue(waited)) task.time_out(never_arrived(notices_.call_roll()));
   }
-}
-
-void Greetings::check_peers() {
-  const Handle comm = communicator_->handle();
-  int found = 0;
-  mpi_.check(mpi_.Iprobe(mpi_.any_source, kGaveUpTag, comm, &found, mpi_.status_ignore),
-             "MPI_Iprobe");
-  if (!found) return;
-  communicator_->retire();  // That rank has told the others itself.
-  // A message this short has arrived whole, so the receive does not wait.
-  char reason[kLongestReason + 1] = {};
-  mpi_.Recv(reason, kLongestReason, mpi_.byte, mpi_.any_source, kGaveUpTag, comm,
-            mpi_.status_ignore);
-  throw std::runtime_error(gave_up(reason));
 }
 
 void Greetings::drop_requests() noexcept {
@@ -96,17 +84,7 @@ void Greetings::drop_requests() noexcept {
 
 void Greetings::give_up(const std::string& reason) noexcept {
   drop_requests();
-  if (communicator_->retired()) return;
-  communicator_->retire();
-  const auto* const text = new std::string(reason, 0, kLongestReason);  // MPI keeps it for good.
-  for (int peer = 0; peer < communicator_->size(); ++peer) {
-    Handle request = 0;
-    if (peer != communicator_->rank() &&
-        mpi_.Isend(text->data(), text->size(), mpi_.byte, peer, kGaveUpTag, communicator_->handle(),
-                   &request) == 0) {
-      mpi_.Request_free(&request);
-    }
-  }
+  notices_.give_up(reason);
 }
 
 // A goodbye takes the place of the next greeting, in every step at once. Once the goodbyes of all
@@ -124,7 +102,7 @@ void Greetings::say_goodbye() noexcept {
 bool Greetings::settled() noexcept {
   if (communicator_->retired()) return true;
   try {
-    check_peers();
+    if (notices_.any()) throw std::runtime_error("a peer has failed");
     for (Step& step : steps_) {
       if (!done(step.receiving) || !done(step.sending)) return false;
       if (!slots_[step.held].goodbye) throw std::runtime_error("a peer carried on");

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "transport/mpi/communicator.h"
+#include "transport/mpi/notices.h"
 #include "transport/transport.h"
 
 namespace densecoll::mpi {
@@ -31,7 +31,7 @@ class Greetings {
   struct Slot {
     // A record and 64 bytes of data: a loss, a norm or a size needs no second exchange.
     std::byte greeting[kRecordBytes + 64];
-    bool goodbye;
+    uint8_t goodbye;
   };
   struct Step {
     int held;  // Slots that are filled before it.
@@ -43,12 +43,12 @@ class Greetings {
 
   void start(Step& step, int slots_to_send);
   bool done(Handle& request) const;
-  void await(Handle& request, int peer, const Task& task);
-  void check_peers();
+  void await(Handle& request, const Task& task);
   void drop_requests() noexcept;
 
   const std::shared_ptr<Communicator> communicator_;
   const Library& mpi_;
+  Notices notices_;
   std::unique_ptr<Slot[]> slots_;  // Slot i is that of rank + i, modulo size.
   std::vector<Step> steps_;
   Clock::time_point last_exchange_{};

@@ -4,6 +4,7 @@
 
 #include "transport/backoff.h"
 #include "transport/mpi/letters.h"
+#include "transport/mpi/watchdog.h"
 
 namespace densecoll::mpi {
 namespace {
@@ -12,8 +13,6 @@ using namespace std::chrono_literals;
 
 // About where MPIs stop sending at once themselves.
 constexpr int64_t kMostInlineBytes = 8 << 10;
-// What a failing rank gives the chunks that are under way.
-constexpr auto kGrace = 2s;
 
 class MpiMail final : public Mail {
  public:
@@ -79,7 +78,7 @@ class MpiMail final : public Mail {
       return std::ranges::count_if(transfers, [&](Transfer& t) { return done(t); }) == kSlots;
     };
     try {
-      for (Backoff backoff(100ms); backoff.pause() < kGrace;) {
+      for (Backoff backoff(100ms); backoff.pause() < kMpiGrace;) {
         if (const bool sent = all_done(sends_); all_done(receives_) && sent) return;
       }
     } catch (const std::exception&) {

@@ -84,7 +84,7 @@ class MpiLane final : public Lane {
 
   void wait() override {
     if (requests_.empty()) return;
-    const Watch watch = watched();
+    const Watch watch(runtime_, *task_);
     Backoff backoff(100ms);  // Most MPIs move data only while they are polled.
     for (Handle& request : requests_) {
       for (int done = 0;; backoff.pause()) {
@@ -99,10 +99,6 @@ class MpiLane final : public Lane {
   void release() override { workspace_.release(); }
 
  private:
-  Watch watched() const {
-    return {runtime_, task_->timeout, [task = task_] { return task->prefix(); }};
-  }
-
   void check(int code) const {
     if (code != 0) runtime_.abort(task_->prefix() + "MPI failed: " + mpi_.error_text(code));
   }
@@ -113,7 +109,7 @@ class MpiLane final : public Lane {
 
   void collective(Overlapped overlapped, auto blocking, auto nonblocking, auto... arguments) {
     if (overlapped == Overlapped::kYes) return start(nonblocking, arguments...);
-    const Watch watch = watched();
+    const Watch watch(runtime_, *task_);
     check(blocking(arguments..., comm_));
   }
 
@@ -181,6 +177,7 @@ std::shared_ptr<Transport> make_transport(const Runtime& runtime, const Membersh
                                                      membership.tag, timeout);
   const int size = communicator->size();
   const Profile profile{
+      .name = "mpi",
       .rank = communicator->rank(),
       .size = size,
       .threaded = membership.threaded,

@@ -39,9 +39,7 @@ void Runtime::start(Timeout timeout, std::function<void()> before_finalize) {
   if (initialized()) {
     library_.Query_thread(&level);
   } else {
-    const Watch watch(*this, timeout, [] {
-      return "densecoll: MPI_Init, which needs every rank that the launcher started: ";
-    });
+    const Watch watch(*this, timeout, "MPI_Init, which needs every rank that the launcher started");
     library_.check(library_.Init_thread(nullptr, nullptr, kThreadMultiple, &level),
                    "MPI_Init_thread");
     ours_ = true;
@@ -77,13 +75,15 @@ std::vector<std::string> Runtime::all_gather(const std::string& text, Timeout ti
   library_.check(library_.Iallgather(library_.in_place, 0, library_.byte, slots.get(), kSlot,
                                      library_.byte, library_.world, &request),
                  "MPI_Iallgather");
+  const Clock::time_point began = Clock::now();
   const Clock::time_point deadline = deadline_after(timeout);
   for (Backoff backoff(2ms); !library_.test(request); backoff.pause()) {
-    if (Clock::now() > deadline) {
-      slots.release();  // A collective cannot be cancelled, so MPI may yet write here.
-      throw std::runtime_error("reached the timeout of " + in_words(timeout) +
-                               " before every rank had called init_process_group");
-    }
+    const bool interrupted = ctrl_c_ends_wait(began);
+    if (!interrupted && Clock::now() <= deadline) continue;
+    slots.release();  // A collective cannot be cancelled, so MPI may yet write here.
+    throw std::runtime_error(
+        (interrupted ? "was interrupted" : "reached the timeout of " + in_words(timeout)) +
+        " before every rank had called init_process_group");
   }
   std::vector<std::string> texts;
   for (int rank = 0; rank < size_; ++rank) texts.emplace_back(&slots[rank * kSlot], kSlot);
@@ -114,7 +114,7 @@ void Runtime::leave(int status) const {
           status);
   }
   const Watch watch(*this, std::max(timeout_, kLeavingTimeout),
-                    [] { return "densecoll: waiting for the other ranks to exit: "; });
+                    "waiting for the other ranks to exit");
   before_finalize_();
   library_.Finalize();
 }

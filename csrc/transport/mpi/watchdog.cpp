@@ -2,10 +2,10 @@
 
 #include <pthread.h>
 
-#include <algorithm>
 #include <condition_variable>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "transport/mpi/runtime.h"
@@ -23,10 +23,7 @@ class Watchdog {
   void add(const Watch* watch) {
     const std::lock_guard lock(mutex_);
     watches_.push_back(watch);
-    if (watch->deadline_ < alarm_) {
-      alarm_ = watch->deadline_;
-      changed_.notify_one();
-    }
+    if (std::exchange(asleep_, false)) changed_.notify_one();
   }
 
   void remove(const Watch* watch) {
@@ -35,47 +32,49 @@ class Watchdog {
   }
 
  private:
-  static constexpr Clock::time_point kNever = Clock::time_point::max();
+  static constexpr Timeout kInterval{100};
 
   Watchdog() { std::thread(&Watchdog::run, this).detach(); }
 
   void run() {
     pthread_setname_np(pthread_self(), "densecoll-watch");
     for (std::unique_lock lock(mutex_);;) {
-      if (alarm_ == kNever) {
-        changed_.wait(lock);
-      } else if (Clock::now() < alarm_) {
-        changed_.wait_until(lock, alarm_);
-      } else {
-        ring();
-      }
-    }
-  }
-
-  void ring() {
-    alarm_ = kNever;
-    for (const Watch* watch : watches_) {
-      if (watch->deadline_ <= Clock::now()) {
-        watch->runtime_.abort(watch->prefix_() + "reached the timeout of " +
-                              in_words(watch->timeout_) +
-                              " inside MPI, which cannot be interrupted. Ending the job.");
-      }
-      alarm_ = std::min(alarm_, watch->deadline_);
+      asleep_ = watches_.empty();
+      changed_.wait(lock, [&] { return !asleep_; });
+      changed_.wait_for(lock, kInterval);
+      for (const Watch* watch : watches_) watch->inspect(Clock::now());
     }
   }
 
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<const Watch*> watches_;
-  Clock::time_point alarm_ = kNever;  // No later than any watch's deadline.
+  bool asleep_ = false;
 };
 
-Watch::Watch(const Runtime& runtime, Timeout timeout, std::function<std::string()> prefix)
-    : runtime_(runtime),
-      timeout_(timeout),
-      deadline_(deadline_after(timeout)),
-      prefix_(std::move(prefix)) {
+Watch::Watch(const Runtime& runtime, Timeout timeout, const char* doing)
+    : runtime_(runtime), timeout_(timeout), doing_(doing) {
   Watchdog::get().add(this);
+}
+
+Watch::Watch(const Runtime& runtime, const Task& task)
+    : runtime_(runtime), timeout_(task.timeout), task_(&task) {
+  Watchdog::get().add(this);
+}
+
+void Watch::inspect(Clock::time_point now) const {
+  if (now >= deadline_) {
+    runtime_.abort((task_ ? task_->prefix() : "densecoll: " + std::string(doing_) + ": ") +
+                   "reached the timeout of " + in_words(timeout_) +
+                   " inside MPI, which cannot be interrupted. Ending the job.");
+  }
+  if (!task_) return;
+  task_->notice_ctrl_c();
+  if (!stopped_ && task_->stop.cause() != Stop::kNone) stopped_ = now;
+  if (stopped_ && now - *stopped_ >= kMpiGrace) {
+    runtime_.abort(task_->prefix() + task_->stop.reason(task_->rank) +
+                   " MPI holds the tensors, and cannot be interrupted. Ending the job.");
+  }
 }
 
 Watch::~Watch() {

@@ -26,6 +26,7 @@ struct Seat {
   // The futex on which ranks sleep while they wait for this one, and how many may be doing so.
   alignas(kApart) std::atomic<uint32_t> bell;
   std::atomic<uint32_t> sleepers;
+  Counter completed;  // The last collective that it has seen to the end, and so may die after.
 
   // The first collective that it will not complete, or 0 while it stays. Publishes `reason`.
   alignas(kApart) Counter gone_from;
@@ -34,6 +35,8 @@ struct Seat {
   // Written before the first greeting: a word of its private memory, for peers to try reading.
   uint64_t probe_address;
   uint64_t probe_value;
+  // Its id as it sees it, once it has claimed the segment. It only tells threads from processes.
+  std::atomic<int32_t> process;
 };
 
 // The header of a greeting, which the greeting's data follows on the next cache line.

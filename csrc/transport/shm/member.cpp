@@ -24,6 +24,8 @@ constexpr auto kSpinning = 1us;
 constexpr auto kYielding = 300us;
 // How often a sleeper looks for what rings no bell: a dead peer, a timeout, an abort.
 constexpr timespec kNap{0, 50'000'000};
+// How often it looks at the peers that it is not waiting for yet, at a system call each.
+constexpr auto kRoundsInterval = 500ms;
 
 void relax() {
 #if defined(__x86_64__)
@@ -67,6 +69,7 @@ Member::Member(std::shared_ptr<const Segment> segment, const FloorPlan& plan, in
   segment_->commit(at<void>(plan_.greeting(rank, 0)), plan_.lobby_bytes());
   segment_->commit(at<void>(plan_.post_office()), plan_.mail().rings());
   segment_->claim(rank);
+  seat(rank).process = getpid();
   seat(rank).probe_address = reinterpret_cast<uintptr_t>(&probe_);
   seat(rank).probe_value = probe_;
 }
@@ -77,7 +80,6 @@ Member::~Member() {
 
 void Member::begin(const Task& task) {
   task_ = &task;
-  completed_ = false;
   ++number_;
 }
 
@@ -96,26 +98,40 @@ void Member::ring(int rank) const {
   futex(theirs.bell, FUTEX_WAKE, INT_MAX, nullptr);
 }
 
-void Member::await_slowly(int peer, const Counter& counter, uint64_t value) {
+bool Member::await_slowly(int peer, const Counter& counter, uint64_t value) {
   const auto reached = [&] { return counter.load() >= value; };
   const Clock::time_point start = Clock::now();
   for (Clock::duration waited{}; waited < kYielding; waited = Clock::now() - start) {
     if (waited > kSpinning) std::this_thread::yield();
     for (int look = 0; look < 4; ++look, relax()) {
-      if (reached()) return;
+      if (reached()) return true;
     }
   }
   Seat& theirs = seat(peer);
+  Clock::time_point next_round = start + kRoundsInterval;
   for (bool died = false; !reached(); died = !reached() && has_died(peer)) {
     ++theirs.sleepers;
     const uint32_t bell = theirs.bell;
     const bool gone = died || theirs.gone_from != 0;
     if (!gone && !reached()) futex(theirs.bell, FUTEX_WAIT, bell, &kNap);
     --theirs.sleepers;
-    if (reached()) return;  // A peer may do its part and then leave at once.
+    if (reached()) return true;  // A peer may do its part and then leave at once.
     check_group();
     if (gone) throw std::runtime_error(fate_of(peer));
-    task_->check(Clock::now() - start, rank_, peer);
+    const Clock::time_point now = Clock::now();
+    if (task_->overdue(now - start)) return reached();
+    if (now < next_round) continue;
+    check_everyone();
+    next_round = now + kRoundsInterval;
+  }
+  return true;
+}
+
+// A rank that is late must not hide one that will never come.
+void Member::check_everyone() {
+  for (int peer = 0; peer < size_; ++peer) {
+    check_peer(peer);
+    if (has_died(peer) && seat(peer).completed < number_) throw std::runtime_error(fate_of(peer));
   }
 }
 
@@ -130,7 +146,9 @@ void Member::check_peer(int peer) {
 }
 
 bool Member::has_died(int peer) const {
-  return processes_[peer].watched && !segment_->holder(peer);
+  const pid_t process = seat(peer).process;
+  const bool apart = processes_[peer].watched || (process != 0 && process != getpid());
+  return apart && !segment_->holder(peer);
 }
 
 std::string Member::fate_of(int peer) const {
@@ -145,7 +163,7 @@ void Member::give_up(const std::string& reason) noexcept {
   if (mine.gone_from != 0) return;
   reason.copy(mine.reason, sizeof mine.reason);
   // A peer may still be finishing the collective that this rank completed before it was aborted.
-  mine.gone_from = completed_ ? number_ + 1 : number_;
+  mine.gone_from = mine.completed == number_ ? number_ + 1 : number_;
   uint32_t nobody = 0;
   at<Notice>(0)->gave_up.compare_exchange_strong(nobody, rank_ + 1);
   for (int rank = 0; rank < size_; ++rank) ring(rank);

@@ -33,17 +33,19 @@ class Member {
 
   // Starts the next collective, whose task governs the waits.
   void begin(const Task& task);
-  void end() { completed_ = true; }
+  void end() { seat(rank_).completed.store(number_, std::memory_order_release); }
 
   // Raises a counter of this rank's, and wakes those who wait for it.
   void publish(Counter& counter, uint64_t value) const;
   // Returns once a counter of the peer's has reached the value, or throws.
   void await(int peer, const Counter& counter, uint64_t value) {
-    if (counter.load(std::memory_order_acquire) < value) await_slowly(peer, counter, value);
+    if (!has_reached(peer, counter, value)) task_->time_out(stopped_midway({peer}));
   }
-  void check_cancelled() const {
-    if (*task_->cancelled) throw std::runtime_error(kAborted);
+  // The same, but returns false if the wait is overdue.
+  bool has_reached(int peer, const Counter& counter, uint64_t value) {
+    return counter.load(std::memory_order_acquire) >= value || await_slowly(peer, counter, value);
   }
+  const Task& task() const { return *task_; }
   // Throws if a rank has given up on this collective or an earlier one.
   void check_group();
 
@@ -65,7 +67,8 @@ class Member {
     bool watched = false;
   };
 
-  void await_slowly(int peer, const Counter& counter, uint64_t value);
+  bool await_slowly(int peer, const Counter& counter, uint64_t value);
+  void check_everyone();
   bool has_died(int peer) const;
   std::string fate_of(int peer) const;
   void ring(int rank) const;
@@ -78,7 +81,6 @@ class Member {
   std::vector<Process> processes_;
   const Task* task_ = nullptr;
   uint64_t number_ = 0;  // Of the current collective.
-  bool completed_ = true;
 };
 
 }  // namespace densecoll::shm

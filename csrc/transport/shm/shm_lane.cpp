@@ -58,7 +58,7 @@ void ShmLane::launch() {
 
 // It waits even for peers that send nothing, since that is what frees the turn before (FloorPlan).
 void ShmLane::wait() {
-  member_.check_cancelled();
+  member_.task().check();
   launch();
   launched_ = false;
   const int rank = member_.rank();

@@ -94,7 +94,8 @@ class ShmMail final : public Mail {
 
   std::optional<std::string> fate(int peer) override {
     const bool dead = peers_[peer].watched && !segment_->holder(peer);
-    if (desk(peer).gone != 0) return has_left(peer);
+    // One that gave up has not left, and fetch() says why.
+    if (desk(peer).gone != 0 && desk(peer).reason[0] == '\0') return has_left(peer);
     return dead ? std::optional(was_killed(peer)) : std::nullopt;
   }
 

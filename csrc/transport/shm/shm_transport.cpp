@@ -16,7 +16,8 @@ constexpr int64_t kUncachedBlock = 16 << 20;
 
 ShmTransport::ShmTransport(std::shared_ptr<const Segment> segment, const FloorPlan& plan, int rank,
                            int size)
-    : Transport({.rank = rank,
+    : Transport({.name = "shm",
+                 .rank = rank,
                  .size = size,
                  .lane_bytes = plan.slot_bytes(),
                  // A transpose needs many channels in a chunk to use up its cache lines.
@@ -65,7 +66,12 @@ void ShmTransport::exchange_greetings() {
   const uint64_t number = ++greetings_;
   member_.publish(greeting_of(rank(), number).number, number);
   for (int peer = 0; peer < size(); ++peer) {
-    member_.await(peer, greeting_of(peer, number).number, number);
+    if (member_.has_reached(peer, greeting_of(peer, number).number, number)) continue;
+    std::vector absent{peer};
+    while (++peer < size()) {
+      if (greeting_of(peer, number).number < number) absent.push_back(peer);
+    }
+    member_.task().time_out(never_arrived(absent));
   }
   member_.check_group();  // A rank that comes late finds the greeting of one that has given up.
 }

@@ -1,0 +1,99 @@
+// Lets Ctrl-C end a wait. Python runs signal handlers only on its main thread, and only between
+// bytecodes, so:
+//
+// - A wait on the main thread runs the handler itself, and ends if that raises.
+// - The main thread may be blocked where we cannot reach it: on a future, as in DDP's backward, or
+//   inside MPI. So other threads learn of the signal from a handler in front of Python's, and end
+//   their waits if the program's handler is the one that is sure to raise.
+
+#include <unistd.h>
+
+#include <csignal>
+
+#include "backend/bindings.h"
+#include "transport/task.h"
+
+namespace densecoll {
+namespace {
+
+// Neither publishes anything but itself.
+std::atomic<Clock::time_point> last_press{};
+std::atomic<void (*)(int)> pythons_handler{nullptr};
+static_assert(decltype(last_press)::is_always_lock_free);
+
+void on_press(int signal) {
+  last_press = Clock::now();
+  pythons_handler.load()(signal);
+}
+
+// signal.signal() puts Python's handler back in front, so each long wait does this again. Any other
+// handler is left alone, since it may call ours in turn.
+void go_in_front() {
+  struct sigaction current, replaced;
+  if (sigaction(SIGINT, nullptr, &current) != 0 || (current.sa_flags & SA_SIGINFO)) return;
+  if (current.sa_handler == SIG_DFL || current.sa_handler == SIG_IGN) return;
+  void (*none)(int) = nullptr;
+  pythons_handler.compare_exchange_strong(none, current.sa_handler);
+  if (current.sa_handler != pythons_handler) return;
+  current.sa_handler = on_press;
+  sigaction(SIGINT, &current, &replaced);
+  // The program may have changed it just now.
+  if (replaced.sa_handler != pythons_handler) sigaction(SIGINT, &replaced, nullptr);
+}
+
+int raise_later(void* held) {
+  const std::unique_ptr<py::error_already_set> error(static_cast<py::error_already_set*>(held));
+  error->restore();
+  return -1;
+}
+
+bool handler_raises() {
+  const py::gil_scoped_acquire gil;
+  if (!PyOS_InterruptOccurred()) return false;
+  try {
+    const py::object handler = py::module_::import("signal").attr("getsignal")(SIGINT);
+    const py::handle frame(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+    if (PyCallable_Check(handler.ptr())) handler(SIGINT, frame ? frame : py::none());
+    return false;
+  } catch (py::error_already_set& error) {
+    // The wait unwinds with an ordinary error, which puts its group out of use on the way.
+    Py_AddPendingCall(raise_later, new py::error_already_set(std::move(error)));
+    return true;
+  }
+}
+
+bool handler_is_default() {
+  const py::gil_scoped_acquire gil;
+  try {
+    const py::module_ signal = py::module_::import("signal");
+    return signal.attr("getsignal")(SIGINT).is(signal.attr("default_int_handler"));
+  } catch (const py::error_already_set&) {  // Python is shutting down.
+    return false;
+  }
+}
+
+bool ends_wait(Clock::time_point began) {
+  if (!Py_IsInitialized()) return false;
+  go_in_front();
+  if (gettid() == getpid()) return handler_raises();
+  return last_press.load() >= began && handler_is_default();
+}
+
+// The handler's exception takes the place of the error that it caused, here or on another rank.
+void prefer_interrupt(std::exception_ptr error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const c10::DistBackendError& ours) {
+    if (!ours.msg().starts_with("densecoll: ") || Py_MakePendingCalls() == 0) throw;
+  }
+}
+
+}  // namespace
+
+void listen_for_ctrl_c() {
+  go_in_front();
+  set_ctrl_c_oracle(ends_wait);
+  py::register_exception_translator(prefer_interrupt);
+}
+
+}  // namespace densecoll

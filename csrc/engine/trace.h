@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "engine/call.h"
+#include "transport/transport.h"
+
+namespace densecoll {
+
+// The line that DENSECOLL_LOG=debug prints for a collective. Its parts are noted as it runs.
+class Trace {
+ public:
+  Trace(const Call& call, const Task& task, const Transport& transport);
+
+  void note_algorithm(std::string_view name);
+  void note_chunk(int64_t bytes);
+  // To stderr, in one write, so that the ranks' lines do not mix. `error` is null if all went well.
+  void print(const char* error) const;
+
+ private:
+  const Call& call_;
+  const Task& task_;
+  const Transport& transport_;
+  const std::vector<View> views_;  // As they were before the agreement chose an order.
+  const int64_t packed_, passed_through_, staged_;
+  std::vector<std::string_view> algorithms_;
+  int64_t chunks_ = 0;
+  int64_t largest_chunk_ = 0;
+};
+
+}  // namespace densecoll

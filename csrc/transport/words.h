@@ -1,0 +1,34 @@
+#pragma once
+
+// The phrases that errors are made of.
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace densecoll {
+
+std::string in_words(std::chrono::milliseconds time);
+// "rank 1", or "ranks 0, 2-3". They must be sorted.
+std::string in_words(const std::vector<int>& ranks);
+
+// How every error about a collective begins.
+std::string error_prefix(std::string_view operation, uint64_t sequence, std::string_view group);
+
+inline constexpr char kAborted[] = "the group was aborted.";
+std::string out_of_use(std::string_view error);
+std::string was_interrupted(int rank);
+std::string wait_expired(std::chrono::milliseconds timeout, int rank);  // With no full stop.
+
+// How a wait ends when a peer will never come.
+std::string has_left(int rank);
+std::string was_killed(int rank);
+std::string gave_up(std::string_view reason);
+
+// What a wait that timed out was for. These follow Task::time_out()'s own words.
+std::string never_arrived(const std::vector<int>& ranks);
+std::string stopped_midway(const std::vector<int>& ranks);
+
+}  // namespace densecoll

@@ -1,0 +1,102 @@
+"""Whole programs in which a rank dies, stops or leaves. Each runs in fresh processes."""
+
+import datetime
+import os
+import signal
+import sys
+import threading
+import time
+
+import torch
+import torch.distributed as dist
+
+from collectives import Options
+from support.programs import say, start
+
+
+def _report(call):
+    began = time.monotonic()
+    try:
+        call()
+    except dist.DistBackendError as error:
+        say(f"rank {dist.get_rank()} after {time.monotonic() - began:.2f} s: {error}")
+
+
+def _everyones_pid():
+    pids = [torch.zeros((), dtype=torch.int64) for _ in range(dist.get_world_size())]
+    dist.all_gather(pids, torch.tensor(os.getpid()))
+    return [int(pid) for pid in pids]
+
+
+def _in_mid_transfer(number, seconds=600):
+    """Starts a collective, in the middle of which rank 1 sends itself that signal."""
+    group, tensor = dist.new_group(pg_options=Options(workspace=1)), torch.ones(1 << 24)
+    group.set_timeout(datetime.timedelta(seconds=seconds))
+    dist.barrier()
+    work = dist.all_reduce(tensor, group=group, async_op=True)
+    while tensor[0] == 1:
+        time.sleep(0.001)
+    if dist.get_rank() == 1:
+        os.kill(os.getpid(), number)
+    return work
+
+
+def killed_inside_a_transfer():
+    start()
+    _in_mid_transfer(signal.SIGKILL).wait()
+
+
+def stopped_inside_a_transfer():
+    rank, pids = start(), _everyones_pid()
+    work = _in_mid_transfer(signal.SIGSTOP, seconds=1)
+    _report(work.wait)
+    written = work.result()[0].clone()
+    if rank == 0:
+        os.kill(pids[1], signal.SIGCONT)
+    dist.barrier()
+    assert torch.equal(work.result()[0], written), "written after the error"
+
+
+def stopped_inside_mpi(how):
+    start(600)
+    work = _in_mid_transfer(signal.SIGSTOP, seconds=2 if how == "timeout" else 600)
+    if how == "Ctrl-C":
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+    work.wait(datetime.timedelta(seconds=0.3 if how == "wait" else 0))
+
+
+def killed_while_another_is_late():
+    """Rank 2 dies inside the collective, and rank 1 does not come while rank 0 lives."""
+    rank, pids = start(600), _everyones_pid()
+    if rank == 1:
+        time.sleep(600)
+    if rank == 2:
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGKILL]).start()
+    _report(dist.barrier)
+    os.kill(pids[1], signal.SIGKILL)
+
+
+def leaves_before_a_new_group():
+    if start(600) == 1:
+        sys.exit(0)
+    dist.new_group()
+
+
+def interrupted_in_new_group():
+    if start(600) == 0:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+        try:
+            dist.new_group()
+        except KeyboardInterrupt:
+            say("interrupted")
+    dist.barrier()
+
+
+def raises_after_mpi4py_started_mpi():
+    from mpi4py import MPI  # noqa: F401
+
+    if start(600) == 1:
+        raise KeyError("the cause")
+    time.sleep(600)

@@ -1,0 +1,65 @@
+"""DENSECOLL_LOG."""
+
+import os
+import re
+import sys
+import tempfile
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from collectives import Options
+from support.tensors import all_gather_flat
+
+
+def logged(rank, size, level):
+    images = torch.ones(16, 8, 32, 32).half().to(memory_format=torch.channels_last)
+    with tempfile.TemporaryFile("w+") as log:
+        stderr = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            group = dist.new_group(group_desc="tp", pg_options=Options(log=level, workspace="64K"))
+            dist.all_reduce(images, group=group)
+            all_gather_flat(torch.ones(2 * size), torch.ones(2), group=group, async_op=True).wait()
+            dist.barrier(group)
+            with pytest.raises(dist.DistBackendError):
+                dist.broadcast(torch.ones(1 + rank), 0, group)
+            sys.stderr.flush()
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
+        dist.destroy_process_group(group)
+        log.seek(0)
+        return log.read().splitlines()
+
+
+@pytest.mark.pools("host")
+def test_debug_gives_a_line_for_each_collective(peers):
+    transport = peers.name if peers.name in ("shm", "gloo") else "mpi"
+    everyones = peers.run(logged, " Debug")
+    assert f"of {peers.size}: {transport} (DENSECOLL_CPU={transport}" in everyones[0].pop(0)
+    for rank, lines in enumerate(everyones):
+        wanted = [
+            rf"all_reduce #1 {{}}131072 x float16, {transport}, shares, \d+ chunks of \d+ B, "
+            r"storage order; bytes packed 0, passed through \d+, staged [1-9]\d*; \d+ us",
+            rf"all_gather #2 {{}}{2 * peers.size} x float32, {transport}, carried, logical .*",
+            rf"barrier #3 {{}}{transport}; bytes packed 0, passed through 0, staged 0; \d+ us",
+            rf"broadcast #4 {{}}{1 + rank} x float32, {transport}; failed: rank 0 passed 1 x .*",
+        ]
+        for line, pattern in zip(lines, wanted, strict=True):
+            pattern = "densecoll: " + pattern.format(f'in group "tp": rank {rank}, ')
+            assert re.fullmatch(pattern, line), line
+
+
+@pytest.mark.pools("shm")
+@pytest.mark.parametrize(("level", "lines"), [(None, 0), ("0", 0), ("info", 1)])
+def test_other_levels(peers, level, lines):
+    assert sum(map(len, peers.run(logged, level))) == lines
+
+
+@pytest.mark.pools("agreeing", "relay")
+def test_names_the_route_of_a_gpu(peers):
+    route = {"agreeing": "nccl, native", "aware": "mpi with device pointers, shares"}
+    line = peers.run(logged, "debug")[1][0]
+    assert route.get(peers.name, " through pinned memory, shares") in line

@@ -1,0 +1,140 @@
+"""Time-outs, abort() and ranks that leave, in ranks that live on."""
+
+import datetime
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from support.tensors import ramp, ramp_sum
+
+pytestmark = pytest.mark.pools("host")
+
+SHORT = datetime.timedelta(seconds=0.3)
+
+
+def impatient_group():
+    """Only its collectives have the short timeout; making it can take longer on a busy machine."""
+    group = dist.new_group()
+    group.set_timeout(SHORT)
+    return group
+
+
+def gives_up(rank, size, group, call, text):
+    """The even ranks call, and fail. The odd ones come late, and fail too."""
+    tensor = ramp(rank, 1000)
+    dist.barrier()
+    if rank % 2 == 0:
+        with pytest.raises(dist.DistBackendError, match=text):
+            call(tensor)
+        refuses_work(rank, size, group)
+    dist.barrier()
+    with pytest.raises(dist.DistBackendError, match=r"earlier error|aborted|gave this group up"):
+        dist.all_reduce(tensor, group=group)
+    dist.barrier()
+    assert torch.equal(tensor, ramp(rank, 1000))
+    dist.destroy_process_group(group)
+    dist.all_reduce(tensor, group=(group := dist.new_group()))
+    assert torch.equal(tensor, ramp_sum(range(size), 1000))
+    dist.destroy_process_group(group)
+
+
+def refuses_work(rank, size, group):
+    group.set_timeout(datetime.timedelta(hours=1))
+    for call in (
+        lambda: dist.barrier(group),
+        lambda: dist.barrier(group, async_op=True).get_future().wait(),
+        lambda: dist.recv(torch.ones(1), (rank + 1) % size, group),
+    ):
+        with pytest.raises(dist.DistBackendError, match=r"earlier error|aborted"):
+            call()
+
+
+def odd_ranks_never_arrived(size):
+    return f"on rank [02]: {'ranks 1, 3' if size == 4 else 'rank 1'} never arrived"
+
+
+def group_timeout(rank, size):
+    group = impatient_group()
+    text = f"all_reduce #1 .* timeout of 300 ms {odd_ranks_never_arrived(size)}"
+    gives_up(rank, size, group, lambda t: dist.all_reduce(t, group=group), text)
+
+
+def wait_timeout(rank, size, calls_ahead=0):
+    group = dist.new_group()
+
+    def call(tensor):
+        works = [
+            dist.all_reduce(tensor, group=group, async_op=True) for _ in range(calls_ahead + 1)
+        ]
+        # The other even rank is waiting too, and learns who is missing from this one.
+        works[-1].wait(SHORT if rank == 0 else datetime.timedelta(0))
+
+    text = rf"wait\(\) reached its timeout of 300 ms {odd_ranks_never_arrived(size)}"
+    gives_up(rank, size, group, call, text)
+
+
+def wait_timeout_behind_other_calls(rank, size):
+    wait_timeout(rank, size, calls_ahead=2)
+
+
+def late_rank_learns_of_the_timeout(rank, size):
+    """With no other call in between, which would let MPI catch up."""
+    group = impatient_group()
+    dist.barrier()
+    time.sleep(1.2 * (rank == size - 1))
+    with pytest.raises(dist.DistBackendError, match=r" timeout "):
+        dist.all_reduce(torch.ones(4), group=group)
+    dist.destroy_process_group(group)
+
+
+def rank_that_arrives_during_the_roll_call_is_not_stranded(rank, size):
+    group = impatient_group()
+    dist.barrier()
+    time.sleep(0.42 * (rank == size - 1))
+    tensor = ramp(rank, 100_000)
+    try:
+        dist.all_reduce(tensor, group=group)
+    except dist.DistBackendError as error:
+        assert " timeout " in str(error)
+    else:  # On a busy machine it may be in time after all.
+        assert torch.equal(tensor, ramp_sum(range(size), 100_000))
+    dist.barrier()
+    dist.destroy_process_group(group)
+
+
+def abort_releases_a_waiter(rank, size):
+    group = dist.new_group()
+
+    def call(tensor):
+        if rank == 0:
+            threading.Timer(0.1, group.abort).start()
+        dist.all_reduce(tensor, group=group)
+
+    gives_up(rank, size, group, call, "the group was aborted")
+
+
+def peer_destroys_the_group(rank, size):
+    group = dist.new_group()
+    for _ in range(2 * (rank > 0)):
+        with pytest.raises(dist.DistBackendError, match="rank 0 destroyed the group or exited"):
+            dist.all_reduce(torch.ones(100), group=group)
+    dist.destroy_process_group(group)
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        group_timeout,
+        wait_timeout,
+        wait_timeout_behind_other_calls,
+        late_rank_learns_of_the_timeout,
+        rank_that_arrives_during_the_roll_call_is_not_stranded,
+        abort_releases_a_waiter,
+        peer_destroys_the_group,
+    ],
+)
+def test_scenario(peers, scenario):
+    peers.run(scenario)
