@@ -6,7 +6,7 @@ import re
 import pytest
 
 from support import faults, programs
-from support.launch import Plain, job
+from support.launch import Plain, free_port, job
 
 each_transport = pytest.mark.parametrize(
     "launcher", [Plain("shm"), Plain("gloo")], ids=["shm", "gloo"]
@@ -86,6 +86,14 @@ def test_rank_that_leaves_ends_the_job(mpi, how, cause):
 
 def test_caught_timeout_exits_normally(mpi):
     assert " timeout of 2 s " in mpi.run(3, *job(programs.timeout_is_caught)).check()
+
+
+@pytest.mark.parametrize("fixed_port", [False, True])
+def test_rank_that_raises_before_joining_ends_a_job_of_hydras(named_mpi, fixed_port):
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()} if fixed_port else {}
+    ended = named_mpi("mpich").run(2, *job(faults.raises_before_joining), env=env)
+    assert ended.status != 0
+    assert "the cause" in ended.output and "1 of the 2 on its host exited" in ended.output
 
 
 def test_exception_ends_the_job_if_mpi4py_started_mpi(any_mpi):

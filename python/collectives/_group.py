@@ -1,5 +1,6 @@
 """Makes the backend of one process group. All set-up that needs every rank happens here."""
 
+import contextlib
 import copy
 import functools
 import sys
@@ -12,7 +13,7 @@ from torch._C._distributed_c10d import Backend as TorchBackend
 from torch.distributed import Store
 
 from _densecoll_torch_versions import hide_from_new_group
-from collectives import _gpu, _launchers, _mpi, _nccl, _settings, _transports
+from collectives import _gpu, _launchers, _mpi, _nccl, _settings, _siblings, _transports
 from collectives._extension import _C, instruction_set
 from collectives._members import Members, ranks_in_words
 
@@ -23,7 +24,11 @@ def create_backend(group: Any, options: object) -> _C.Backend:
     """`options` may also be those of the backend that the program was written for."""
     foreign = isinstance(options, TorchBackend.Options)
     nccl_options = options if foreign and _nccl.is_options(options) else None
-    return _create(Members(group), None if foreign else options, nccl_options)
+    launcher = _launchers.detect()
+    whole_job = launcher and launcher.size == group.group_size and not group.global_ranks_in_group
+    with _siblings.all_needed() if whole_job else contextlib.nullcontext():
+        members = Members(group)
+    return _create(members, None if foreign else options, nccl_options)
 
 
 def _create(members: Members, options: Any, nccl_options: Any) -> _C.Backend:

@@ -1,8 +1,9 @@
 """Which MPI launcher started this process, if any."""
 
+import contextlib
 import multiprocessing
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -93,21 +94,31 @@ def export_local_rank() -> None:
         os.environ.setdefault("LOCAL_RANK", str(launcher.local_rank))
 
 
-def _ancestors() -> Iterator[int]:
+def state_and_parent(pid: int) -> tuple[str, int]:
+    # They follow the command's name, which may contain anything.
+    state, parent, *_ = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    return state.decode(), int(parent)
+
+
+@dataclass(frozen=True)
+class Daemon:
+    """The launcher's own process on this host."""
+
+    pid: int
+    program: Path
+
+
+def daemon() -> Daemon | None:
+    """None unless its program is one that an MPI installs."""
     pid = os.getppid()
-    while pid > 1:
-        yield pid
-        # The parent is the second field after the command's name, which may contain anything.
-        pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+    with contextlib.suppress(OSError):  # It belongs to another user, as Slurm's does.
+        while pid > 1:
+            if (path := Path(f"/proc/{pid}/exe").readlink()).name in _PROGRAMS:
+                return Daemon(pid, path)
+            pid = state_and_parent(pid)[1]
+    return None
 
 
 def program() -> Path | None:
-    """The launcher's own program on this host, if it is one that an MPI installs."""
-    try:
-        for pid in _ancestors():
-            path = Path(f"/proc/{pid}/exe").readlink()
-            if path.name in _PROGRAMS:
-                return path
-    except OSError:  # It belongs to another user, as Slurm's daemon does.
-        pass
-    return None
+    found = daemon()
+    return found.program if found else None

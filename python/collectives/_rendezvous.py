@@ -22,7 +22,7 @@ from torch.distributed import (
 )
 from torch.distributed import distributed_c10d as c10d
 
-from collectives import _hosts, _launchers, _settings
+from collectives import _hosts, _launchers, _settings, _siblings
 
 Meeting = tuple[Store, int, int]
 
@@ -52,13 +52,14 @@ def rendezvous(
         raise missing
     address = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
     if (rank, address) not in _stores:
-        if all(address):
-            query |= {"rank": str(rank), "world_size": str(size)}
-            store = _serve_at_master_addr(launcher, rank, timeout)
+        with _siblings.all_needed():
+            if not all(address):
+                store: Store | None = _open_store(rank, size, timeout)
+            else:
+                store = _serve_at_master_addr(launcher, rank, timeout)
             if store is None:
+                query |= {"rank": str(rank), "world_size": str(size)}
                 store = next(stock(f"env://?{urlencode(query)}", timeout=timeout, **kwargs))[0]
-        else:
-            store = _open_store(rank, size, timeout)
         keep_until_exit(store)
         _stores[rank, address] = store
     _stores[rank, address].set_timeout(timeout)

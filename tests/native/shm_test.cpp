@@ -1,6 +1,7 @@
 // The engine over shared memory, with a thread for each rank.
 
 #include <future>
+#include <latch>
 
 #include "engine/execute.h"
 #include "engine/group.h"
@@ -152,6 +153,107 @@ void offsets_from_a_peer_are_checked() {
   });
 }
 
+Call sum_of(Numbers& numbers, Timeout timeout) {
+  Call call;
+  call.operation = Operation::kAllReduce;
+  call.dtype = {{'u'}, Scalar::kUInt32, 4};
+  call.timeout = timeout;
+  call.executor = executor_with(kKernels, {});
+  set_tensor(call, View::flat(reinterpret_cast<std::byte*>(numbers.data()), 4, std::ssize(numbers)),
+             true);
+  return call;
+}
+
+std::future<Failure> submit(Group& group, Call call) {
+  const auto done = std::make_shared<std::promise<Failure>>();
+  group.submit(std::move(call), [done](const Failure& result) { done->set_value(result); });
+  return done->get_future();
+}
+
+// One rank's program gives up at a random moment, with collectives queued on all. Every rank frees
+// a tensor as soon as its call is over, so ThreadSanitizer sees any later access.
+void gives_up_at_any_moment(int seed) {
+  const int size = 2 + seed % 3;
+  const World world(size, 1, Reads::kNever);
+  world.on_each_rank([&](int rank) {
+    const auto group = Group::create(world.join(rank));
+    std::vector<Numbers> tensors(6, Numbers(500));
+    std::vector<std::future<Failure>> outcomes;
+    const bool quits = rank == seed % size;
+    for (size_t i = 0; i < tensors.size() - quits; ++i) {
+      outcomes.push_back(submit(*group, sum_of(tensors[i], 120s)));
+    }
+    if (quits) {
+      std::this_thread::sleep_for(std::mt19937(seed)() % 3000 * 1us);
+      if (seed % 4 == 0) group->abort();
+      if (seed % 4 == 1) group->fail("enough");
+      if (seed % 4 >= 2) group->stop(seed % 4 == 2 ? Stop::kCtrlC : Stop::kExpiry, 1ms);
+    }
+    Failure last;
+    for (size_t i = 0; i < outcomes.size(); ++i) {
+      const Failure failure = outcomes[i].get();
+      CHECK(failure || !last);  // None succeeds after one has failed.
+      last = failure;
+      tensors[i] = Numbers();
+    }
+    CHECK(quits || last);
+    group->close();
+  });
+}
+
+void timeout_names_all_that_are_absent() {
+  const World world(7, 1 << 20, Reads::kNever);
+  std::latch over(3);
+  world.on_each_rank([&](int rank) {
+    const auto group = Group::create(world.join(rank));
+    if (rank == 0 || rank == 2 || rank == 6) {
+      Numbers numbers(10);
+      const Failure failure = submit(*group, sum_of(numbers, 1s)).get();
+      CHECK(failure->find("ranks 1, 3-5 never arrived") != std::string::npos);
+      over.count_down();
+    }
+    over.wait();
+    group->close();
+  });
+}
+
+void callback_may_wait_for_the_next_call() {
+  const World world(1, 1, Reads::kNever);
+  const auto group = Group::create(world.join(0));
+  Numbers numbers(10);
+  std::promise<std::future<Failure>> next;
+  const auto done = std::make_shared<std::promise<Failure>>();
+  group->submit(sum_of(numbers, 120s),
+                [&, done](const Failure&) { done->set_value(next.get_future().get().get()); });
+  next.set_value(submit(*group, sum_of(numbers, 120s)));
+  CHECK(!done->get_future().get());
+  group->close();
+}
+
+// Rank 1 greets with the record that rank 0's all_to_all expects, but for the size of its blocks.
+void counts_from_a_peer_are_checked(int64_t count) {
+  const World world(2, 1 << 20, Reads::kNever);
+  world.on_each_rank([&](int rank) {
+    const auto transport = world.join(rank);
+    Stop stop;
+    const Task task{"test", 1, "", rank, 120s, stop};
+    Call call;
+    call.operation = Operation::kAllToAll;
+    call.dtype = {{'u'}, Scalar::kUInt32, 4};
+    call.blocks = call.outgoing = std::vector<Block>(2);
+    if (rank == 0) {
+      const auto error = error_of([&] { execute(call, task, *transport, kKernels, {}); });
+      CHECK(error == "rank 1 sent a header that is corrupt.");
+      return;
+    }
+    Record record = record_of(call, task.sequence);
+    record.count = count;
+    std::memcpy(transport->greeting().data(), &record, sizeof record);
+    transport->begin(task);
+    transport->exchange_greetings();
+  });
+}
+
 void segments_are_sized_by_the_workspace() {
   for (int size = 1; size <= 200; ++size) {
     const shm::FloorPlan plan(size, 16 << 20);
@@ -175,5 +277,10 @@ int main() {
   test_messages();
   sender_waits_and_reader_notices();
   offsets_from_a_peer_are_checked();
+  counts_from_a_peer_are_checked(-1);
+  counts_from_a_peer_are_checked(INT64_MAX);
+  for (int seed = 0; seed < 120; ++seed) gives_up_at_any_moment(seed);
+  timeout_names_all_that_are_absent();
+  callback_may_wait_for_the_next_call();
   std::printf("all cases passed\n");
 }

@@ -100,3 +100,9 @@ def raises_after_mpi4py_started_mpi():
     if start(600) == 1:
         raise KeyError("the cause")
     time.sleep(600)
+
+
+def raises_before_joining():
+    if os.environ["PMI_RANK"] == "1":
+        raise KeyError("the cause")
+    start(600)
