@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import re
 import site
 import sys
@@ -20,6 +21,23 @@ _MPICH_NAMES = ["libmpi.so.0", "libmpi.so.12", "libmpich.so.12"]
 _FOLDERS = ["lib", "lib64", f"lib/{sysconfig.get_config_var('MULTIARCH')}"]
 
 _loaded: _C.Mpi | None = None
+_origin = "already in the process"
+
+
+class NotFound(DistBackendError):
+    """There is no MPI library, as opposed to one that does not load."""
+
+
+def origin() -> str:
+    """How the loaded library was found."""
+    return _origin
+
+
+def names_for(open_mpi: bool | None) -> list[str]:
+    """The file names of a family's libraries, or with None, of both."""
+    if open_mpi is None:
+        return _MPICH_NAMES + _OPEN_MPI_NAMES
+    return _OPEN_MPI_NAMES if open_mpi else _MPICH_NAMES
 
 
 def already_loaded() -> _C.Mpi | None:
@@ -32,15 +50,17 @@ def already_loaded() -> _C.Mpi | None:
 
 def load(launcher: _launchers.Launcher | None, chosen: str) -> _C.Mpi:
     """Loads MPI without initialising it. `chosen` is the setting libmpi."""
+    global _origin
     if mpi := already_loaded():
         return mpi
-    names = _MPICH_NAMES + _OPEN_MPI_NAMES
-    if launcher and launcher.kind.open_mpi is not None:
-        names = _OPEN_MPI_NAMES if launcher.kind.open_mpi else _MPICH_NAMES
+    names = names_for(launcher.kind.open_mpi if launcher else None)
+    found = (chosen, "from DENSECOLL_LIBMPI") if chosen else nearest(names, _launchers.program())
     # A library that is there but does not load is an error: the next one would be another MPI.
-    if file := chosen or _nearest(names):
+    if found:
+        file, where = found
         try:
-            return _load(file)
+            mpi, _origin = _load(file), where
+            return mpi
         except RuntimeError as error:
             raise DistBackendError(
                 f"densecoll: cannot load the MPI library {file}: {error}. Set DENSECOLL_LIBMPI to "
@@ -48,21 +68,24 @@ def load(launcher: _launchers.Launcher | None, chosen: str) -> _C.Mpi:
                 "put that MPI's lib folder on LD_LIBRARY_PATH."
             ) from None
     if mpi := _first([*names, "libmpi.so"]):
+        _origin = "on the system's library path"
         return mpi
-    raise DistBackendError(
+    raise NotFound(
         f"densecoll: found no MPI library ({', '.join(names)}) beside the launcher, in the Python "
         "environment or on the system. Set DENSECOLL_LIBMPI to the libmpi.so of the MPI that "
         "launches the job, or `pip install mpich` and use its mpirun."
     )
 
 
-def _nearest(names: list[str]) -> str | None:
-    """The library beside the launcher, or else the Python environment's."""
-    prefixes = [Path(sys.prefix), Path(site.getuserbase()), Path(sys.base_prefix)]
-    if program := _launchers.program():
-        prefixes.insert(0, program.parent.parent)
-    files = (prefix / folder / name for prefix in prefixes for folder in _FOLDERS for name in names)
-    return next((str(file) for file in files if file.exists()), None)
+def nearest(names: list[str], program: Path | None) -> tuple[str, str] | None:
+    """The library beside a launcher's program, or else the Python environment's, and which."""
+    places = [(program.parent.parent, "beside the launcher")] if program else []
+    for python in (sys.prefix, site.getuserbase(), sys.base_prefix):
+        places.append((Path(python), "in the Python environment"))
+    for (prefix, where), folder, name in itertools.product(places, _FOLDERS, names):
+        if (file := prefix / folder / name).exists():
+            return str(file), where
+    return None
 
 
 def _first(files: Iterable[str]) -> _C.Mpi | None:
