@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from torch.distributed import DistError
 
 from collectives.bench import arguments
+from collectives.doctor import command as doctor
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,7 +16,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     commands = parser.add_subparsers(dest="command", required=True)
     bench = arguments.add_parser(commands)
-    plan = arguments.plan_from(parser.parse_args(argv), bench)
+    doctor.add_parser(commands)
+    parsed = parser.parse_args(argv)
+    if parsed.command == "doctor":
+        return doctor.run(parsed.timeout)
+    plan = arguments.plan_from(parsed, bench)
     try:
         # Imported late, so that --help works even if the extension needs rebuilding.
         from collectives.bench import kernels, ranks

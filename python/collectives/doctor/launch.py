@@ -1,0 +1,58 @@
+"""What started this process, and how to leave a job whose ranks cannot talk."""
+
+import os
+import time
+from dataclasses import dataclass
+from typing import NoReturn
+
+from collectives import _launchers, _rendezvous
+from collectives.doctor.report import Finding, Report, counted
+
+_LINGER_SECONDS = 1.5
+
+
+@dataclass(frozen=True)
+class Place:
+    launcher: str
+    rank: int
+    size: int
+
+
+def place() -> Place | None:
+    """Where this process stands in a job, unless it is alone."""
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    if launcher := _launchers.detect():
+        program = _launchers.program()
+        name = launcher.kind.name + (f" in {program.parent}" if program else "")
+        return Place(name, int(rank) if rank.isdecimal() else launcher.rank, launcher.size)
+    if rank.isdecimal() and size.isdecimal():
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            return Place("torchrun", int(rank), int(size))
+        if int(size) > 1:
+            return Place("one that sets RANK and WORLD_SIZE", int(rank), int(size))
+    return None
+
+
+def describe(place: Place | None) -> Finding:
+    if place:
+        return Finding("launcher", f"{place.launcher}, with {counted(place.size, 'rank')}")
+    if _rendezvous._is_alone({}):
+        return Finding("launcher", "none")
+    return Finding(
+        "launcher",
+        "none, but some of a launcher's variables are set, such as RANK or MASTER_ADDR, so a "
+        "program started here would not form a group of one",
+    )
+
+
+def meets_over_mpi() -> bool:
+    has_address = os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")
+    return _launchers.detect() is not None and not has_address
+
+
+def give_up(report: Report) -> NoReturn:
+    """Ends the process, from any thread, without waiting for MPI or for the other ranks."""
+    report.conclude_apart()
+    # Launchers end the job when one rank fails, and the others may not have printed yet.
+    time.sleep(_LINGER_SECONDS)
+    os._exit(1)

@@ -1,0 +1,92 @@
+"""The doctor as one rank of a launcher's job."""
+
+import contextlib
+import ctypes
+import threading
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from collectives import _libmpi
+from collectives._members import Members
+from collectives.doctor import launch, mpi, together
+from collectives.doctor.report import Finding, Report, counted, problem
+
+_MEETING_REMEDY = (
+    "Run `densecoll doctor` on every rank, and see what the others print. Check that they can "
+    "reach rank 0's host (MASTER_ADDR and MASTER_PORT, if set), or raise --timeout."
+)
+_TESTING_REMEDY = "See what the other ranks print, try another DENSECOLL_CPU, or raise --timeout."
+
+
+def run(report: Report, values: dict[str, Any], timeout: timedelta) -> int:
+    library = mpi.library(values)
+    report.add([library])
+    if library.problem and launch.meets_over_mpi():
+        launch.give_up(report)
+    members = _meet(report, timeout)
+    with _or_give_up(report, "checking the ranks together", 4 * timeout, _TESTING_REMEDY):
+        _compare(report, members)
+        report.add(together.findings(members, values, timeout))
+    status = report.conclude()
+    with _or_give_up(report, "ending the job", 2 * timeout, _TESTING_REMEDY):
+        _leave(members)
+    return status
+
+
+def _meet(report: Report, timeout: timedelta) -> Members:
+    """In the way that init_process_group does."""
+    how = "at MASTER_ADDR and MASTER_PORT"
+    if launch.meets_over_mpi():
+        how = (
+            "over MPI. If the report ends here, MPI aborted: see its message, or do without it by "
+            "setting MASTER_ADDR, MASTER_PORT and DENSECOLL_CPU=gloo"
+        )
+    report.add([Finding("meeting", how)])
+    with _or_give_up(report, "meeting the other ranks", timeout, _MEETING_REMEDY):
+        # With a later deadline of its own, at which it would abort the job without a remedy.
+        store, rank, size = next(dist.rendezvous("env://", timeout=2 * timeout))
+    with _or_give_up(report, "meeting the other ranks", 2 * timeout, _MEETING_REMEDY):
+        return together.meet(store, rank, size, timeout)
+
+
+def _compare(report: Report, members: Members) -> None:
+    differences = [found for found in together.pooled(members, report.findings) if found.ranks]
+    verdict = "differ in this:" if differences else "all found the above"
+    where = f"{members.size} on {counted(members.hosts, 'host')}"
+    report.add([Finding("ranks", f"{where}, which {verdict}"), *differences])
+
+
+def _leave(members: Members) -> None:
+    """A launcher ends the job when one rank exits with 1, so all wait for the report."""
+    members.exchange(None)
+    members.offer(None)
+    if members.rank == 0:  # It may hold the store.
+        members.offers(range(members.size))
+    # Otherwise that status would make each rank abort, and bury the report in MPI's messages.
+    if (library := _libmpi.already_loaded()) and library.initialized:
+        ctypes.CDLL(library.path).MPI_Finalize()
+
+
+@contextlib.contextmanager
+def _or_give_up(report: Report, doing: str, limit: timedelta, remedy: str) -> Iterator[None]:
+    """Ends the report and the process if the block fails, or overruns in a call that is stuck."""
+    ending = threading.Lock()
+
+    def give_up(what: str) -> None:
+        with ending:
+            report.add([problem("ranks", what, remedy)])
+            launch.give_up(report)
+
+    seconds = limit.total_seconds()
+    timer = threading.Timer(seconds, give_up, [f"{doing} did not end within {seconds:g} s."])
+    timer.start()
+    try:
+        yield
+    except (OSError, RuntimeError, ValueError) as error:
+        give_up(f"{doing} failed: {str(error).removeprefix('densecoll: ')}")
+    finally:
+        timer.cancel()
+        timer.join()  # If it has fired, its verdict stands.

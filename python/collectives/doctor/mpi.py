@@ -1,0 +1,58 @@
+"""Checks the MPI library: first as it is loaded, and then as it runs."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+from torch.distributed import DistBackendError
+
+from collectives import _cuda_aware, _launchers, _libmpi, _mpi
+from collectives.doctor import launch, settings
+from collectives.doctor.report import Finding, counted, problem
+
+
+def library(values: dict[str, Any]) -> Finding:
+    """Loads it without initialising it, and compares its family with the launcher's."""
+    try:
+        mpi = _mpi._load(values["libmpi"])
+    except _libmpi.NotFound as error:
+        if forcing := settings.asking_for_mpi(values):
+            return problem("MPI", error, f"Or unset {' and '.join(forcing)}, to do without MPI.")
+        if launch.meets_over_mpi():
+            return problem("MPI", error, "Or set MASTER_ADDR and MASTER_PORT, to do without MPI.")
+        return Finding("MPI", "none found, and none is needed here")
+    except DistBackendError as error:
+        return problem("MPI", error)
+    return Finding("MPI", f"{mpi.version} at {mpi.path}, {_libmpi.origin()}")
+
+
+def running(values: dict[str, Any], timeout: timedelta) -> Iterator[Finding]:
+    """Initialises MPI unless that has been done, which can end the process."""
+    try:
+        mpi = _mpi.start(values["libmpi"], timeout)
+    except DistBackendError as error:
+        yield problem("MPI", error)
+        return
+    if _launchers.detect():
+        yield Finding("MPI", f"matches the launcher, and sees its {counted(mpi.size, 'rank')}")
+    lesser = "less than MPI_THREAD_MULTIPLE, so collectives run on the calling thread"
+    yield Finding("MPI threads", "MPI_THREAD_MULTIPLE" if mpi.threaded else lesser)
+    text = _verdict(mpi.path, values["mpi_cuda"])
+    if values["mpi_cuda"] != "auto":
+        text += f"; otherwise {_verdict(mpi.path, 'auto')}"
+    yield Finding("CUDA-aware MPI", text)
+
+
+def in_a_job(values: dict[str, Any], timeout: timedelta) -> Iterator[Finding]:
+    """After making a group, which has started MPI if that is safe and of use."""
+    if mpi := _libmpi.already_loaded():
+        if mpi.initialized:
+            yield from running(values, timeout)
+        else:
+            unused = "not started in this job. Alone, `densecoll doctor` tells if it is CUDA-aware"
+            yield Finding("MPI", unused)
+
+
+def _verdict(path: str, setting: str) -> str:
+    aware, why = _cuda_aware.detect(path, setting)
+    return f"{'yes' if aware else 'no'}, since {why}"
