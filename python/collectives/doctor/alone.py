@@ -26,7 +26,7 @@ def run(report: Report, values: dict[str, Any], timeout: timedelta) -> int:
     store = _rendezvous.serve(None, _SIZE, timeout)
     with contextlib.ExitStack() as stack:
 
-        def start(checks: child.Checks, *arguments: Any, env: dict[str, str]) -> child.Waiting:
+        def start(checks: child.Checks, *arguments: Any, env: dict[str, str]) -> child.Child:
             limit = 2 * timeout  # It has to import torch, and may then wait out one timeout.
             return stack.enter_context(child.started(checks, *arguments, env=env, limit=limit))
 
@@ -35,21 +35,18 @@ def run(report: Report, values: dict[str, Any], timeout: timedelta) -> int:
             start(take_part, store.host, store.port, rank, seconds, env=_environment(rank, forcing))
             for rank in range(_SIZE)
         ]
-        outcome = probe()
-        report.add(outcome.findings)
-        if outcome.failure:
-            report.add(
-                [problem("MPI", f"the process that tried it {outcome.failure}", _MPI_REMEDY)]
-            )
+        failures = child.wait([probe])
+        report.add(probe.findings())
+        for how in failures.values():
+            report.add([problem("MPI", f"the process that tried it {how}", _MPI_REMEDY)])
         text = f"{_SIZE} started on this host"
         if forcing:
             text += f", without {' and '.join(forcing)}, since only a launcher's ranks can use MPI"
         report.add([Finding("ranks", text)])
-        outcomes = [wait() for wait in ranks]
-    report.add(outcomes[0].findings)
-    for rank, outcome in enumerate(outcomes):
-        if outcome.failure:
-            report.add([problem("ranks", f"rank {rank} {outcome.failure}", _RANK_REMEDY)])
+        failures = child.wait(ranks)
+        report.add(ranks[0].findings())
+        for rank, how in failures.items():
+            report.add([problem("ranks", f"rank {rank} {how}", _RANK_REMEDY)])
     return report.conclude()
 
 

@@ -20,56 +20,75 @@ Checks = Callable[..., Iterable[Finding]]
 _LAST_LINES = 8
 
 
-@dataclass(frozen=True)
-class Outcome:
-    findings: list[Finding]  # As far as it got.
-    failure: str | None  # How it ended, if badly, and the last that it printed.
+@dataclass
+class Child:
+    process: "subprocess.Popen[bytes]"
+    results: IO[bytes]
+    log: IO[bytes]
+    limit: timedelta
+    start: float
 
+    def findings(self) -> list[Finding]:
+        """As far as it got. For after wait()."""
+        return [Finding(*json.loads(line)) for line in _lines(self.results)]
 
-Waiting = Callable[[], Outcome]
+    def failure(self) -> str | None:
+        """What has gone wrong with it, if anything has yet."""
+        status, seconds = self.process.poll(), self.limit.total_seconds()
+        if status is None:
+            late = time.monotonic() - self.start > seconds
+            return f"did not end within {seconds:g} s." if late else None
+        if status < 0:
+            return f"was ended by signal {-status} ({signal.strsignal(-status)})."
+        return f"exited with status {status}." if status else None
+
+    def end(self) -> None:
+        self.process.kill()
+        self.process.wait()
 
 
 @contextlib.contextmanager
 def started(
     checks: Checks, *arguments: Any, env: Mapping[str, str], limit: timedelta
-) -> Iterator[Waiting]:
-    """Calls a module's function in a fresh Python, and gives a function that waits for it.
-
-    The arguments must be literals. Leaving the block ends the process.
-    """
+) -> Iterator[Child]:
+    """Calls a module's function in a fresh Python, with arguments that must be literals."""
     with tempfile.TemporaryFile() as results, tempfile.TemporaryFile() as log:
-        # With this process's path, since `-c` would put the current folder first.
-        program = (
-            f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; "
-            f"import {__name__} as child, {checks.__module__} as module; "
-            f"child.serve({results.fileno()}, module.{checks.__name__}, {arguments!r})"
-        )
-        deadline = time.monotonic() + limit.total_seconds()
+        program = [
+            f"import gc, sys; sys.path[:] = {list(map(str, sys.path))!r}",  # Not -c's own folder.
+            "gc.disable()",  # Collecting would take a third of the time of importing torch.
+            f"import {__name__} as child, {checks.__module__} as module",
+            "gc.freeze()",
+            f"child.serve({results.fileno()}, module.{checks.__name__}, {arguments!r})",
+        ]
         process = subprocess.Popen(
-            [sys.executable, "-c", program],
+            [sys.executable, "-c", "\n".join(program)],
             env=env,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             pass_fds=[results.fileno()],
         )
-
-        def wait() -> Outcome:
-            try:
-                failure = _in_words(process.wait(max(deadline - time.monotonic(), 0)))
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
-                failure = f"did not end within {limit.total_seconds():g} s."
-            findings = [Finding(*json.loads(line)) for line in _lines(results)]
-            last_words = [f"> {line}" for line in _lines(log)[-_LAST_LINES:]]
-            return Outcome(findings, failure and "\n".join([failure, *last_words]))
-
+        child = Child(process, results, log, limit, time.monotonic())
         try:
-            yield wait
+            yield child
         finally:
-            process.kill()
-            process.wait()
+            child.end()
+
+
+def wait(children: list[Child]) -> dict[int, str]:
+    """Until all have ended or one has failed. Gives by index each failure, and the last output."""
+    while True:
+        all_ended = all(child.process.poll() is not None for child in children)
+        failures = {i: how for i, child in enumerate(children) if (how := child.failure())}
+        if all_ended or failures:
+            break
+        time.sleep(0.02)
+    for child in children:
+        child.end()
+    return {
+        index: "\n> ".join([how, *_lines(children[index].log)[-_LAST_LINES:]])
+        for index, how in failures.items()
+    }
 
 
 def serve(descriptor: int, checks: Checks, arguments: tuple[Any, ...]) -> None:
@@ -80,12 +99,6 @@ def serve(descriptor: int, checks: Checks, arguments: tuple[Any, ...]) -> None:
             os.write(descriptor, f"{json.dumps(astuple(finding))}\n".encode())
     except (OSError, RuntimeError) as error:
         sys.exit(str(error))
-
-
-def _in_words(status: int) -> str | None:
-    if status < 0:
-        return f"was ended by signal {-status} ({signal.strsignal(-status)})."
-    return f"exited with status {status}." if status else None
 
 
 def _lines(file: IO[bytes]) -> list[str]:

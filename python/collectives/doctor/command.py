@@ -38,17 +38,26 @@ def _seconds(text: str) -> timedelta:
 
 
 def run(timeout: timedelta) -> int:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "densecoll: ")  # The report says the same.
+        with settings.without_mistakes() as (values, about_settings):
+            return _examine(values, about_settings, timeout)
+
+
+def _examine(values: dict[str, Any], about_settings: list[Finding], timeout: timedelta) -> int:
     place = launch.place()
     report = Report(place.rank if place else 0)
-    with warnings.catch_warnings(), settings.without_mistakes() as (values, about_settings):
-        warnings.filterwarnings("ignore", "densecoll: ")  # The report says the same.
-        broken = install.extension_problem()
-        report.add(install.findings(broken, values["isa"]))
-        report.add(gpus.findings(values["cuda"], built=broken is None))
-        report.add([*about_settings, launch.describe(place)])
-        if broken:
-            report.add([Finding("self-test", "not run, nor MPI tried, without the extension")])
-            return launch.give_up(report) if place else report.conclude()
-        from collectives.doctor import alone, launched
+    broken = install.extension_problem()
+    report.add(install.findings(broken, values["isa"]))
+    report.add(gpus.findings(values["cuda"], built=broken is None))
+    report.add([*about_settings, launch.describe(place)])
+    if broken:
+        report.add([Finding("not checked", "MPI, shared memory and the self-test need the build")])
+        if place:
+            launch.give_up(report)
+        return report.conclude()
+    from collectives.doctor import alone, launched
 
-        return (launched if place else alone).run(report, values, timeout)
+    if place:
+        return launched.run(report, values, timeout)
+    return alone.run(report, values, timeout)

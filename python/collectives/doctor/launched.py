@@ -14,6 +14,7 @@ from collectives._members import Members
 from collectives.doctor import launch, mpi, together
 from collectives.doctor.report import Finding, Report, counted, problem
 
+_MUCH_LATER = timedelta(minutes=5)
 _MEETING_REMEDY = (
     "Run `densecoll doctor` on every rank, and see what the others print. Check that they can "
     "reach rank 0's host (MASTER_ADDR and MASTER_PORT, if set), or raise --timeout."
@@ -46,8 +47,12 @@ def _meet(report: Report, timeout: timedelta) -> Members:
         )
     report.add([Finding("meeting", how)])
     with _or_give_up(report, "meeting the other ranks", timeout, _MEETING_REMEDY):
-        # With a later deadline of its own, at which it would abort the job without a remedy.
-        store, rank, size = next(dist.rendezvous("env://", timeout=2 * timeout))
+        try:
+            # Its own deadline must not come first: it would abort the job, and name no remedy.
+            store, rank, size = next(dist.rendezvous("env://", timeout=timeout + _MUCH_LATER))
+        except dist.DistBackendError as error:
+            report.add([problem("MPI", error)])
+            launch.give_up(report)
     with _or_give_up(report, "meeting the other ranks", 2 * timeout, _MEETING_REMEDY):
         return together.meet(store, rank, size, timeout)
 

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import collectives
+from collectives import _settings
 from collectives.doctor.report import Finding, counted, problem
 
 _IMAGES = (2, 3, 9, 7)
@@ -59,11 +60,12 @@ def _all_reduce(rank: int, size: int, device: torch.device) -> Outcome:
 
 
 def _all_gather(rank: int, size: int, device: torch.device) -> Outcome:
-    """The ranks' layouts differ."""
+    """The ranks' layouts differ, unless the user has given their word that none do."""
+    odd_one = rank % 2 == 1 and _settings.resolve()["agree"] != "assume"
     parts = [_data(peer, _IMAGES, torch.bfloat16) for peer in range(size)]
     mine = parts[rank].to(device)
     outputs = [_channels_last(torch.full_like(mine, -1)) for _ in parts]
-    dist.all_gather(outputs, _channels_last(mine) if rank % 2 else mine)
+    dist.all_gather(outputs, mine if odd_one else _channels_last(mine))
     return torch.stack(outputs), torch.stack(parts)
 
 

@@ -36,8 +36,14 @@ def meet(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Members
 
 def pooled(members: Members, mine: Iterable[Finding]) -> list[Finding]:
     """All ranks' findings, each once and by topic. Those that only some have name their ranks."""
+    mine = list(mine)
+    try:
+        everyones = members.exchange([astuple(finding) for finding in mine])
+    except dist.DistError as error:  # This rank may have seen why the other is gone.
+        seen = [finding.text.splitlines()[0] for finding in mine if finding.problem]
+        raise dist.DistError("\nBefore that: ".join([str(error), *seen])) from None
     holders: dict[Finding, list[int]] = {}
-    for rank, theirs in enumerate(members.exchange([astuple(finding) for finding in mine])):
+    for rank, theirs in enumerate(everyones):
         for fields in theirs:
             holders.setdefault(Finding(*fields), []).append(rank)
     topics = [finding.topic for finding in holders]
