@@ -8,7 +8,7 @@ from torch import Tensor
 
 import collectives
 from collectives import _settings
-from collectives.doctor.report import Finding, counted, problem
+from collectives.doctor.report import Finding, problem
 
 _IMAGES = (2, 3, 9, 7)
 _REMEDIES = {
@@ -38,8 +38,7 @@ def findings(device: torch.device) -> Iterator[Finding]:
     if route := getattr(collectives.info(), device.type):
         yield Finding(f"{device.type.upper()} transport", f"{route.transport} ({route.reason})")
     if len(passed) == len(_CASES):
-        ranks = counted(dist.get_world_size(), "rank")
-        yield Finding(topic, f"passed on {ranks}: {', '.join(passed)}")
+        yield Finding(topic, f"passed {', '.join(passed)}")
 
 
 def _data(seed: int, shape: tuple[int, ...], dtype: torch.dtype, below: int = 256) -> Tensor:
