@@ -27,7 +27,7 @@ from support.launch import Plain
 # As launch.job does, to start sooner.
 START = "import gc, sys; gc.disable(); from collectives.cli import main; gc.freeze()"
 DOCTOR = ["-c", f"{START}; sys.exit(main(['doctor', *sys.argv[1:]]))"]
-PASSED = "passed on 2 ranks: all_reduce, all_gather, reduce_scatter, broadcast, send/recv"
+PASSED = "passed all_reduce, all_gather, reduce_scatter, broadcast, send/recv"
 MINUTE = timedelta(minutes=1)
 
 
@@ -168,7 +168,7 @@ def test_self_test_and_shared_memory_can_fail_and_then_every_rank_does():
     assert says(output, "CPU transport", r"gloo \(.*not shm, since")
     assert says(output, "CPU self-test", "PROBLEM on rank 1: all_reduce got 1 of 378 .*Try")
     assert says(output, "CPU self-test", "PROBLEM on rank 1: reduce_scatter got 1 of 110 values")
-    assert "passed" not in output
+    assert says(output, "CPU self-test", f"rank 0: {PASSED}")
 
 
 def test_launcher_and_library_of_different_families(named_mpi):
