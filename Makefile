@@ -11,7 +11,7 @@ SOURCES := setup.py pyproject.toml CMakeLists.txt $(shell find cmake csrc -type 
 PYTHON_SOURCES := $(shell find python -name '*.py')
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
-.PHONY: demo test test-torch test-gpu test-cuda-build build mpis lint format clean
+.PHONY: demo test soak test-torch test-gpu test-cuda-build build mpis lint format clean
 .DELETE_ON_ERROR:
 
 demo: build
@@ -21,6 +21,10 @@ demo: build
 
 test: build
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# Such as SOAK_ARGS="--operations 20000 --seed 7 --jobs shm-2,mpich-5".
+soak: build
+	PYTHONPATH=tests $(BIN)/python -m soak $(SOAK_ARGS)
 
 test-gpu:
 	PYTHON='$(PYTHON)' tests/on_gpu.sh $(PYTEST_ARGS)
