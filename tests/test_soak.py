@@ -20,13 +20,13 @@ from soak.plan import KINDS, ROUND, Plan
 from support import tensors
 
 FORMS = {form for kind in KINDS.values() for form in kind}
+PAIR = Job("shm", size=2, seed=5, count=200)
 
 
 @pytest.mark.pools("host")
 def test_short_run(peers, tmp_path):
     Board.create(tmp_path, peers.size)
-    seed = sum(peers.name.encode())  # Another on each transport.
-    peers.run(rank.soak, seed, ROUND + 50, tmp_path)
+    peers.run(rank.soak, peers.name, ROUND + 50, tmp_path)  # Another seed on each transport.
 
 
 def test_command_on_five_ranks(capsys):
@@ -95,10 +95,10 @@ def with_each_call(plant, *arguments):
 @functools.cache
 def victim():
     """The index of a call in which rank 1 only receives, so that its own check must notice."""
-    plan = Plan(5, 2)
+    plan = Plan(PAIR.plan_seed, 2)
     return next(
         index
-        for index, case in enumerate(map(plan.case, itertools.count()))
+        for index, case in enumerate(map(plan.case, range(1, PAIR.count)), 1)
         if (case.form, case.root, case.callers, case.fault) == ("broadcast", 0, (0, 1), None)
     )
 
@@ -125,7 +125,7 @@ def leaking(*arguments):
 
 def test_corrupted_result_is_reported_with_its_replay():
     with pytest.raises(Failure) as raised:
-        Job("shm", 2, 5, 200).run(corrupting)
+        PAIR.run(corrupting)
     assert "bytes differ" in str(raised.value)
     assert f"ranks [1] were last at operation {victim()}: broadcast in" in str(raised.value)
     assert 'make soak SOAK_ARGS="--seed 5 --jobs shm-2 --operations 200"' in str(raised.value)
@@ -133,7 +133,7 @@ def test_corrupted_result_is_reported_with_its_replay():
 
 def test_job_that_hangs_is_ended():
     with pytest.raises(Failure, match="no rank has moved on for 1 s"):
-        Job("shm", 2, 5, 200).run(hanging, patience_s=1)
+        PAIR.run(hanging, patience_s=1)
 
 
 def test_150_bytes_an_operation_show_and_the_other_rank_is_flat():

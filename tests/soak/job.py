@@ -29,13 +29,18 @@ class Job:
     def name(self):
         return f"{self.transport}-{self.size}"
 
+    @property
+    def plan_seed(self):
+        """So that no two jobs of a run repeat each other."""
+        return f"{self.seed} {self.transport}"
+
     def run(self, main=rank.main, patience_s=2 * TIMEOUT_S):
         """Each rank's report. The job is ended if no rank moves on for `patience_s`."""
         launcher = launch.installed().get(self.transport) or launch.Plain(self.transport)
         with tempfile.TemporaryDirectory() as folder:
             board = Board.create(folder, self.size)
             command = [*launcher.command(self.size), sys.executable]
-            command += launch.job(main, self.seed, self.count, folder)
+            command += launch.job(main, self.plan_seed, self.count, folder)
             with launch.Job(command, {**launcher.env, **memory.ENVIRONMENT}) as job:
                 if problem := self._watch(job.process, board, patience_s):
                     raise self.failure(f"{problem}\n{job.output}\n{self.whereabouts(board)}")
@@ -64,7 +69,7 @@ class Job:
 
     def whereabouts(self, board):
         """The operations of the ranks that failed, or of all if none says that it did."""
-        plan, everyone = Plan(self.seed, self.size), range(self.size)
+        plan, everyone = Plan(self.plan_seed, self.size), range(self.size)
         ranks_at = {}
         for r in [r for r in everyone if board.failed(r)] or everyone:
             ranks_at.setdefault(board.busy_with(r), []).append(r)

@@ -1,10 +1,23 @@
 """One rank's side of a case: everyone's data, its own tensors, and what they must hold after."""
 
+import functools
+
 import torch
 
 import collectives
 from support import tensors
 from support.tensors import Layout, Scene
+
+# tensors.reduced takes integers through Python, which is too slow here. Only AVG needs that.
+_INTEGER_FOLDS = {
+    "SUM": torch.add,
+    "PRODUCT": torch.mul,
+    "MIN": torch.minimum,
+    "MAX": torch.maximum,
+    "BAND": torch.bitwise_and,
+    "BOR": torch.bitwise_or,
+    "BXOR": torch.bitwise_xor,
+}
 
 
 class Member:
@@ -47,6 +60,8 @@ class Member:
 
     def total(self, receiver=0, part=0):
         blocks = [self.block(sender, receiver, part) for sender in self.everyone]
+        if self.case.dtype in tensors.INTEGERS and self.case.op in _INTEGER_FOLDS:
+            return functools.reduce(_INTEGER_FOLDS[self.case.op], blocks).contiguous()
         return tensors.reduced(blocks, self.case.op, [*map(_factor, self.everyone)])
 
     def input(self, values):

@@ -233,11 +233,12 @@ def _case(rng, group, index):
     if fault or form == "sparse":
         dtype = rng.choice(_DTYPES[:3])
     elif kind in _REDUCING:
-        if block_bytes > 16 << 10 and dtype in tensors.INTEGERS:
-            # Their reference takes a microsecond an element.
-            dtype = torch.int64 if block_bytes < 256 << 10 else torch.float32
-        refused = "PRODUCT" if kind == "all_reduce" and dtype.is_complex else None  # By torch.
-        op = rng.choice(["SUM", *(op for op in tensors.ops_for(dtype) if op != refused)])
+        ops = ["SUM", *tensors.ops_for(dtype)]
+        if kind == "all_reduce" and dtype.is_complex:
+            ops.remove("PRODUCT")  # torch refuses it.
+        if block_bytes > 8 << 10 and dtype in tensors.INTEGERS:
+            ops.remove("AVG")  # Its reference takes a microsecond an element.
+        op = rng.choice(ops)
 
     coalesced = ("many" in form or "managed" in form) and block_bytes < 1 << 20
     first, *rest = _shape(rng, -(-block_bytes // dtype.itemsize))
