@@ -8,7 +8,7 @@ what does not come from malloc, and Python's small objects are counted apart for
 At least the first quarter of the samples is the warm-up. The rest is cut into windows, of which
 only the lowest sample counts, since the threads that come and go with messages hold some 40 KB
 each. A leak raises every window above the one before. A pool that grows to a new peak raises only
-one, and MVAPICH's pools of handles do so by 1 or 2 MiB. So growth is the rise from the first window
+one, and MVAPICH's pools do so by 1 or 2 MiB. So growth is the rise from the first window
 to the last, but at most what the median step would add up to.
 """
 
@@ -25,8 +25,15 @@ from pathlib import Path
 
 from soak.plan import ROUND
 
-# malloc counts a thread's cache as handed out, and trims only its first arena in full.
-ENVIRONMENT = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.arena_max=1"}
+ENVIRONMENT = {
+    # malloc counts a thread's cache as handed out, and trims only its first arena in full.
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.arena_max=1",
+    # Open MPI's pools of requests and early messages creep towards their peak in small steps, which
+    # look like a leak of up to 35 bytes an operation. These make them large from the start.
+    "OMPI_MCA_pml_ob1_free_list_num": "1024",
+    "OMPI_MCA_pml_ob1_unexpected_limit": "4096",
+    "OMPI_MCA_btl_sm_free_list_num": "256",
+}
 
 _WINDOWS = 6
 _libc = ctypes.CDLL(None)
@@ -60,8 +67,8 @@ class _Measure:
 
 
 # Over the 6,250 operations that are judged in a job of 10,000, the heap may grow by 46 bytes each.
-# Its rate is for Open MPI's buffers for early messages, which creep towards their peak, and for the
-# keys that gloo leaves in the store. torch keeps two Python objects for each destroyed group.
+# What torch keeps of each destroyed group fits in the rates: two Python objects, and on gloo some
+# keys in the store.
 _MEASURES = {
     "heap bytes": _Measure(_heap, 160 << 10, 20),
     "resident bytes": _Measure(_resident, 16 << 20, 20),
