@@ -6,6 +6,8 @@ user's own collectives.py could shadow.
 """
 
 import atexit
+import contextlib
+import importlib
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -77,3 +79,7 @@ def _with_launchers(stock: Callable[..., Iterator[Any]]) -> Callable[..., Iterat
 def _before_exit() -> None:
     if group := sys.modules.get("collectives._group"):
         group.before_exit()
+    elif "collectives._mpi4py" in sys.modules and "mpi4py.MPI" in sys.modules:
+        # The program means to use densecoll, and its other ranks may be waiting to make a group.
+        with contextlib.suppress(ImportError):
+            importlib.import_module("collectives._mpi").abort_if_raised()

@@ -1,6 +1,7 @@
 """SIGINT in each kind of wait. The group's timeout is far longer than a pool's patience."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import threading
@@ -69,6 +70,7 @@ def handler_that_returns(rank, size, wait):
 
     def handler(*_):
         heard.append(True)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # For a second press.
         if wait == "collective":
             with pytest.raises(dist.DistBackendError, match="a signal handler cannot call"):
                 dist.barrier(group)
@@ -84,7 +86,7 @@ def handler_that_returns(rank, size, wait):
         dist.destroy_process_group(made)
 
 
-@pytest.mark.parametrize("wait", ["collective", "future"])
+@pytest.mark.parametrize("wait", ["collective", "work", "future"])
 def test_handler_that_returns_leaves_the_collective_alone(peers, wait):
     peers.run(handler_that_returns, wait)
 
@@ -106,3 +108,22 @@ def pressed_earlier(rank, size):
 
 def test_press_outside_a_wait_harms_no_group(peers):
     peers.run(pressed_earlier)
+
+
+def gil_is_held(rank, size, fifo):
+    """Another thread of rank 0 keeps the GIL until rank 1 has completed the collective."""
+    descriptor, tensor = os.open(fifo, os.O_RDWR), ramp(rank, 100_000)
+    arguments = descriptor, ctypes.create_string_buffer(1), 1
+    holder = threading.Timer(0.4, ctypes.PyDLL(None).read, arguments)
+    holder.start() if rank == 0 else time.sleep(0.8)
+    dist.all_reduce(tensor)
+    if rank == 1:
+        os.write(descriptor, b"!")
+    assert torch.equal(tensor, ramp_sum(range(size), 100_000))
+    dist.barrier()
+    os.close(descriptor)
+
+
+def test_looking_for_a_press_does_not_need_the_gil(peers, tmp_path):
+    os.mkfifo(tmp_path / "fifo")
+    peers.run(gil_is_held, tmp_path / "fifo")

@@ -61,6 +61,17 @@ def test_stopped_rank_gives_the_timeout_and_no_late_write(launcher):
         assert re.search(named, output), output
 
 
+def test_rank_that_waits_for_the_stopped_one_is_not_blamed():
+    output = Plain("shm").run(3, *job(faults.stopped_while_the_root_awaits_its_read)).check()
+    assert set(re.findall(r"on rank .: (ranks? [-\d, ]+) (?:never )?arrived", output)) == {"rank 2"}
+
+
+@pytest.mark.parametrize("kind", ["broadcast", "ring"])
+def test_gloo_names_a_rank_that_is_killed_with_a_chunk_in_flight(kind):
+    output = Plain("gloo").run(3, *job(faults.killed_inside_large_transfers, kind)).output
+    assert "rank 1 destroyed the group or exited" in output, output
+
+
 def test_ctrl_c_interrupts_making_a_group():
     assert Plain().run(2, *job(faults.interrupted_in_new_group)).check() == "interrupted\n"
 
@@ -96,8 +107,9 @@ def test_rank_that_raises_before_joining_ends_a_job_of_hydras(named_mpi, fixed_p
     assert "the cause" in ended.output and "1 of the 2 on its host exited" in ended.output
 
 
-def test_exception_ends_the_job_if_mpi4py_started_mpi(any_mpi):
-    ended = any_mpi.run(2, *job(faults.raises_after_mpi4py_started_mpi))
+@pytest.mark.parametrize("joined", [False, True])
+def test_exception_ends_the_job_if_mpi4py_started_mpi(any_mpi, joined):
+    ended = any_mpi.run(2, *job(faults.raises_after_mpi4py_started_mpi, joined))
     assert ended.status != 0
     assert "the cause" in ended.output and "MPI rank 1 raised an exception" in ended.output
 

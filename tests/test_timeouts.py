@@ -113,7 +113,9 @@ def abort_releases_a_waiter(rank, size):
             threading.Timer(0.1, group.abort).start()
         dist.all_reduce(tensor, group=group)
 
-    gives_up(rank, size, group, call, "the group was aborted")
+    gives_up(
+        rank, size, group, call, ('": ' if rank == 0 else "") + "the group was aborted on rank 0"
+    )
 
 
 def peer_destroys_the_group(rank, size):

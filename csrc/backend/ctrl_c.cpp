@@ -16,29 +16,35 @@
 namespace densecoll {
 namespace {
 
-// Neither publishes anything but itself.
-std::atomic<Clock::time_point> last_press{};
+// None publishes anything but itself.
+std::atomic<Clock::time_point> last_press{};  // Under the handler that the program has now.
+std::atomic<bool> main_should_look{false};    // Spares it the GIL, which another thread may hold.
 std::atomic<void (*)(int)> pythons_handler{nullptr};
 static_assert(decltype(last_press)::is_always_lock_free);
 
 void on_press(int signal) {
-  last_press = Clock::now();
   pythons_handler.load()(signal);
+  last_press = Clock::now();
+  main_should_look = true;
 }
 
 // signal.signal() puts Python's handler back in front, so each long wait does this again. Any other
 // handler is left alone, since it may call ours in turn.
 void go_in_front() {
   struct sigaction current, replaced;
-  if (sigaction(SIGINT, nullptr, &current) != 0 || (current.sa_flags & SA_SIGINFO)) return;
+  if (sigaction(SIGINT, nullptr, &current) != 0 || current.sa_handler == on_press) return;
+  last_press = Clock::time_point();
   if (current.sa_handler == SIG_DFL || current.sa_handler == SIG_IGN) return;
   void (*none)(int) = nullptr;
-  pythons_handler.compare_exchange_strong(none, current.sa_handler);
-  if (current.sa_handler != pythons_handler) return;
-  current.sa_handler = on_press;
-  sigaction(SIGINT, &current, &replaced);
-  // The program may have changed it just now.
-  if (replaced.sa_handler != pythons_handler) sigaction(SIGINT, &replaced, nullptr);
+  if (!(current.sa_flags & SA_SIGINFO))
+    pythons_handler.compare_exchange_strong(none, current.sa_handler);
+  if (current.sa_handler == pythons_handler) {
+    current.sa_handler = on_press;
+    sigaction(SIGINT, &current, &replaced);
+    // The program may have changed it just now.
+    if (replaced.sa_handler != pythons_handler) sigaction(SIGINT, &replaced, nullptr);
+  }
+  main_should_look = true;  // A press may have passed us by.
 }
 
 int raise_later(void* held) {
@@ -62,21 +68,25 @@ bool handler_raises() {
   }
 }
 
-bool handler_is_default() {
+bool press_will_raise(Clock::time_point since) {
   const py::gil_scoped_acquire gil;
+  go_in_front();  // The handler may have put another in its place meanwhile.
   try {
     const py::module_ signal = py::module_::import("signal");
-    return signal.attr("getsignal")(SIGINT).is(signal.attr("default_int_handler"));
+    if (signal.attr("getsignal")(SIGINT).is(signal.attr("default_int_handler"))) {
+      return last_press.load() >= since;
+    }
   } catch (const py::error_already_set&) {  // Python is shutting down.
-    return false;
   }
+  last_press = Clock::time_point();
+  return false;
 }
 
 bool ends_wait(Clock::time_point began) {
   if (!Py_IsInitialized()) return false;
   go_in_front();
-  if (gettid() == getpid()) return handler_raises();
-  return last_press.load() >= began && handler_is_default();
+  if (gettid() == getpid()) return main_should_look.exchange(false) && handler_raises();
+  return last_press.load() >= began && press_will_raise(began);
 }
 
 // The handler's exception takes the place of the error that it caused, here or on another rank.

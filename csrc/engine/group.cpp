@@ -101,11 +101,11 @@ bool Group::inherited() const {
 }
 
 Failure Group::unusable(const Call& call) const {
-  const char* why = nullptr;
+  std::string why;
   if (inherited()) {
     why = "the group belongs to the process that this one was forked from.";
   } else if (closed_) {
-    why = stop_.cause() == Stop::kAbort ? kAborted : "the group was destroyed.";
+    why = stop_.cause() == Stop::kAbort ? why_stopped() : "the group was destroyed.";
   } else if (running_ == std::this_thread::get_id()) {
     why = "a signal handler cannot call the group whose collective it has interrupted.";
   } else {
@@ -175,7 +175,9 @@ Failure Group::run(Call& call, uint64_t sequence, Lock& lock) {
       failure = task.prefix() + mismatch.what();
     } catch (const std::exception& error) {
       lock.lock();
-      const std::string cause = doom_ ? out_of_use(*doom_) : error.what();
+      // The peers may have heard of this rank's own reason first, and be repeating it.
+      const bool own = stop_.cause() == Stop::kAbort || stop_.cause() == Stop::kCtrlC;
+      const std::string cause = doom_ ? out_of_use(*doom_) : own ? why_stopped() : error.what();
       lock.unlock();
       failure = broken_ = task.prefix() + cause;
       transport_->abandon(cause);
@@ -288,7 +290,7 @@ void Group::close() {
 
 void Group::abort() {
   stop_.request(Stop::kAbort);
-  if (mailroom_ && !inherited()) mailroom_->fail(kAborted);
+  if (mailroom_ && !inherited()) mailroom_->fail(was_aborted(rank_));
   close();
 }
 

@@ -7,7 +7,7 @@
 
 namespace densecoll {
 
-// Finds out who is to blame for a timeout, where a rank hears from most peers only through others.
+// Finds out who is to blame for a timeout, since the rank that is awaited may be waiting too.
 // The rank that timed out says "here" to all, and each that is waiting in the group says it back.
 // The group is lost by then, so no message needs tidying up. One thread at a time may use it.
 class RollCall {

@@ -25,7 +25,7 @@ bool ctrl_c_ends_wait(Clock::time_point began) {
 std::string Stop::reason(int rank) const {
   return cause() == kExpiry  ? wait_expired(timeout(), rank) + "."
          : cause() == kCtrlC ? was_interrupted(rank)
-                             : kAborted;
+                             : was_aborted(rank);
 }
 
 bool Task::overdue(Clock::duration waited) const {

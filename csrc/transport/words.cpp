@@ -29,6 +29,10 @@ std::string out_of_use(std::string_view error) {
   return "the group is out of use since an earlier error: " + std::string(error);
 }
 
+std::string was_aborted(int rank) {
+  return "the group was aborted on rank " + std::to_string(rank) + ".";
+}
+
 std::string was_interrupted(int rank) {
   return "rank " + std::to_string(rank) + " was interrupted by Ctrl-C.";
 }
@@ -46,7 +50,8 @@ std::string was_killed(int rank) {
 }
 
 std::string gave_up(std::string_view reason) {
-  return "another rank gave this group up: " + std::string(reason);
+  const std::string opening = "another rank gave this group up: ";
+  return (reason.starts_with(opening) ? "" : opening) + std::string(reason);
 }
 
 std::string never_arrived(const std::vector<int>& ranks) {
@@ -55,6 +60,7 @@ std::string never_arrived(const std::vector<int>& ranks) {
 }
 
 std::string stopped_midway(const std::vector<int>& ranks) {
+  if (ranks.empty()) return "the transfer was still under way.";
   return in_words(ranks) + " arrived, and then stopped answering.";
 }
 

@@ -17,7 +17,7 @@ std::string in_words(const std::vector<int>& ranks);
 // How every error about a collective begins.
 std::string error_prefix(std::string_view operation, uint64_t sequence, std::string_view group);
 
-inline constexpr char kAborted[] = "the group was aborted.";
+std::string was_aborted(int rank);
 std::string out_of_use(std::string_view error);
 std::string was_interrupted(int rank);
 std::string wait_expired(std::chrono::milliseconds timeout, int rank);  // With no full stop.

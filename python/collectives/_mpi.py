@@ -46,15 +46,16 @@ def finalized_by_others() -> bool:
 
 def abort_if_raised() -> None:
     """At exit. mpi4py would finalize MPI, and so wait for ranks that may run on for hours."""
-    mpi = _libmpi.already_loaded()
-    trace = getattr(sys, "last_traceback", None)
+    trace, launcher = getattr(sys, "last_traceback", None), _launchers.detect()
     # A test runner or a prompt keeps one too, but that does not reach the outermost frame.
-    uncaught = trace is not None and trace.tb_frame.f_back is None
-    if uncaught and not hasattr(sys, "ps1") and mpi is not None and mpi.size > 1:
-        for stream in filter(None, (sys.stdout, sys.stderr)):
-            with contextlib.suppress(OSError, ValueError):
-                stream.flush()
-        mpi.abort(f"densecoll: MPI rank {mpi.rank} raised an exception, which ends the job.", 1)
+    uncaught = trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1")
+    if not (uncaught and launcher and launcher.size > 1 and finalized_by_others()):
+        return
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    cause = f"densecoll: MPI rank {launcher.rank} raised an exception, which ends the job."
+    _libmpi.load(None, "").abort(cause, 1)
 
 
 def _load(libmpi: str) -> _C.Mpi:

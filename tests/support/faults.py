@@ -57,6 +57,23 @@ def stopped_inside_a_transfer():
     assert torch.equal(work.result()[0], written), "written after the error"
 
 
+def stopped_while_the_root_awaits_its_read():
+    """The root waits for rank 2 to read its tensor, and rank 1 waits for the root."""
+    rank, pids = start(), _everyones_pid()
+    group, tensor = dist.new_group(pg_options=Options(shm_read="on")), torch.ones(1 << 24)
+    group.set_timeout(datetime.timedelta(seconds=1))
+    if rank == 2:
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGSTOP]).start()
+
+    def repeat():
+        while True:
+            dist.broadcast(tensor, 0, group)
+
+    _report(repeat)
+    os.kill(pids[2], signal.SIGCONT)
+    dist.barrier()
+
+
 def stopped_inside_mpi(how):
     start(600)
     work = _in_mid_transfer(signal.SIGSTOP, seconds=2 if how == "timeout" else 600)
@@ -94,12 +111,28 @@ def interrupted_in_new_group():
     dist.barrier()
 
 
-def raises_after_mpi4py_started_mpi():
-    from mpi4py import MPI  # noqa: F401
+def raises_after_mpi4py_started_mpi(joined):
+    from mpi4py import MPI
 
-    if start(600) == 1:
+    if joined or MPI.COMM_WORLD.rank == 0:
+        start(600)
+    if MPI.COMM_WORLD.rank == 1:
         raise KeyError("the cause")
     time.sleep(600)
+
+
+def killed_inside_large_transfers(kind):
+    """Nearly all the time, a chunk is on its way in a socket."""
+    rank, sent, received = start(600), torch.ones(1 << 22), torch.ones(1 << 22)
+    dist.barrier()
+    if rank == 1:
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGKILL]).start()
+    while kind == "broadcast":
+        dist.broadcast(sent, 1)
+    while True:
+        work = dist.isend(sent, (rank + 1) % 3)
+        dist.recv(received, (rank - 1) % 3)
+        work.wait()
 
 
 def raises_before_joining():

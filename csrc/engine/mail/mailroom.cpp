@@ -28,7 +28,7 @@ Mailroom::Mailroom(std::shared_ptr<Mail> mail, void (*meanwhile)(),
       matcher_(std::in_place, *mail_, ended_) {}
 
 Mailroom::~Mailroom() {
-  if (mail_) leave(matcher_->idle() ? "" : kAborted);
+  if (mail_) leave(matcher_->idle() ? "" : was_aborted(profile_.rank));
 }
 
 // Those who work release the mutex only for an instant, which a sleeping thread would miss.

@@ -13,6 +13,8 @@ using std::to_string;
 
 // A rank's last letters may arrive after the news that it has gone.
 constexpr std::chrono::milliseconds kLastLetters{100};
+// So may its last chunks, which take longer.
+constexpr std::chrono::seconds kLastChunks{1};
 // So that a flood of letters does not keep a caller from returning.
 constexpr int kMostLettersAtOnce = 256;
 
@@ -238,7 +240,8 @@ Failure Matcher::why_silent(int peer, bool for_good, Clock::time_point now) {
 }
 
 Failure Matcher::why_hopeless(const Message& message, Clock::time_point now) {
-  if (!conveyor_.needs_peer(message)) return std::nullopt;
+  if (!conveyor_.needs_peer(message) && now - message.still_since < kLastChunks)
+    return std::nullopt;
   if (message.peer != kAnySource) {
     return why_silent(message.peer, message.sends() || message.id != 0, now);
   }

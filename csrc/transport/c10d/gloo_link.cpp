@@ -1,7 +1,6 @@
 #include "transport/c10d/gloo_link.h"
 
-#include <atomic>
-#include <cstring>
+#include <algorithm>
 
 namespace densecoll {
 namespace {
@@ -17,17 +16,7 @@ std::string gloo_failure_in_words(int peer, const std::string& failure) {
 }
 
 GlooLink::GlooLink(c10::intrusive_ptr<c10d::Backend> gloo)
-    : rank_(gloo->getRank()), size_(gloo->getSize()), channel_({std::move(gloo), c10::kCPU}) {
-  listening_->notices.resize(size_);
-  listening_->heres.resize(size_);
-  for (int peer = 0; peer < size_; ++peer) {
-    if (peer == rank_) continue;
-    auto* const notice = reinterpret_cast<std::byte*>(&listening_->notices[peer]);
-    auto* const here = reinterpret_cast<std::byte*>(&listening_->heres[peer]);
-    listening_->pending.push_back(channel_->receive(peer, notice, sizeof(Notice), kNoticeTag));
-    listening_->pending.push_back(channel_->receive(peer, here, 1, kRollCallTag));
-  }
-}
+    : rank_(gloo->getRank()), size_(gloo->getSize()), channel_({std::move(gloo), c10::kCPU}) {}
 
 GlooLink::Transfer GlooLink::send(int peer, const std::byte* data, int64_t bytes) {
   try {
@@ -54,7 +43,7 @@ void GlooLink::wait(std::vector<Transfer>& transfers, Phase phase) {
       answer_roll_call();
       // A notice counts only after a while. Its sender may have completed this collective first.
       if (waited > kGrace) check_notices();
-      if (!has_arrived(transfer.peer)) unaware = waited;
+      if (!lookout_->notice(transfer.peer) && !lookout_->has_lost(transfer.peer)) unaware = waited;
       if (waited > unaware + 5 * kGrace) throw std::runtime_error(has_left(transfer.peer));
       if (task_->overdue(waited)) task_->time_out(blame(transfer.peer, phase));
     }
@@ -73,14 +62,14 @@ bool GlooLink::is_done(const Transfer& transfer) {
 void GlooLink::say_here(int peer) noexcept {
   static constexpr std::byte kHere{1};
   try {
-    listening_->pending.push_back(channel_->send(peer, &kHere, 1, kRollCallTag));
+    heres_.push_back(channel_->send(peer, &kHere, 1, kRollCallTag));
   } catch (const std::exception&) {  // That peer is gone.
   }
 }
 
 void GlooLink::answer_roll_call() {
   for (int peer = 0; peer < size_; ++peer) {
-    if (std::atomic_ref(listening_->heres[peer]).load() != 0) roll_.hear(peer);
+    if (lookout_->is_here(peer)) roll_.hear(peer);
   }
 }
 
@@ -91,21 +80,16 @@ std::string GlooLink::blame(int awaited, Phase phase) {
   });
   if (phase == Phase::kGreeting) return never_arrived(silent);
   // Those that have completed the collective are silent too.
-  const bool held_up_too = !silent.empty() && !std::ranges::binary_search(silent, awaited);
-  return stopped_midway(held_up_too ? silent : std::vector{awaited});
-}
-
-bool GlooLink::has_arrived(int peer) {
-  return std::atomic_ref(listening_->notices[peer].arrived).load() != 0;
+  return stopped_midway(std::ranges::binary_search(silent, awaited) ? std::vector{awaited}
+                                                                    : silent);
 }
 
 void GlooLink::check_notices() {
   for (int peer = 0; peer < size_; ++peer) {
-    const Notice& notice = listening_->notices[peer];
-    if (!has_arrived(peer) || notice.reason[0] == '\0') continue;
+    const std::string reason = lookout_->notice(peer).value_or("");
+    if (reason.empty()) continue;
     told_ = true;
-    throw std::runtime_error(
-        gave_up({notice.reason, strnlen(notice.reason, sizeof notice.reason)}));
+    throw std::runtime_error(gave_up(reason));
   }
 }
 
@@ -117,7 +101,7 @@ void GlooLink::explain(int peer, const std::string& failure) {
 void GlooLink::tell_peers(const std::string& reason) noexcept {
   using namespace std::chrono_literals;
   if (std::exchange(told_, true) || !channel_) return;
-  Notice notice{{}, 1};
+  Lookout::Notice notice{{}, 1};
   reason.copy(notice.reason, sizeof notice.reason);
   const auto ignoring_errors = [](auto action) {
     try {
@@ -138,7 +122,8 @@ void GlooLink::tell_peers(const std::string& reason) noexcept {
 }
 
 void GlooLink::close() noexcept {
-  listening_.reset();
+  heres_.clear();
+  lookout_.reset();
   channel_.reset();
 }
 

@@ -6,6 +6,7 @@
 
 #include "transport/c10d/channel.h"
 #include "transport/c10d/interrupter.h"
+#include "transport/c10d/lookout.h"
 #include "transport/roll_call.h"
 
 namespace densecoll {
@@ -26,7 +27,7 @@ class GlooLink {
   explicit GlooLink(c10::intrusive_ptr<c10d::Backend> gloo);
 
   const Channel& channel() const { return *channel_; }
-  std::shared_ptr<const void> standing_receives() const { return listening_; }
+  const std::shared_ptr<Lookout>& lookout() const { return lookout_; }
   void begin(const Task& task) { task_ = &task; }
   Transfer send(int peer, const std::byte* data, int64_t bytes);
   Transfer receive(int peer, std::byte* into, int64_t bytes);
@@ -40,21 +41,7 @@ class GlooLink {
   void close() noexcept;
 
  private:
-  // Receives for each peer's notice and its "here" are always posted, so that sending one never has
-  // to wait.
-  struct Notice {
-    char reason[255];
-    char arrived;  // Set by gloo's thread, after the reason.
-  };
-
-  struct Listening {
-    std::vector<Notice> notices;
-    std::vector<char> heres;  // Set by gloo's thread.
-    std::vector<Channel::Handle> pending;
-  };
-
   bool is_done(const Transfer& transfer);
-  bool has_arrived(int peer);
   void check_notices();
   void say_here(int peer) noexcept;
   void answer_roll_call();
@@ -64,7 +51,8 @@ class GlooLink {
   const int rank_;
   const int size_;
   std::optional<Channel> channel_;
-  std::shared_ptr<Listening> listening_ = std::make_shared<Listening>();
+  std::shared_ptr<Lookout> lookout_ = std::make_shared<Lookout>(*channel_);
+  std::vector<Channel::Handle> heres_;  // On their way out.
   const Task* task_ = nullptr;
   bool told_ = false;  // Some rank has told all the others.
   RollCall roll_{rank_, size_, [this](int peer) { say_here(peer); }};

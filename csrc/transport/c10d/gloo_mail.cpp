@@ -4,6 +4,7 @@
 #include <cstring>
 #include <map>
 
+#include "transport/backoff.h"
 #include "transport/c10d/gloo_link.h"
 #include "transport/c10d/waiter.h"
 
@@ -14,11 +15,11 @@ namespace {
 // and no letter waits for what its receiver's program does.
 class GlooMail final : public Mail {
  public:
-  GlooMail(const Channel& channel, std::shared_ptr<const void> receives, int64_t bytes)
+  GlooMail(const Channel& channel, std::shared_ptr<Lookout> lookout, int64_t bytes)
       : Mail(MailProfile::within(bytes, channel.backend().getRank(), channel.backend().getSize(),
                                  kMostInlineBytes, /*polled=*/false)),
         channel_(channel),
-        others_receives_(std::move(receives)),
+        lookout_(std::move(lookout)),
         incoming_(sizeof(Header) + kEnvelopeBytes + profile().inline_bytes) {
     if (profile().size > 1) listen();
   }
@@ -52,11 +53,8 @@ class GlooMail final : public Mail {
   bool sent(int slot) override { return sent_[slot]; }
   bool received(int slot) override { return received_[slot]; }
 
-  // gloo reports a closed connection only to those who use it.
   std::optional<std::string> fate(int peer) override {
-    if (!known_fate(peer) && letters_posted_ < letters_ended_ + profile().size) {
-      send_letter(peer, Kind::kProbe, {});
-    }
+    if (lookout_->has_lost(peer)) note_fate(peer, has_left(peer));
     return known_fate(peer);
   }
 
@@ -71,7 +69,7 @@ class GlooMail final : public Mail {
     sends_.drain(Clock::now() + (reason.empty() ? 3s : 200ms));
     if (reason.empty()) return;
     for (Waiter* waiter : {&listener_, &sends_, &receives_}) waiter->stop();
-    others_receives_.reset();
+    lookout_.reset();
     channel_.reset();
   }
 
@@ -79,7 +77,7 @@ class GlooMail final : public Mail {
   // Every exchange of letters costs three trips through the kernel.
   static constexpr int64_t kMostInlineBytes = 64 << 10;
 
-  enum class Kind : int32_t { kLetter, kProbe, kFarewell };
+  enum class Kind : int32_t { kLetter, kFarewell };
   struct Header {
     Kind kind;
     uint32_t bytes;
@@ -136,13 +134,21 @@ class GlooMail final : public Mail {
     }
   }
 
+  // A receive from any source does not say whose connection failed it.
+  void lose(const std::string& failure) {
+    using namespace std::chrono_literals;
+    for (Backoff backoff({}); backoff.pause() < 100ms;) {
+      for (int peer = 0; peer < profile().size; ++peer) {
+        if (!known_fate(peer) && lookout_->has_lost(peer)) return fail(has_left(peer));
+      }
+    }
+    fail("gloo lost the connection to a rank that was sending: " + failure);
+  }
+
   void listen() {
-    const auto lose = [this](const std::string& failure) {
-      fail("gloo lost the connection to a rank that was sending: " + failure);
-    };
     try {
       listener_.add(channel_->receive_from_any(incoming_.data(), incoming_.size(), kLetterTag),
-                    [this, lose](c10d::Work& work, const std::string& failure) {
+                    [this](c10d::Work& work, const std::string& failure) {
                       if (!failure.empty()) return lose(failure);
                       open(work.sourceRank());
                       listen();
@@ -168,11 +174,11 @@ class GlooMail final : public Mail {
     } else if (header.kind == Kind::kFarewell) {
       note_fate(sender, has_left(sender));
     }
-    if (header.kind != Kind::kProbe) bell().ring();
+    bell().ring();
   }
 
   std::optional<Channel> channel_;
-  std::shared_ptr<const void> others_receives_;
+  std::shared_ptr<Lookout> lookout_;
   std::vector<std::byte> incoming_;
   uint64_t letters_posted_ = 0;
 
@@ -192,9 +198,9 @@ class GlooMail final : public Mail {
 
 }  // namespace
 
-std::shared_ptr<Mail> make_gloo_mail(const Channel& channel, std::shared_ptr<const void> receives,
+std::shared_ptr<Mail> make_gloo_mail(const Channel& channel, std::shared_ptr<Lookout> lookout,
                                      int64_t bytes) {
-  return std::make_shared<GlooMail>(channel, std::move(receives), bytes);
+  return std::make_shared<GlooMail>(channel, std::move(lookout), bytes);
 }
 
 }  // namespace densecoll

@@ -75,7 +75,7 @@ class GlooTransport final : public Transport {
   Lane& lane(int index) override { return lanes_[index]; }
 
   std::shared_ptr<Mail> open_mail() override {
-    return mail_ = make_gloo_mail(link_.channel(), link_.standing_receives(), mail_bytes_);
+    return mail_ = make_gloo_mail(link_.channel(), link_.lookout(), mail_bytes_);
   }
 
   void abandon(const std::string& reason) noexcept override {

@@ -57,6 +57,12 @@ Communicator::Communicator(const Runtime& runtime, Handle parent, const std::vec
   mpi.Comm_rank(handle_, &rank_);
 }
 
+bool Communicator::has_notice() const {
+  const Library& mpi = library();
+  int found = 0;
+  return mpi.Iprobe(mpi.any_source, kNoticeTag, handle_, &found, mpi.status_ignore) == 0 && found;
+}
+
 Communicator::~Communicator() {
   if (!retired_ && !runtime_.finalized()) library().Comm_free(&handle_);
 }

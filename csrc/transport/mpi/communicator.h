@@ -27,6 +27,9 @@ class Communicator {
   int rank() const { return rank_; }
   int size() const { return size_; }
 
+  // Whether a rank has told this one of a failure, and that is yet to be read.
+  bool has_notice() const;
+
   // Keeps it until the process ends. Once freed, its context would be reused, and messages still
   // on their way would reach another group.
   void retire() { retired_ = true; }

@@ -66,7 +66,8 @@ bool Greetings::done(Handle& request) const {
 void Greetings::await(Handle& request, const Task& task) {
   for (Backoff backoff(2ms); !done(request);) {
     const Clock::duration waited = backoff.pause();
-    if (waited < 1ms) continue;
+    // A peer whose greeting came during the pause is in the transfer, and must not be left there.
+    if (waited < 1ms || done(request)) continue;
     notices_.check();
     if (task.overdue(waited)) task.time_out(never_arrived(notices_.call_roll()));
   }
@@ -102,7 +103,7 @@ void Greetings::say_goodbye() noexcept {
 bool Greetings::settled() noexcept {
   if (communicator_->retired()) return true;
   try {
-    if (notices_.any()) throw std::runtime_error("a peer has failed");
+    if (communicator_->has_notice()) throw std::runtime_error("a peer has failed");
     for (Step& step : steps_) {
       if (!done(step.receiving) || !done(step.sending)) return false;
       if (!slots_[step.held].goodbye) throw std::runtime_error("a peer carried on");

@@ -20,7 +20,8 @@ using namespace std::chrono_literals;
 class MpiLane final : public Lane {
  public:
   MpiLane(const Communicator& communicator, const Task* const& task, const Transport& transport)
-      : runtime_(communicator.runtime()),
+      : communicator_(communicator),
+        runtime_(communicator.runtime()),
         mpi_(communicator.library()),
         comm_(communicator.handle()),
         task_(task),
@@ -84,7 +85,7 @@ class MpiLane final : public Lane {
 
   void wait() override {
     if (requests_.empty()) return;
-    const Watch watch(runtime_, *task_);
+    const Watch watch(communicator_, *task_);
     Backoff backoff(100ms);  // Most MPIs move data only while they are polled.
     for (Handle& request : requests_) {
       for (int done = 0;; backoff.pause()) {
@@ -109,10 +110,11 @@ class MpiLane final : public Lane {
 
   void collective(Overlapped overlapped, auto blocking, auto nonblocking, auto... arguments) {
     if (overlapped == Overlapped::kYes) return start(nonblocking, arguments...);
-    const Watch watch(runtime_, *task_);
+    const Watch watch(communicator_, *task_);
     check(blocking(arguments..., comm_));
   }
 
+  const Communicator& communicator_;
   const Runtime& runtime_;
   const Library& mpi_;
   const Handle comm_;

@@ -22,16 +22,8 @@ void Notices::send(const Notice* notice, int peer) noexcept {
   }
 }
 
-bool Notices::any() const {
-  int found = 0;
-  mpi_.check(
-      mpi_.Iprobe(mpi_.any_source, kNoticeTag, communicator_.handle(), &found, mpi_.status_ignore),
-      "MPI_Iprobe");
-  return found != 0;
-}
-
 void Notices::check() {
-  while (any()) {
+  while (communicator_.has_notice()) {
     communicator_.retire();
     // A message this short has arrived whole, so the receive does not wait.
     Notice notice{-1, {}};

@@ -13,8 +13,6 @@ class Notices {
  public:
   explicit Notices(Communicator& communicator);
 
-  // Whether one has come, and is yet to be read.
-  bool any() const;
   // Answers a roll call, and throws if a rank has given up.
   void check();
   // Throws if a roll call is under way, with its outcome if that comes in time.

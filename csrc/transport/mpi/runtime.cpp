@@ -101,7 +101,7 @@ void Runtime::abort(const std::string& cause, int status) const {
     std::this_thread::sleep_for(5s);
     std::_Exit(status);
   }).detach();
-  if (pid_ != 0 && !finalized()) library_.Abort(library_.world, status);
+  if (pid_ == getpid() && !finalized()) library_.Abort(library_.world, status);
   std::_Exit(status);
 }
 

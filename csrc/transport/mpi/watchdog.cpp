@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "transport/mpi/runtime.h"
+#include "transport/mpi/communicator.h"
 
 namespace densecoll::mpi {
 
@@ -57,24 +57,38 @@ Watch::Watch(const Runtime& runtime, Timeout timeout, const char* doing)
   Watchdog::get().add(this);
 }
 
-Watch::Watch(const Runtime& runtime, const Task& task)
-    : runtime_(runtime), timeout_(task.timeout), task_(&task) {
+Watch::Watch(const Communicator& communicator, const Task& task)
+    : runtime_(communicator.runtime()),
+      timeout_(task.timeout),
+      task_(&task),
+      communicator_(&communicator) {
   Watchdog::get().add(this);
 }
 
 void Watch::inspect(Clock::time_point now) const {
-  if (now >= deadline_) {
-    runtime_.abort((task_ ? task_->prefix() : "densecoll: " + std::string(doing_) + ": ") +
-                   "reached the timeout of " + in_words(timeout_) +
-                   " inside MPI, which cannot be interrupted. Ending the job.");
+  const auto end_job = [&](const std::string& cause) {
+    runtime_.abort((task_ ? task_->prefix() : "densecoll: " + std::string(doing_) + ": ") + cause +
+                   " Ending the job.");
+  };
+  if (std::chrono::floor<Timeout>(now - began_) >= timeout_) {
+    end_job("reached the timeout of " + in_words(timeout_) +
+            " inside MPI, which cannot be interrupted.");
   }
-  if (!task_) return;
+  if (!reason_ && (reason_ = reason_to_stop(now))) reason_seen_ = now;
+  if (reason_ && now - reason_seen_ >= kMpiGrace) {
+    end_job(*reason_ + (task_ ? " MPI holds the tensors, and" : " MPI") +
+            " cannot be interrupted.");
+  }
+}
+
+std::optional<std::string> Watch::reason_to_stop(Clock::time_point now) const {
+  if (!task_) return ctrl_c_ends_wait(began_) ? std::optional("Ctrl-C was pressed.") : std::nullopt;
   task_->notice_ctrl_c();
-  if (!stopped_ && task_->stop.cause() != Stop::kNone) stopped_ = now;
-  if (stopped_ && now - *stopped_ >= kMpiGrace) {
-    runtime_.abort(task_->prefix() + task_->stop.reason(task_->rank) +
-                   " MPI holds the tensors, and cannot be interrupted. Ending the job.");
-  }
+  if (task_->stop.cause() != Stop::kNone) return task_->stop.reason(task_->rank);
+  // A rank can give up in the instant in which the last one arrives.
+  const bool stranded =
+      now - began_ >= kMpiGrace && runtime_.threaded() && communicator_->has_notice();
+  return stranded ? std::optional(gave_up("its own error says why.")) : std::nullopt;
 }
 
 Watch::~Watch() {

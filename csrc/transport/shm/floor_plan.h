@@ -26,6 +26,7 @@ struct Seat {
   // The futex on which ranks sleep while they wait for this one, and how many may be doing so.
   alignas(kApart) std::atomic<uint32_t> bell;
   std::atomic<uint32_t> sleepers;
+  Counter naps;       // Taken in its waits, which shows that it is not stopped.
   Counter completed;  // The last collective that it has seen to the end, and so may die after.
 
   // The first collective that it will not complete, or 0 while it stays. Publishes `reason`.

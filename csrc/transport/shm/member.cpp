@@ -13,6 +13,8 @@
 #include <system_error>
 #include <thread>
 
+#include "transport/roll_call.h"
+
 namespace densecoll::shm {
 namespace {
 
@@ -110,6 +112,7 @@ bool Member::await_slowly(int peer, const Counter& counter, uint64_t value) {
   Seat& theirs = seat(peer);
   Clock::time_point next_round = start + kRoundsInterval;
   for (bool died = false; !reached(); died = !reached() && has_died(peer)) {
+    ++seat(rank_).naps;
     ++theirs.sleepers;
     const uint32_t bell = theirs.bell;
     const bool gone = died || theirs.gone_from != 0;
@@ -133,6 +136,20 @@ void Member::check_everyone() {
     check_peer(peer);
     if (has_died(peer) && seat(peer).completed < number_) throw std::runtime_error(fate_of(peer));
   }
+}
+
+// The rank that this one awaits may itself be waiting.
+std::vector<int> Member::stalled_ranks() {
+  std::vector<uint64_t> naps(size_);
+  for (int peer = 0; peer < size_; ++peer) naps[peer] = seat(peer).naps;
+  RollCall roll(rank_, size_, [](int) {});
+  return roll.take([&] {
+    check_group();
+    ++seat(rank_).naps;
+    for (int peer = 0; peer < size_; ++peer) {
+      if (seat(peer).naps != naps[peer] || seat(peer).completed >= number_) roll.hear(peer);
+    }
+  });
 }
 
 void Member::check_group() {

@@ -39,7 +39,7 @@ class Member {
   void publish(Counter& counter, uint64_t value) const;
   // Returns once a counter of the peer's has reached the value, or throws.
   void await(int peer, const Counter& counter, uint64_t value) {
-    if (!has_reached(peer, counter, value)) task_->time_out(stopped_midway({peer}));
+    if (!has_reached(peer, counter, value)) task_->time_out(stopped_midway(stalled_ranks()));
   }
   // The same, but returns false if the wait is overdue.
   bool has_reached(int peer, const Counter& counter, uint64_t value) {
@@ -69,6 +69,7 @@ class Member {
 
   bool await_slowly(int peer, const Counter& counter, uint64_t value);
   void check_everyone();
+  std::vector<int> stalled_ranks();
   bool has_died(int peer) const;
   std::string fate_of(int peer) const;
   void ring(int rank) const;
