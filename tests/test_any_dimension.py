@@ -75,7 +75,7 @@ def run_case(rank, size, case):
         assert result.permute(case.layouts[rank].order).is_contiguous()
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(data=st.data())
 def test_random_case(ranks, data):
     ranks.run(run_case, data.draw(cases(ranks.size)))

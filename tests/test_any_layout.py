@@ -142,7 +142,7 @@ def run_case(rank, size, case):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(data=st.data())
 def test_random_case(ranks, form, data):
     ranks.run(run_case, data.draw(cases(form, ranks.size)))

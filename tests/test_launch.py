@@ -51,10 +51,13 @@ def test_store_is_at_master_addr_for_several_hosts(any_mpi):
     any_mpi.run(2, *program, env={"MASTER_ADDR": "127.0.0.1"}).check()
 
 
-@pytest.mark.parametrize("fixed_port", [False, True])
-def test_default_group_can_be_made_again(mpi, fixed_port):
-    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()} if fixed_port else {}
-    mpi.run(2, *job(programs.restarts), env=env).check()
+def test_default_group_can_be_made_again(mpi):
+    mpi.run(2, *job(programs.restarts)).check()
+
+
+def test_default_group_can_be_made_again_on_a_fixed_port(any_mpi):
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    any_mpi.run(2, *job(programs.restarts), env=env).check()
 
 
 def test_torch_ranks_need_not_be_mpi_ranks(any_mpi, tmp_path):

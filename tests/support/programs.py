@@ -77,8 +77,12 @@ def on_hosts_of_different_names():
 
 
 def says_where_it_listens():
+    def files():
+        return {os.readlink(fd) for fd in Path("/proc/self/fd").iterdir() if fd.exists()}
+
+    inherited = files()  # Hydra leaves its own listener open.
     start()
-    own = {os.readlink(fd) for fd in Path("/proc/self/fd").iterdir() if fd.exists()}
+    own = files() - inherited
     for table in Path("/proc/self/net").glob("tcp*"):
         for _, local, _, state, *rest in map(str.split, table.read_text().splitlines()):
             if state == "0A" and f"socket:[{rest[5]}]" in own:
