@@ -150,6 +150,8 @@ def test_150_bytes_an_operation_show_and_the_other_rank_is_flat():
         ("heap bytes", lambda n: 60 * ROUND * n, True),
         ("heap bytes", lambda n: (2 << 20) * ((n > 17) + (n > 31)), False),  # A pool's peaks.
         ("heap bytes", lambda n: 90_000 * (n // 5 % 2 == 1), False),  # Threads that come and go.
+        ("heap bytes", lambda n: 70_000 * (n // 5 % 2) + (n >= 20) * (1 << 20), False),  # Both.
+        ("heap bytes", lambda n: 4000 * ROUND * n, True),  # Every step is a jump.
         ("heap bytes", lambda n: min(n, 10) << 20, False),  # The warm-up.
         ("resident bytes", lambda n: 4096 * ROUND * n, True),
         ("Python objects", lambda n: ROUND * n // 5, True),

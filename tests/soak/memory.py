@@ -8,8 +8,8 @@ what does not come from malloc, and Python's small objects are counted apart for
 At least the first quarter of the samples is the warm-up. The rest is cut into windows, of which
 only the lowest sample counts, since the threads that come and go with messages hold some 40 KB
 each. A leak raises every window above the one before. A pool that grows to a new peak raises only
-one, and MVAPICH's pools do so by 1 or 2 MiB. So growth is the rise from the first window
-to the last, but at most what the median step would add up to.
+one, and MVAPICH's pools do so by 1 or 2 MiB. So growth is the sum of the steps between windows,
+with the median step in place of such a jump, and at most what the median step would add up to.
 """
 
 import array
@@ -121,6 +121,8 @@ def growths(samples):
         warm = values[-width * _WINDOWS :]
         floors = [min(warm[first : first + width]) for first in range(0, len(warm), width)]
         steps = [after - before for before, after in itertools.pairwise(floors)]
-        amount = min(sum(steps), statistics.median(steps) * len(steps))
+        median, noise = statistics.median(steps), _MEASURES[name].noise
+        smoothed = sum(median if step > 2 * noise else step for step in steps)
+        amount = min(smoothed, median * len(steps))
         found.append(Growth(name, amount, len(steps) * width * ROUND))
     return found
