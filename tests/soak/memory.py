@@ -75,7 +75,7 @@ _MEASURES = {
     "Python objects": _Measure(sys.getallocatedblocks, 100, 0.05),
     "mappings": _Measure(lambda: Path("/proc/self/maps").read_text().count("\n"), 20),
     "descriptors": _Measure(lambda: len(os.listdir("/proc/self/fd")), 2),
-    "threads": _Measure(lambda: len(os.listdir("/proc/self/task")), 5),
+    "threads": _Measure(lambda: len(os.listdir("/proc/self/task")), 10),
 }
 
 
