@@ -13,6 +13,5 @@ void bind_backend(py::module_& module);
 void bind_transports(py::module_& module);
 // The kernels alone, for collectives.pack, the benchmark and the tests.
 void bind_kernels(py::module_& module);
-void listen_for_ctrl_c();
 
 }  // namespace densecoll

@@ -6,6 +6,8 @@
 //   inside MPI. So other threads learn of the signal from a handler in front of Python's, and end
 //   their waits if the program's handler is the one that is sure to raise.
 
+#include "backend/ctrl_c.h"
+
 #include <unistd.h>
 
 #include <csignal>
@@ -89,8 +91,8 @@ bool ends_wait(Clock::time_point began) {
   return last_press.load() >= began && press_will_raise(began);
 }
 
-// The handler's exception takes the place of the error that it caused, here or on another rank.
-void prefer_interrupt(std::exception_ptr error) {
+// prefer_ctrl_c() for a future's error, which torch throws.
+void translate_with_ctrl_c(std::exception_ptr error) {
   try {
     std::rethrow_exception(error);
   } catch (const c10::DistBackendError& ours) {
@@ -100,10 +102,16 @@ void prefer_interrupt(std::exception_ptr error) {
 
 }  // namespace
 
+void prefer_ctrl_c() {
+  if (gettid() != getpid() || !Py_IsInitialized()) return;
+  const py::gil_scoped_acquire gil;
+  if (Py_MakePendingCalls() != 0) throw py::error_already_set();
+}
+
 void listen_for_ctrl_c() {
   go_in_front();
   set_ctrl_c_oracle(ends_wait);
-  py::register_exception_translator(prefer_interrupt);
+  py::register_exception_translator(translate_with_ctrl_c);
 }
 
 }  // namespace densecoll

@@ -76,7 +76,7 @@ bool MessageWork::wait(std::chrono::milliseconds timeout) {
     group ? group->fail(reason) : mailroom_->fail(reason);
     wait_until(Clock::time_point::max());
   }
-  return c10d::Work::wait(kNoTimeout);
+  return outcome_of(*this);
 }
 
 bool MessageWork::isCompleted() {

@@ -1,6 +1,7 @@
 // collectives._C. It is private: python/collectives is the interface.
 
 #include "backend/bindings.h"
+#include "backend/ctrl_c.h"
 
 PYBIND11_MODULE(_C, module) {
   pybind11::module_::import("torch.distributed");  // Registers c10d::Backend.

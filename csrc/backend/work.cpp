@@ -3,6 +3,8 @@
 #include <ATen/core/ivalue.h>
 #include <c10/core/StreamGuard.h>
 
+#include "backend/ctrl_c.h"
+
 namespace densecoll {
 
 std::exception_ptr as_exception(const std::string& message) {
@@ -11,7 +13,17 @@ std::exception_ptr as_exception(const std::string& message) {
 }
 
 void raise(const std::string& message) {
+  prefer_ctrl_c();
   std::rethrow_exception(as_exception(message));
+}
+
+bool outcome_of(c10d::Work& work) {
+  try {
+    return work.c10d::Work::wait(kNoTimeout);
+  } catch (const c10::DistBackendError&) {
+    prefer_ctrl_c();
+    throw;
+  }
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> new_future(const std::optional<Gpu>& gpu) {
@@ -92,7 +104,7 @@ bool Work::wait(std::chrono::milliseconds timeout) {
       if (Clock::now() >= deadline) give_up(*group, Stop::kExpiry, timeout);
     }
   }
-  return c10d::Work::wait(kNoTimeout);
+  return outcome_of(*this);
 }
 
 bool Work::ends_by(Clock::time_point deadline) {
@@ -104,7 +116,7 @@ void Work::give_up(Group& group, Stop::Cause cause, Timeout timeout) {
   group.stop(cause, timeout);
   ends_by(deadline_after(Timeout::max()));
   group.fail(group.why_stopped());
-  c10d::Work::wait(kNoTimeout);  // The call's own error says more.
+  outcome_of(*this);  // The call's own error says more.
   raise(prefix_ + group.why_stopped());
 }
 

@@ -8,10 +8,12 @@
 
 namespace densecoll {
 
-// Throws the message as torch.distributed.DistBackendError.
+// Throws the message as torch.distributed.DistBackendError, unless Ctrl-C comes first.
 [[noreturn]] void raise(const std::string& message);
 
 std::exception_ptr as_exception(const std::string& message);
+// Blocks until the work has finished, and throws its error as raise() would.
+bool outcome_of(c10d::Work& work);
 
 // For a list of tensors. On a GPU, it orders the streams of those who use its value.
 c10::intrusive_ptr<c10::ivalue::Future> new_future(const std::optional<Gpu>& gpu);

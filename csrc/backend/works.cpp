@@ -21,7 +21,7 @@ class Works final : public c10d::Work {
           std::max(std::chrono::ceil<Timeout>(deadline - Clock::now()), Timeout(1));
       try {
         work->wait(timeout > kNoTimeout ? left : kNoTimeout);
-      } catch (const c10::Error&) {
+      } catch (const std::exception&) {
         if (!first) first = std::current_exception();
       }
     }
@@ -64,7 +64,7 @@ class Works final : public c10d::Work {
       if (--*left > 0) return;
       try {
         self->wait();
-      } catch (const c10::Error&) {
+      } catch (const std::exception&) {
         return all->setError(std::current_exception());
       }
       all->markCompleted(c10::IValue(tensors));
