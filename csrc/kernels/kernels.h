@@ -36,13 +36,14 @@ class Kernels {
   virtual void reduce(Reduction reduction, const Sources& sources, const View& to,
                       Range range) const = 0;
 
-  // These two convert between a view of `half`, which is kFloat16 or kBFloat16, and a packed form
-  // in float32, which takes 4 bytes for each element and does not overlap the view.
-  virtual void pack_widened(Scalar half, const View& from, Range range, std::byte* to) const = 0;
-  // Each value is divided by `divisor` in float32, and then rounded once, to nearest even. The
-  // divisor is the number of ranks for AVG, and 1 for SUM.
-  virtual void unpack_narrowed(Scalar half, const std::byte* from, int divisor, const View& to,
-                               Range range) const = 0;
+  // These two convert between float32 and `half`, which is kFloat16 or kBFloat16. The views all
+  // have one of the two types, and the packed forms have the other. Rounding is to nearest even.
+  virtual void pack_converted(Scalar half, std::span<const Piece> pieces) const = 0;
+  // A float32 is divided by `divisor` before it is rounded. Towards float32, the divisor must be 1.
+  virtual void unpack_converted(Scalar half, std::span<const Piece> pieces, int divisor) const = 0;
+  // reduce() for sources of a half type and a view of float32. Nothing is rounded to the half type.
+  virtual void reduce_widened(Reduction reduction, const Sources& sources, const View& to,
+                              Range range) const = 0;
 
   // These two pack and unpack a list of views of one width, which a GPU takes in one launch.
   virtual void pack_all(std::span<const Piece> pieces) const {

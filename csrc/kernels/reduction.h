@@ -38,6 +38,10 @@ struct Reduction {
   ReduceOp op = ReduceOp::kSum;
 };
 
+constexpr bool is_half(Scalar scalar) {
+  return scalar == Scalar::kFloat16 || scalar == Scalar::kBFloat16;
+}
+
 // Bytes of an element, or 0 for kOpaque.
 int width(Scalar scalar);
 

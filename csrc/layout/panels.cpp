@@ -11,8 +11,8 @@ namespace {
 constexpr int64_t kUsefulRunBytes = 256;
 
 // The elements along the side of a square chunk, rounded down to a power of two.
-int64_t side_of(const View& view, int64_t chunk_bytes) {
-  const auto side = static_cast<uint64_t>(std::sqrt(chunk_bytes / view.width()));
+int64_t side_of(WireChunk chunk) {
+  const auto side = static_cast<uint64_t>(std::sqrt(chunk.bytes / chunk.width));
   return std::bit_floor(std::max(side, uint64_t{1}));
 }
 
@@ -29,11 +29,11 @@ std::vector<int64_t> first_run(const View& view, std::span<const int> order, int
 }  // namespace
 
 int64_t reach_of_run(const View& view, std::span<const int> wire, std::span<const int> stored,
-                     int64_t chunk_bytes) {
-  const int64_t length = std::min(kUsefulRunBytes / view.width(), side_of(view, chunk_bytes));
+                     WireChunk chunk) {
+  const int64_t length = std::min(kUsefulRunBytes / chunk.width, side_of(chunk));
   const std::vector<int64_t> run = first_run(view, stored, length);
-  int64_t reach = view.width();
-  int64_t step = view.width();
+  int64_t reach = chunk.width;
+  int64_t step = chunk.width;
   for (auto d = wire.rbegin(); d != wire.rend(); ++d) {
     reach += (run[*d] - 1) * step;
     step *= view.dims()[*d].size;
@@ -42,8 +42,8 @@ int64_t reach_of_run(const View& view, std::span<const int> wire, std::span<cons
 }
 
 View in_panels(const View& view, std::span<const int> along, std::span<const int> across,
-               int64_t chunk_bytes) {
-  const std::vector<int64_t> panel = first_run(view, along, side_of(view, chunk_bytes));
+               WireChunk chunk) {
+  const std::vector<int64_t> panel = first_run(view, along, side_of(chunk));
   // Only the outermost dimension of the run is cut, so only that one can leave a narrower panel.
   std::vector<Dim> whole, rest;
   int64_t rest_offset = 0;

@@ -12,17 +12,22 @@ namespace densecoll {
 // square, with long runs along both its rows and its columns.
 //
 // An order lists a view's dimensions from the outermost to the innermost. Both functions choose by
-// the view's shape and width alone, and never by its strides.
+// the view's shape alone, and never by its strides or by the width of its own elements.
+
+struct WireChunk {
+  int64_t bytes;
+  int width;  // Of an element on the wire.
+};
 
 // The bytes of the wire order `wire` that it takes to cover a useful run of memory that is stored
 // in the order `stored`. Chunks that are shorter than the result use that memory badly.
 int64_t reach_of_run(const View& view, std::span<const int> wire, std::span<const int> stored,
-                     int64_t chunk_bytes);
+                     WireChunk chunk);
 
 // The view in a wire order that suits memory stored in either order, given chunks of about that
 // size. A panel is a run of `along`, and everything outside it follows `across`. The result is
 // joined from the panels of full width and from a narrower last one, which may be empty.
 View in_panels(const View& view, std::span<const int> along, std::span<const int> across,
-               int64_t chunk_bytes);
+               WireChunk chunk);
 
 }  // namespace densecoll

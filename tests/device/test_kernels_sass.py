@@ -31,6 +31,7 @@ WIDE_ACCESSES = {
     "ReduceProgramINS0_6NativeIjfEELb1": REDUCTION,
     "ConvertProgramILNS0_4SideE0": {"LD.64": 4, "ST.128": 5, "LDS.128": 3, "STS.128": 2},
     "ConvertProgramILNS0_4SideE1": {"LD.128": 4, "ST.64": 5, "LDS.128": 3, "STS.128": 2},
+    "WideningProgramINS0_12TypedProgram": {"LD.64": 8, "ST.128": 5, "LDS.128": 3, "STS.128": 2},
 }
 # Such as LDG.E.128, or LD.E.128 for a generic address.
 ACCESS = re.compile(r"\b(LD|ST)(?:G|(S))?(?:\.[A-Z]+)*\.(64|128)\b")

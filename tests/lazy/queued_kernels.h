@@ -27,59 +27,60 @@ class QueuedKernels final : public Kernels {
   void unpack(const std::byte* from, const View& to, Range range) const override {
     unpack_all({{{&to, range, const_cast<std::byte*>(from)}}});
   }
-  void pack_all(std::span<const Piece> pieces) const override { copy(pieces, &Kernels::pack_all); }
+  void pack_all(std::span<const Piece> pieces) const override {
+    copy(pieces, /*converts=*/false, [](auto piece) { real().pack_all(piece); });
+  }
   void unpack_all(std::span<const Piece> pieces) const override {
-    copy(pieces, &Kernels::unpack_all);
+    copy(pieces, /*converts=*/false, [](auto piece) { real().unpack_all(piece); });
+  }
+  void pack_converted(Scalar half, std::span<const Piece> pieces) const override {
+    copy(pieces, /*converts=*/true, [=](auto piece) { real().pack_converted(half, piece); });
+  }
+  void unpack_converted(Scalar half, std::span<const Piece> pieces, int divisor) const override {
+    copy(pieces, /*converts=*/true,
+         [=](auto piece) { real().unpack_converted(half, piece, divisor); });
   }
 
   void reduce(Reduction reduction, const Sources& sources, const View& to,
               Range range) const override {
-    if (range.empty()) return;
-    for (const std::byte* source : sources.data) check(to, range, source);
-    launch([=, data = std::vector(sources.data.begin(), sources.data.end()),
-            factors = std::vector(sources.factors.begin(), sources.factors.end()),
-            divisor = sources.divisor] {
-      real().reduce(reduction, {data, factors, divisor}, to, range);
-    });
+    fold(reduction, sources, to, range, &Kernels::reduce);
   }
-
-  void pack_widened(Scalar half, const View& from, Range range, std::byte* to) const override {
-    if (range.empty()) return;
-    check_widened(from, range, to);
-    launch([=] { real().pack_widened(half, from, range, to); });
-  }
-  void unpack_narrowed(Scalar half, const std::byte* from, int divisor, const View& to,
-                       Range range) const override {
-    if (range.empty()) return;
-    check_widened(to, range, from);
-    launch([=] { real().unpack_narrowed(half, from, divisor, to, range); });
+  void reduce_widened(Reduction reduction, const Sources& sources, const View& to,
+                      Range range) const override {
+    fold(reduction, sources, to, range, &Kernels::reduce_widened);
   }
 
  private:
   static const Kernels& real() { return cpu_kernels("portable"); }
 
-  static void check(const View& view, Range range, const std::byte* packed) {
+  static void check(const View& view, Range range, const std::byte* packed, bool converts) {
+    const int width = !converts ? view.width() : view.width() == 2 ? 4 : 2;
     Machine::get().check_reachable(view.data(), view.extent());
-    Machine::get().check_reachable(packed, range.size() * view.width());
+    Machine::get().check_reachable(packed, range.size() * width);
   }
 
-  static void check_widened(const View& view, Range range, const std::byte* packed) {
-    Machine::get().check_reachable(view.data(), view.extent());
-    Machine::get().check_reachable(packed, range.size() * sizeof(float));
+  void fold(Reduction reduction, const Sources& sources, const View& to, Range range,
+            decltype(&Kernels::reduce) how) const {
+    if (range.empty()) return;
+    for (const std::byte* source : sources.data) check(to, range, source, how != &Kernels::reduce);
+    launch([=, data = std::vector(sources.data.begin(), sources.data.end()),
+            factors = std::vector(sources.factors.begin(), sources.factors.end()),
+            divisor = sources.divisor] {
+      (real().*how)(reduction, {data, factors, divisor}, to, range);
+    });
   }
 
-  void copy(std::span<const Piece> pieces,
-            void (Kernels::*how)(std::span<const Piece>) const) const {
+  void copy(std::span<const Piece> pieces, bool converts,
+            std::function<void(std::span<const Piece>)> how) const {
     std::vector<std::pair<View, Piece>> copies;
     for (const Piece& piece : pieces) {
       if (piece.range.empty()) continue;
-      check(*piece.view, piece.range, piece.packed);
+      check(*piece.view, piece.range, piece.packed, converts);
       copies.emplace_back(*piece.view, piece);
     }
     if (copies.empty()) return;
     launch([=] {
-      for (const auto& [view, piece] : copies)
-        (real().*how)({{{&view, piece.range, piece.packed}}});
+      for (const auto& [view, piece] : copies) how({{{&view, piece.range, piece.packed}}});
     });
   }
 

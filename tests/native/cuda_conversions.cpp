@@ -20,18 +20,20 @@ struct Conversion {
   void compare_widened(Bytes memory) const {
     Bytes got(4 * (packed_skew + range.size()), std::byte{0x11});
     Bytes want = got;
-    cpu_kernels("portable").pack_widened(half, view(memory), range, packed(want));
+    const View from = view(memory);
+    cpu_kernels("portable").pack_converted(half, {{{&from, range, packed(want)}}});
     Emulator emulator{.readable = view(memory).data(), .readable_bytes = uint64_t(layout.extent())};
-    emulator.kernels()->pack_widened(half, view(memory), range, packed(got));
+    emulator.kernels()->pack_converted(half, {{{&from, range, packed(got)}}});
     check_same({Scalar::kFloat32}, got, want);
   }
 
   void compare_narrowed(Bytes floats, int divisor) const {
     Bytes got(2 * view_skew + layout.extent(), std::byte{0x11});
     Bytes want = got;
-    cpu_kernels("portable").unpack_narrowed(half, packed(floats), divisor, view(want), range);
+    const View wanted = view(want), to = view(got);
+    cpu_kernels("portable").unpack_converted(half, {{{&wanted, range, packed(floats)}}}, divisor);
     Emulator emulator{.readable = packed(floats), .readable_bytes = uint64_t(4 * range.size())};
-    emulator.kernels()->unpack_narrowed(half, packed(floats), divisor, view(got), range);
+    emulator.kernels()->unpack_converted(half, {{{&to, range, packed(floats)}}}, divisor);
     check_same({half}, got, want);
   }
 };
@@ -46,6 +48,15 @@ void conversions_in_tiles() {
     Bytes floats = random.bytes(4 * (conversion.packed_skew + range.size()));
     for (size_t top = 3; top < floats.size(); top += 4) floats[top] = std::byte{0x3F};
     conversion.compare_narrowed(floats, random.one_of({1, 3}));
+  });
+}
+
+void float32_views_in_tiles() {
+  for_each_tiled_layout({4}, 30, [](const Layout& layout, Range, Random& random) {
+    const Scalar half = random.up_to(1) ? Scalar::kFloat16 : Scalar::kBFloat16;
+    widens(*Emulator{}.kernels(), half, layout, random);
+    narrows(*Emulator{}.kernels(), half, layout, random);
+    reduces_widened(*Emulator{}.kernels(), half, layout, 3, random);
   });
 }
 
@@ -72,6 +83,7 @@ void every_half_value() {
 void check_conversions() {
   converts_seeded_layouts(*Emulator{}.kernels());
   conversions_in_tiles();
+  float32_views_in_tiles();
   every_half_value();
 }
 

@@ -124,11 +124,11 @@ void conversions() {
        {flat(2, 1 << 13), channels_last(2, 1, 64, 128), channels_last(2, 1, 3, 2048)}) {
     const View view = layout.at(place(0));
     Emulator widens{.mode = Emulator::Mode::kCount};
-    widens.kernels()->pack_widened(Scalar::kFloat16, view, whole(layout), place(1));
+    widens.kernels()->pack_converted(Scalar::kFloat16, {{{&view, whole(layout), place(1)}}});
     CHECK(widens.loads.share_of(8) == 1 && widens.loads.sector_use() == 1);
     CHECK(widens.stores.share_of(16) == 1 && widens.stores.sector_use() == 1);
     Emulator narrows{.mode = Emulator::Mode::kCount};
-    narrows.kernels()->unpack_narrowed(Scalar::kFloat16, place(1), 2, view, whole(layout));
+    narrows.kernels()->unpack_converted(Scalar::kFloat16, {{{&view, whole(layout), place(1)}}}, 2);
     CHECK(narrows.loads.share_of(16) == 1 && narrows.loads.sector_use() == 1);
     CHECK(narrows.stores.share_of(8) == 1 && narrows.stores.sector_use() == 1);
   }

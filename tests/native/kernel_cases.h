@@ -3,6 +3,7 @@
 // The seeded cases that every device's kernels must pass: any range of any layout, in buffers with
 // no slack and no alignment.
 
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -91,56 +92,110 @@ T read(const std::byte* from) {
   return value;
 }
 
-inline void widens(const Kernels& kernels, Scalar half, const Layout& layout, Random& random) {
+// The offset of each element of a range: in the view, or else in its packed form of that width.
+inline std::vector<int64_t> places_of(const Layout& layout, Range range, bool in_view, int width) {
   const std::vector<int64_t> offsets = layout.offsets();
-  const Range range = random.range_of(offsets.size());
-  const int64_t skew = random.one_of({0, 0, 2, 6});
-  Bytes memory = random.bytes(skew + layout.extent());
-  Bytes packed = random.bytes(range.size() * sizeof(float));
-  kernels.pack_widened(half, layout.at(memory.data() + skew), range, packed.data());
+  std::vector<int64_t> places(range.size());
   for (int64_t i = 0; i < range.size(); ++i) {
-    const float want = value_of(half, read<uint16_t>(&memory[skew + offsets[range.begin + i]]));
-    const float got = read<float>(&packed[i * sizeof(float)]);
-    CHECK(std::isnan(want) ? std::isnan(got)
-                           : std::bit_cast<uint32_t>(got) == std::bit_cast<uint32_t>(want));
+    places[i] = in_view ? offsets[range.begin + i] : i * width;
   }
+  return places;
 }
 
-inline void narrows(const Kernels& kernels, Scalar half, const Layout& layout, Random& random) {
-  const std::vector<int64_t> offsets = layout.offsets();
-  const Range range = random.range_of(offsets.size());
+// Packs a view of the half type, or unpacks into one of float32.
+inline void widens(const Kernels& kernels, Scalar half, const Layout& layout, Random& random) {
+  const Range range = random.range_of(layout.at(nullptr).count());
+  const bool packs = layout.width == 2;
   const int64_t skew = random.one_of({0, 0, 2, 6});
-  const int divisor = random.one_of({1, 1, 2, 3, 7});
-  // A sum of two halves is often a tie, and may be subnormal, too large, infinite or NaN.
-  std::vector<float> sums(range.size());
-  for (float& sum : sums) {
-    const int64_t bits = random.up_to(0xFFFF);
-    sum = value_of(half, bits) + value_of(half, bits ^ random.up_to(0xFFF));
-  }
-  Bytes memory = random.bytes(skew + layout.extent());
-  Bytes want = memory;
-  kernels.unpack_narrowed(half, reinterpret_cast<const std::byte*>(sums.data()), divisor,
-                          layout.at(memory.data() + skew), range);
+  Bytes halves = random.bytes(skew + (packs ? layout.extent() : 2 * range.size()));
+  Bytes floats = random.bytes(packs ? 4 * range.size() : layout.extent());
+  Bytes want = floats;
+  const View view = layout.at(packs ? halves.data() + skew : floats.data());
+  const Piece piece{&view, range, packs ? floats.data() : halves.data() + skew};
+  packs ? kernels.pack_converted(half, {&piece, 1})
+        : kernels.unpack_converted(half, {&piece, 1}, 1);
+  const auto from = places_of(layout, range, packs, 2), to = places_of(layout, range, !packs, 4);
   for (int64_t i = 0; i < range.size(); ++i) {
-    const int64_t at = skew + offsets[range.begin + i];
-    CHECK(is_rounded(half, read<uint16_t>(&memory[at]), sums[i] / divisor));
-    std::memcpy(&want[at], &memory[at], 2);
+    const float exact = value_of(half, read<uint16_t>(&halves[skew + from[i]]));
+    const bool both_nan = std::isnan(exact) && std::isnan(read<float>(&floats[to[i]]));
+    std::memcpy(&want[to[i]], both_nan ? static_cast<const void*>(&floats[to[i]]) : &exact, 4);
   }
-  CHECK(memory == want);
+  CHECK(floats == want);
+}
+
+// Unpacks into a view of the half type, or packs one of float32.
+inline void narrows(const Kernels& kernels, Scalar half, const Layout& layout, Random& random) {
+  const Range range = random.range_of(layout.at(nullptr).count());
+  const bool packs = layout.width == 4;
+  const int64_t skew = random.one_of({0, 0, 2, 6});
+  const int divisor = packs ? 1 : random.one_of({1, 1, 2, 3, 7});
+  Bytes floats = random.bytes(packs ? layout.extent() : 4 * range.size());
+  const auto from = places_of(layout, range, packs, 4), to = places_of(layout, range, !packs, 2);
+  // A sum of two halves is often a tie, and may be subnormal, too large, infinite or NaN.
+  for (const int64_t at : from) {
+    const int64_t bits = random.up_to(0xFFFF);
+    const float sum = value_of(half, bits) + value_of(half, bits ^ random.up_to(0xFFF));
+    std::memcpy(&floats[at], &sum, 4);
+  }
+  Bytes halves = random.bytes(skew + (packs ? 2 * range.size() : layout.extent()));
+  Bytes want = halves;
+  const View view = layout.at(packs ? floats.data() : halves.data() + skew);
+  const Piece piece{&view, range, packs ? halves.data() + skew : floats.data()};
+  packs ? kernels.pack_converted(half, {&piece, 1})
+        : kernels.unpack_converted(half, {&piece, 1}, divisor);
+  for (int64_t i = 0; i < range.size(); ++i) {
+    const int64_t at = skew + to[i];
+    CHECK(is_rounded(half, read<uint16_t>(&halves[at]), read<float>(&floats[from[i]]) / divisor));
+    std::memcpy(&want[at], &halves[at], 2);
+  }
+  CHECK(halves == want);
+}
+
+// The result must be that of a reduction of float32 on the same values.
+inline void reduces_widened(const Kernels& kernels, Scalar half, const Layout& layout, int count,
+                            Random& random) {
+  using enum ReduceOp;
+  const ReduceOp op = std::array{kSum, kAvg, kProduct, kMin, kMax, kPremulSum}[random.up_to(5)];
+  const Range range = random.range_of(layout.at(nullptr).count());
+  std::vector<std::vector<uint16_t>> halves(count);
+  std::vector<std::vector<float>> floats(count);
+  std::vector<const std::byte*> narrow, wide;
+  std::vector<double> factors;
+  for (int source = 0; source < count; ++source) {
+    const int64_t skew = random.one_of({0, 0, 0, 0, 0, 1, 4});
+    for (int64_t i = 0; i < skew + range.size(); ++i) {
+      // Numbers near 1, in either type, so that no result is a NaN.
+      halves[source].push_back((half == Scalar::kFloat16 ? 0x3BC0 : 0x3F70) + random.up_to(0x1F));
+      floats[source].push_back(value_of(half, halves[source].back()));
+    }
+    narrow.push_back(reinterpret_cast<const std::byte*>(halves[source].data() + skew));
+    wide.push_back(reinterpret_cast<const std::byte*>(floats[source].data() + skew));
+    factors.push_back(0.3 * (source + 1));
+  }
+  Bytes got = random.bytes(layout.extent());
+  Bytes want = got;
+  kernels.reduce_widened({half, op}, {narrow, factors, count}, layout.at(got.data()), range);
+  kernels.reduce({Scalar::kFloat32, op}, {wide, factors, count}, layout.at(want.data()), range);
+  CHECK(got == want);
 }
 
 inline void converts_seeded_layouts(const Kernels& kernels) {
-  // Random layouts seldom span several tiles in both directions, as these transposes do.
-  const Layout large[] = {{2, {2, 37, 531}, {37 * 531, 1, 37}}, {2, {531, 37}, {1, 533}}};
-  for (int seed = 0; seed < 200; ++seed) {
+  for (int seed = 0; seed < 300; ++seed) {
     const Scalar half = seed % 2 ? Scalar::kFloat16 : Scalar::kBFloat16;
+    const int width = seed / 2 % 2 ? 2 : 4;
+    // Random layouts seldom span several tiles in both directions, as these transposes do.
+    const Layout large[] = {{width, {2, 37, 531}, {37 * 531, 1, 37}}, {width, {531, 37}, {1, 533}}};
     Random random(seed);
-    const auto draw = [&](bool expand) {
-      return seed < 8 ? large[seed / 4] : random_layout(random, 2, expand);
+    const auto draw = [&](bool is_read) {
+      return seed < 16 ? large[seed / 8] : random_layout(random, width, is_read && random.up_to(1));
     };
-    widens(kernels, half, draw(random.up_to(1)), random);
-    narrows(kernels, half, draw(false), random);
+    widens(kernels, half, draw(width == 2), random);
+    narrows(kernels, half, draw(width == 4), random);
+    if (width == 4)
+      reduces_widened(kernels, half, draw(false), random.one_of({1, 2, 3, 7}), random);
   }
+  Random random(0);
+  reduces_widened(kernels, Scalar::kBFloat16, {4, {3, 20}, {1, 3}}, 600, random);
 }
 
 inline std::vector<Reduction> meaningful_reductions() {

@@ -55,8 +55,8 @@ void panels_pair_each_element_with_its_own(const Kernels& kernels, Random random
   std::vector<int> along = plain.storage_order(), across = view.storage_order();
   if (random.up_to(1)) std::swap(along, across);
   const int64_t chunk_bytes = random.one_of({16, 300, 5000, 1 << 20});
-  const View from = in_panels(plain, along, across, chunk_bytes);
-  const View to = in_panels(view, along, across, chunk_bytes);
+  const View from = in_panels(plain, along, across, {chunk_bytes, view.width()});
+  const View to = in_panels(view, along, across, {chunk_bytes, view.width()});
   CHECK(from.count() == count && to.count() == count);
   for (Range chunk{0, 0}; chunk.end < count;) {
     chunk = Range{chunk.end, chunk.end + 1 + random.up_to(count / 2)}.clipped(count);

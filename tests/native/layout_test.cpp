@@ -228,10 +228,11 @@ void panels_use_their_cache_lines_at_any_size() {
     for (int64_t side : {12'000, 46'340}) {
       const View plain = Layout{width, {side, side + 1}, {side + 1, 1}}.at(kNowhere);
       const View transposed = Layout{width, {side, side + 1}, {1, side}}.at(kNowhere);
-      CHECK(reach_of_run(plain, by_rows, by_rows, kChunk) <= kChunk);
-      CHECK(reach_of_run(plain, by_rows, by_columns, kChunk) > kChunk);
+      CHECK(reach_of_run(plain, by_rows, by_rows, {kChunk, plain.width()}) <= kChunk);
+      CHECK(reach_of_run(plain, by_rows, by_columns, {kChunk, plain.width()}) > kChunk);
       for (const View& view : {plain, transposed}) {
-        CHECK(lines_touched(in_panels(view, by_rows, by_columns, kChunk), kChunk) < 1.3);
+        CHECK(lines_touched(in_panels(view, by_rows, by_columns, {kChunk, plain.width()}), kChunk) <
+              1.3);
       }
     }
   }

@@ -50,6 +50,13 @@ const Capabilities kNccl{.name = "nccl",
                                     .in_place = true,
                                     .preferred = kAllSums}};
 
+Capabilities nccl_on(int64_t hosts, int64_t ranks_per_host) {
+  Capabilities capabilities = kNccl;
+  capabilities.native.pairs_across_link = ranks_per_host * (hosts - 1) * ranks_per_host;
+  return capabilities;
+}
+const Capabilities kNccl2x8 = nccl_on(2, 8), kNccl4x2 = nccl_on(4, 2), kNccl16x1 = nccl_on(16, 1);
+
 enum Flag {
   kNone = 0,
   kHalf = 1,
@@ -58,7 +65,8 @@ enum Flag {
   kUneven = 8,
   kBlind = 16,
   kBlindFlat = 48,
-  kUnexportable = 64
+  kUnexportable = 64,
+  kToFloat32 = 128 | kHalf
 };
 // What else the selection says.
 enum Way { kStages = 0, kUncopied = 1, kOverlapped = 2, kWidened = 4 };
@@ -81,6 +89,7 @@ void check_row(const Row& row) {
       select({.operation = row.operation,
               .reduction = {width == 2 ? Scalar::kBFloat16 : Scalar::kFloat32, ReduceOp::kSum},
               .width = width,
+              .float32 = static_cast<uint8_t>(row.flags & 128 ? kFloat32Output | kFloat32Sums : 0),
               .size = row.ranks,
               .longest = row.block_bytes / width,
               .even = !(row.flags & kUneven),
@@ -160,6 +169,13 @@ void test_selection() {
 
     {kShm,  O::kAllToAll,       4, kMiB,       kMixed,   kNone,         A::kPairwise,       225 * kKiB, kStages},
     {kGloo, O::kGather,         4, 8 * kMiB,   kMixed,   kNone,         A::kPairwise,      1792 * kKiB, kUncopied},
+
+    {kNccl, O::kReduceScatter,  8, 256 * kMiB, kMixed,   kBlindFlat | kToFloat32, A::kPairwise, 4'473'920, kUncopied},
+    {kNccl16x1, O::kReduceScatter, 16, 256 * kMiB, kMixed, kBlindFlat | kToFloat32, A::kPairwise, 2'164'800, kUncopied},
+    {kNccl4x2, O::kReduceScatter, 8, 256 * kMiB, kMixed, kBlindFlat | kToFloat32, A::kPairwise, 4'473'920, kUncopied},
+    {kNccl2x8, O::kReduceScatter, 16, 256 * kMiB, kMixed, kBlindFlat | kToFloat32, A::kNativeWidened, kMiB, kBoth | kWidened},
+    {kNccl2x8, O::kReduceScatter, 16, 256 * kMiB, kMixed, kBlindFlat | kToFloat32 | kExact, A::kPairwise, 2'164'800, kUncopied},
+    {kNccl4x2, O::kAllReduce,   8, 256 * kMiB, kMixed,   kBlind | kToFloat32, A::kNativeWidened, 2 * kMiB, kBoth | kWidened},
 
     {kSix,  O::kAllReduce,      6, 8 * kMiB,   kMixed,   kNone,         A::kTwoLevelPairwise, 611'648,  kUncopied},
     {kSix,  O::kAllReduce,      6, 8 * kMiB,   kMixed,   kHalf,         A::kTwoLevelPairwise, 305'824,  kUncopied | kWidened},

@@ -31,8 +31,9 @@ struct PlainKernels final : Kernels {
   void unpack(const std::byte* from, const View& to, Range range) const override {
     for (int64_t i = range.begin; i < range.end; ++i, from += 4) std::memcpy(at(to, i), from, 4);
   }
-  void pack_widened(Scalar, const View&, Range, std::byte*) const override { std::abort(); }
-  void unpack_narrowed(Scalar, const std::byte*, int, const View&, Range) const override {
+  void pack_converted(Scalar, std::span<const Piece>) const override { std::abort(); }
+  void unpack_converted(Scalar, std::span<const Piece>, int) const override { std::abort(); }
+  void reduce_widened(Reduction, const Sources&, const View&, Range) const override {
     std::abort();
   }
   void reduce(Reduction, const Sources& sources, const View& to, Range range) const override {

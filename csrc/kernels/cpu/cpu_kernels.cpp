@@ -36,6 +36,20 @@ void for_each_box(const View& view, Range range, Direction direction,
   }
 }
 
+// Converts contiguous runs of a view into its packed form. Offsets and lengths count bytes of the
+// view's type.
+struct Converter {
+  Fold fold;
+  bool widens;
+  std::byte* packed;
+
+  int64_t scaled(int64_t bytes) const { return widens ? 2 * bytes : bytes / 2; }
+  Converter from(int64_t offset) const { return {fold, widens, packed + scaled(offset)}; }
+  void operator()(const std::byte* run, int64_t offset, int64_t bytes) const {
+    fold({{&run, 1}, {}, 1}, 0, packed + scaled(offset), scaled(bytes));
+  }
+};
+
 class CpuKernels final : public Kernels {
  public:
   explicit CpuKernels(const Loops& loops) : loops_(loops) {}
@@ -73,41 +87,34 @@ class CpuKernels final : public Kernels {
     fold_into(find_fold(simplified(reduction)), sources, to, range);
   }
 
-  void pack_widened(Scalar half, const View& from, Range range, std::byte* to) const override {
-    if (range.empty()) return;
-    const Conversion& conversion = find_conversion(half);
-    const int64_t width = from.width();
-    if (from.contiguous()) {
-      conversion.widen(from.data() + range.begin * width, to, range.size() * width);
-      return;
+  void pack_converted(Scalar half, std::span<const Piece> pieces) const override {
+    for (const auto& [view, range, packed] : pieces) {
+      const bool widens = view->width() == width(half);
+      const auto find = widens ? loops_.widening_fold : loops_.narrowing_fold;
+      if (!range.empty()) convert(*view, range, {find({half}), widens, packed});
     }
-    for_each_box(from, range, Direction::kPack, [&](const Plan& plan) {
-      const std::byte* const box = from.data() + plan.view_offset;
-      std::byte* const wide = to + kWidening * (plan.range.begin - range.begin) * width;
-      if (plan.inner.size * plan.width < kShortRunBytes) {
-        widen_ranges(conversion, from, plan.range, wide);
-      } else if (plan.kind == Plan::Kind::kRows) {
-        widen_rows(conversion, plan, box, wide);
-      } else {
-        widen_tiles(conversion, plan, box, wide);
-      }
-    });
   }
 
-  void unpack_narrowed(Scalar half, const std::byte* from, int divisor, const View& to,
-                       Range range) const override {
-    if (range.empty()) return;
-    fold_into(find_conversion(half).narrow, {{&from, 1}, {}, divisor}, to, range);
+  void unpack_converted(Scalar half, std::span<const Piece> pieces, int divisor) const override {
+    for (const Piece& piece : pieces) {
+      if (piece.range.empty()) continue;
+      const bool narrows = piece.view->width() == width(half);
+      const auto find = narrows ? loops_.narrowing_fold : loops_.widening_fold;
+      const std::byte* const source = piece.packed;
+      fold_into(find({half, divisor == 1 ? ReduceOp::kSum : ReduceOp::kAvg}),
+                {{&source, 1}, {}, divisor}, *piece.view, piece.range);
+    }
+  }
+
+  void reduce_widened(Reduction reduction, const Sources& sources, const View& to,
+                      Range range) const override {
+    if (!range.empty()) fold_into(loops_.widening_fold(reduction), sources, to, range);
   }
 
  private:
   Fold find_fold(Reduction reduction) const {
     const Fold fold = loops_.vector_fold(reduction);
     return fold ? fold : scalar_fold(reduction);
-  }
-
-  const Conversion& find_conversion(Scalar half) const {
-    return half == Scalar::kFloat16 ? loops_.float16 : loops_.bfloat16;
   }
 
   void fold_into(Fold fold, const Sources& sources, const View& to, Range range) const {
@@ -178,20 +185,35 @@ class CpuKernels final : public Kernels {
     }
   }
 
-  static void widen_rows(const Conversion& conversion, const Plan& plan, const std::byte* box,
-                         std::byte* wide) {
+  void convert(const View& from, Range range, const Converter& converter) const {
+    const int64_t width = from.width();
+    if (from.contiguous()) {
+      return converter(from.data() + range.begin * width, 0, range.size() * width);
+    }
+    for_each_box(from, range, Direction::kPack, [&](const Plan& plan) {
+      const std::byte* const box = from.data() + plan.view_offset;
+      const Converter into_box = converter.from((plan.range.begin - range.begin) * width);
+      if (plan.inner.size * plan.width < kShortRunBytes) {
+        convert_ranges(from, plan.range, into_box);
+      } else if (plan.kind == Plan::Kind::kRows) {
+        convert_rows(plan, box, into_box);
+      } else {
+        convert_tiles(plan, box, into_box);
+      }
+    });
+  }
+
+  static void convert_rows(const Plan& plan, const std::byte* box, const Converter& converter) {
     for_each_plane(plan, [&](int64_t from, int64_t to) {
       for (int64_t row = 0; row < plan.next.size; ++row) {
-        conversion.widen(box + from + row * plan.next.from,
-                         wide + kWidening * (to + row * plan.next.to),
-                         plan.inner.size * plan.width);
+        converter(box + from + row * plan.next.from, to + row * plan.next.to,
+                  plan.inner.size * plan.width);
       }
     });
   }
 
   // The view runs along `next` and the packed form along `inner`: a tile is long in both.
-  void widen_tiles(const Conversion& conversion, const Plan& plan, const std::byte* box,
-                   std::byte* wide) const {
+  void convert_tiles(const Plan& plan, const std::byte* box, const Converter& converter) const {
     alignas(64) std::byte tile[kTileBytes];
     const int64_t rows = std::min<int64_t>(plan.next.size, 32);
     const int64_t pitch = kTileBytes / rows / 64 * 64;
@@ -206,24 +228,21 @@ class CpuKernels final : public Kernels {
           part.next.size = std::min(rows, plan.next.size - row);
           loops_.copy(part, box + from + row * plan.next.from + column * plan.inner.from, tile);
           for (int64_t i = 0; i < part.next.size; ++i) {
-            const int64_t offset = to + (row + i) * plan.next.to + column * plan.width;
-            conversion.widen(tile + i * pitch, wide + kWidening * offset,
-                             part.inner.size * plan.width);
+            converter(tile + i * pitch, to + (row + i) * plan.next.to + column * plan.width,
+                      part.inner.size * plan.width);
           }
         }
       }
     });
   }
 
-  void widen_ranges(const Conversion& conversion, const View& from, Range range,
-                    std::byte* wide) const {
+  void convert_ranges(const View& from, Range range, const Converter& converter) const {
     alignas(64) std::byte tile[kTileBytes];
     const int64_t step = kTileBytes / from.width();
     for (int64_t begin = range.begin; begin < range.end; begin += step) {
       const Range part = Range{begin, begin + step}.clipped(range.end);
       pack(from, part, tile);
-      conversion.widen(tile, wide + kWidening * (begin - range.begin) * from.width(),
-                       part.size() * from.width());
+      converter(tile, (begin - range.begin) * from.width(), part.size() * from.width());
     }
   }
 

@@ -52,17 +52,21 @@ DENSECOLL_INLINE void fold_values(const Sources& sources, Read read, Write write
   });
 }
 
-template <class Format, ReduceOp Op>
+// `To` is a format with the same Wide as `Format`.
+template <class Format, class To, ReduceOp Op>
 __attribute__((flatten)) void fold(const Sources& shared, int64_t offset, std::byte* to,
                                    int64_t bytes) {
   using Wide = typename Format::Wide;
-  constexpr int64_t kBytes = Format::kBytes;
+  constexpr int64_t kBytes = To::kBytes;
+  const auto in_sources = [](uint64_t bytes) {
+    return Format::kBytes == kBytes ? bytes : bytes * Format::kBytes / kBytes;
+  };
   const Sources sources = shared;  // Stores to `to` cannot alias a local.
   int64_t done = 0;
   const auto read = [&](const std::byte* source, int i) {
-    return Format::widen(source + offset + done + i * kBytes);
+    return Format::widen(source + in_sources(offset + done) + i * Format::kBytes);
   };
-  const auto write = [&](Wide value, int i) { Format::narrow(to + done + i * kBytes, value); };
+  const auto write = [&](Wide value, int i) { To::narrow(to + done + i * kBytes, value); };
   if constexpr (sizeof(Wide) > sizeof(typename Format::Number)) {
     for (; done + 4 * kBytes <= bytes; done += 4 * kBytes) {
       fold_values<Format, Op, 4>(sources, read, write);
@@ -72,29 +76,34 @@ __attribute__((flatten)) void fold(const Sources& shared, int64_t offset, std::b
   const size_t rest = static_cast<size_t>(bytes) % kBytes;
   if (rest == 0) return;
 
-  std::byte padded[kBytes] = {};
+  std::byte padded[kBytes > Format::kBytes ? kBytes : Format::kBytes] = {};
   fold_values<Format, Op, 1>(
       sources,
       [&](const std::byte* source, int) {
-        std::memcpy(padded, source + offset + done, rest);
+        std::memcpy(padded, source + in_sources(offset + done), in_sources(rest));
         return Format::widen(padded);
       },
-      [&](Wide value, int) { Format::narrow(padded, value); });
+      [&](Wide value, int) { To::narrow(padded, value); });
   std::memcpy(to + done, padded, rest);
 }
 
 // The fold for `op` if that is one of Ops, or null.
-template <class Format, ReduceOp... Ops>
-Fold fold_among(ReduceOp op) {
+template <class Format, class To, ReduceOp... Ops>
+Fold converting_fold_among(ReduceOp op) {
   Fold found = nullptr;
-  ((found = op == Ops ? fold<Format, Ops> : found), ...);
+  ((found = op == Ops ? fold<Format, To, Ops> : found), ...);
   return found;
 }
 
-template <class Format>
+template <class Format, ReduceOp... Ops>
+Fold fold_among(ReduceOp op) {
+  return converting_fold_among<Format, Format, Ops...>(op);
+}
+
+template <class Format, class To = Format>
 Fold floating_fold(ReduceOp op) {
   using enum ReduceOp;
-  return fold_among<Format, kSum, kAvg, kProduct, kMin, kMax, kPremulSum>(op);
+  return converting_fold_among<Format, To, kSum, kAvg, kProduct, kMin, kMax, kPremulSum>(op);
 }
 
 }  // namespace

@@ -2,13 +2,11 @@
 
 #include "kernels/cpu/loops.h"
 
-#include "kernels/cpu/conversions.h"
 #include "kernels/cpu/copy.h"
 #include "kernels/cpu/vector_folds.h"
 
 namespace densecoll::cpu {
 
-const Loops DENSECOLL_LOOPS{
-    copy, copy_run, stream_run, vector_fold, kConversion<Float16>, kConversion<BFloat16>};
+const Loops DENSECOLL_LOOPS{copy, copy_run, stream_run, vector_fold, widening_fold, narrowing_fold};
 
 }  // namespace densecoll::cpu

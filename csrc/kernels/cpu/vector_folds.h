@@ -113,5 +113,18 @@ Fold vector_fold(Reduction reduction) {
   }
 }
 
+Fold widening_fold(Reduction reduction) {
+  return reduction.scalar == Scalar::kFloat16
+             ? floating_fold<Float16, Native<float>>(reduction.op)
+             : floating_fold<BFloat16, Native<float>>(reduction.op);
+}
+
+Fold narrowing_fold(Reduction reduction) {
+  using enum ReduceOp;
+  return reduction.scalar == Scalar::kFloat16
+             ? converting_fold_among<Native<float>, Float16, kSum, kAvg>(reduction.op)
+             : converting_fold_among<Native<float>, BFloat16, kSum, kAvg>(reduction.op);
+}
+
 }  // namespace
 }  // namespace densecoll::cpu

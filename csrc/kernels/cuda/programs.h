@@ -142,6 +142,18 @@ struct ConvertProgram {
   }
 };
 
+// Runs a reduction of float32 on sources of a half type.
+template <class Reduce>
+struct WideningProgram {
+  static constexpr int kResidentBlocks = Reduce::kResidentBlocks;
+
+  template <class Thread>
+  DENSECOLL_ANYWHERE static void run(const Work& work, Thread& thread) {
+    ConvertingThread<Thread, Side::kFrom> converting(thread, work.header().arithmetic);
+    Reduce::run(work, converting);
+  }
+};
+
 // Calls runner.run<Program, TableBytes>() for the kernel that a launch needs.
 template <class Runner>
 class Dispatcher {
@@ -153,6 +165,13 @@ class Dispatcher {
     if (header.job == Job::kCopy) return copy();
     if (header.job == Job::kWiden) return convert<Side::kFrom>();
     if (header.job == Job::kNarrow) return convert<Side::kTo>();
+    if (header.job == Job::kReduceWidened) {
+      using Reduce = TypedProgram<uint32_t, true, Folder<Float32>>;
+      return runner_.template run<WideningProgram<Reduce>, kPortableTableBytes>();
+    }
+    if (header.job == Job::kReduceManyWidened) {
+      return runner_.template run<WideningProgram<PlainReduceProgram<Float32>>, kLargeTableBytes>();
+    }
     switch (const Scalar scalar = header.arithmetic.reduction.scalar) {
       case Scalar::kFloat16:
         return reduce<Float16, has_vectors(Scalar::kFloat16)>();

@@ -68,6 +68,8 @@ enum class Job : uint8_t {
   kReduceMany,  // The sources need a large table.
   kWiden,
   kNarrow,
+  kReduceWidened,  // The sources are of a half type, and the result is float32.
+  kReduceManyWidened,
 };
 
 // A float32 takes this many times the bytes of a half type.

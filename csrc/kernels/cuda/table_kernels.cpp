@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "kernels/cuda/geometry.h"
 
@@ -73,20 +74,47 @@ class TableKernels final : public Kernels {
     if (range.empty()) return;
     check(reduction, sources);
     reduction = simplified(reduction);
+    fold(reduction, reduction.scalar, sources, to, range);
+  }
+
+  void pack_converted(Scalar half, std::span<const Piece> pieces) const override {
+    convert(pieces, Direction::kPack, {{half}, {}, 1});
+  }
+
+  void unpack_converted(Scalar half, std::span<const Piece> pieces, int divisor) const override {
+    convert(pieces, Direction::kUnpack, {{half}, {}, divisor});
+  }
+
+  void reduce_widened(Reduction reduction, const Sources& sources, const View& to,
+                      Range range) const override {
+    if (range.empty()) return;
+    check(reduction, sources);
+    std::vector<const std::byte*> data;
+    for (const std::byte* source : sources.data) {
+      data.push_back(reinterpret_cast<const std::byte*>(kWidening * address(source)));
+    }
+    fold(reduction, Scalar::kFloat32, {data, sources.factors, sources.divisor}, to, range);
+  }
+
+ private:
+  void fold(Reduction reduction, Scalar result, const Sources& sources, const View& to,
+            Range range) const {
     const size_t count = sources.data.size();
     const bool few = std::ssize(sources.data) <= most_sources(kPortableTableBytes, reduction.op);
     const Address first = address(sources.data[0]);
     const bool alike = std::ranges::all_of(sources.data, [&](const std::byte* source) {
       return (address(source) - first) % sizeof(Vector) == 0;
     });
-    const Abilities abilities{.element = width(reduction.scalar),
-                              .vectors = few && alike && has_vectors(reduction.scalar),
+    const Abilities abilities{.element = width(result),
+                              .vectors = few && alike && has_vectors(result),
                               .element_tiles = few,
                               .depth = few ? fold_depth : +[](int) { return 1; }};
+    const Job job = result == reduction.scalar ? (few ? Job::kReduce : Job::kReduceMany)
+                    : few                      ? Job::kReduceWidened
+                                               : Job::kReduceManyWidened;
 
     TableWriter table(*launcher_, few ? kPortableTableBytes : kLargeTableBytes);
-    table.set_job(few ? Job::kReduce : Job::kReduceMany,
-                  {reduction, float8(reduction.scalar), sources.divisor}, sources.data,
+    table.set_job(job, {reduction, float8(reduction.scalar), sources.divisor}, sources.data,
                   sources.factors.first(reduction.op == ReduceOp::kPremulSum ? count : 0));
     for_each_plan(to, range, Direction::kUnpack, [&](const Plan& plan) {
       add_plan(table, abilities, plan, first + (plan.range.begin - range.begin) * to.width(),
@@ -95,28 +123,25 @@ class TableKernels final : public Kernels {
     table.flush();
   }
 
-  void pack_widened(Scalar half, const View& from, Range range, std::byte* to) const override {
-    convert(Direction::kPack, {{half}, {}, 1}, from, range, to);
-  }
-
-  void unpack_narrowed(Scalar half, const std::byte* from, int divisor, const View& to,
-                       Range range) const override {
-    convert(Direction::kUnpack, {{half}, {}, divisor}, to, range, from);
-  }
-
- private:
-  void convert(Direction direction, const Arithmetic& arithmetic, const View& view, Range range,
-               const std::byte* packed) const {
-    if (range.empty()) return;
+  void convert(std::span<const Piece> pieces, Direction direction,
+               const Arithmetic& arithmetic) const {
+    if (pieces.empty()) return;
     constexpr Abilities kAbilities{sizeof(float), true, true, fold_depth};
+    const bool half_views = pieces.front().view->width() < int{sizeof(float)};
     TableWriter table(*launcher_, kPortableTableBytes);
-    table.set_job(direction == Direction::kPack ? Job::kWiden : Job::kNarrow, arithmetic);
-    for_each_plan(view, range, direction, [&](const Plan& plan) {
-      Address from = kWidening * (address(view.data()) + plan.view_offset);
-      Address to = address(packed) + (plan.range.begin - range.begin) * sizeof(float);
-      if (direction == Direction::kUnpack) std::swap(from, to);
-      add_plan(table, kAbilities, widened(plan), from, to);
-    });
+    table.set_job(half_views == (direction == Direction::kPack) ? Job::kWiden : Job::kNarrow,
+                  arithmetic);
+    for (const Piece& piece : pieces) {
+      if (piece.range.empty()) continue;
+      for_each_plan(*piece.view, piece.range, direction, [&](const Plan& plan) {
+        Address from = address(piece.view->data()) + plan.view_offset;
+        Address to = address(piece.packed);
+        (half_views ? from : to) *= kWidening;
+        to += (plan.range.begin - piece.range.begin) * sizeof(float);
+        if (direction == Direction::kUnpack) std::swap(from, to);
+        add_plan(table, kAbilities, half_views ? widened(plan) : plan, from, to);
+      });
+    }
     table.flush();
   }
 
