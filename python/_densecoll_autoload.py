@@ -7,6 +7,7 @@ user's own collectives.py could shadow.
 
 import atexit
 import contextlib
+import functools
 import importlib
 import os
 import sys
@@ -30,6 +31,10 @@ def register() -> None:
     handlers = getattr(sys.modules.get("torch.distributed.rendezvous"), "_rendezvous_handlers", {})
     if "env" in handlers:
         handlers["env"] = _with_launchers(handlers["env"])
+    c10d = sys.modules["torch._C._distributed_c10d"]
+    for name, ours in (("_dump_fr_trace", "dump"), ("_dump_fr_trace_json", "dump_json")):
+        if hasattr(c10d, name):
+            setattr(c10d, name, _with_our_calls(getattr(c10d, name), ours))
     # Registered this early, the hook runs after the program's own handlers, which may use a group.
     atexit.register(_before_exit)
 
@@ -74,6 +79,18 @@ def _with_launchers(stock: Callable[..., Iterator[Any]]) -> Callable[..., Iterat
         yield rendezvous(url, stock, missing, **kwargs)
 
     return handler
+
+
+def _with_our_calls(stock: Callable[..., bytes], ours: str) -> Callable[..., bytes]:
+    """libtorch does not export its flight recorder, so our entries are added to each dump."""
+
+    @functools.wraps(stock)
+    def dump(*args: Any, **kwargs: Any) -> bytes:
+        recorder = sys.modules.get("collectives._monitor._flight_recorder")
+        merged = functools.partial(getattr(recorder, ours), stock) if recorder else stock
+        return merged(*args, **kwargs)
+
+    return dump
 
 
 def _before_exit() -> None:

@@ -4,7 +4,9 @@ It stands outside the `collectives` package, since _densecoll_autoload needs it.
 """
 
 import os
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -60,11 +62,41 @@ def nccl_takes_first_rank() -> bool:
     return _MINOR < 15 or os.environ.get("TORCH_DIST_USE_NCCL2") == "0"
 
 
-def keep_compiled_order() -> None:
-    """Before 2.15, inductor loses the order of effectful operators when it reorders a graph to save
-    memory, which it may do differently on each rank.
+def keep_compiled_order(operator: Any) -> None:
+    """Before 2.15, inductor files the order of effectful operators under names that its scheduler
+    never looks up, and may then reorder them to save memory, differently on each rank. This gives
+    one operator a lowering that states the order.
     """
-    if _MINOR < 15:
-        from torch._inductor import config
+    lowering = sys.modules.get("torch._inductor.lowering")
+    if _MINOR >= 15 or lowering is None or operator in lowering.lowerings:
+        return
+    from torch._inductor.virtualized import V
+    from torch._library.effects import EffectType
 
-        config.reorder_for_peak_memory = False
+    fallback = lowering.fallback_handler(operator, add_to_fallback_set=False)
+
+    def after_the_last_effect(*args: Any, **kwargs: Any) -> Any:
+        first = len(V.graph.operations)
+        result = fallback(*args, **kwargs)
+        if last := V.graph.effectful_ops.get(EffectType.ORDERED):
+            for operation in V.graph.operations[first:]:
+                V.graph.additional_star_deps[operation.get_operation_name()].add(last.get_name())
+        return result
+
+    lowering.lowerings[operator] = after_the_last_effect
+
+
+def description_of_new_group() -> str | None:
+    """The `group_desc` of the group that this thread is making. torch tells a backend of it only
+    after the backend has been made.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if (
+            frame.f_globals is vars(dist.distributed_c10d)
+            and "group_desc" in frame.f_code.co_varnames
+        ):
+            description: str | None = frame.f_locals.get("group_desc")
+            return None if description == "undefined" else description
+        frame = frame.f_back
+    return None

@@ -1,6 +1,5 @@
 #include "backend/backend.h"
 
-#include "backend/profiling.h"
 #include "backend/python_exit.h"
 #include "backend/work/work.h"
 #include "base/threads.h"
@@ -10,6 +9,7 @@ namespace densecoll {
 
 Backend::Backend(Setup setup)
     : c10d::Backend(setup.cpu->rank(), setup.cpu->size()),
+      label_(std::move(setup.label)),
       hosts_(std::move(setup.hosts)),
       sent_to_other_hosts_(setup.cpu->sent_to_other_hosts()),
       cpu_(make_host_route({rank_, c10::kCPU, std::string(setup.cpu->capabilities().name),
@@ -19,10 +19,16 @@ Backend::Backend(Setup setup)
       hooks_(std::move(setup.hooks)),
       may_use_nccl_(setup.may_use_nccl),
       checks_calls_(setup.checks_calls),
-      timeout_(setup.timeout) {}
+      timeout_(setup.timeout) {
+  watch_->backend = this;
+}
 
 // NCCL is left to its own destructor, which knows what can still be done at exit.
 Backend::~Backend() {
+  if (!cpu_->setup().group->inherited()) {
+    const std::lock_guard lock(watch_->mutex);
+    watch_->backend = nullptr;
+  }
   cpu_->close();
   if (second_) second_->close();
 }
@@ -206,8 +212,9 @@ void Backend::make_gpu_route(c10::Device device, const GpuChoice& choice) {
                            uses_second ? second_ : host,
                            cpu_->setup().rules};
   if (choice.nccl) {
-    const auto route = std::make_shared<NcclRoute>(setup, choice.nccl, choice.workspace_bytes,
-                                                   checks_calls_ ? host : nullptr);
+    const auto route =
+        std::make_shared<NcclRoute>(setup, choice.nccl, Topology(hosts_), choice.workspace_bytes,
+                                    checks_calls_ ? host : nullptr);
     route->set_timeout(timeout_);
     choice.nccl->setGroupDesc(pg_desc_);  // The flight recorder shows it.
     gpu_owner_ = route;
@@ -234,7 +241,7 @@ Call Backend::new_call(Operation operation, c10::Device device) const {
   Call call;
   call.operation = operation;
   call.on_gpu = !device.is_cpu();
-  call.group = pg_desc_.empty() || pg_desc_ == "undefined" ? pg_uid_ : pg_desc_;
+  call.group = label_->name;
   call.timeout = timeout_;
   return call;
 }
@@ -247,7 +254,7 @@ Backend::Handle Backend::launch(Operation operation, c10d::OpType type, Manner m
   Route& route = route_for(device, {});
   Call call = new_call(operation, device);
   const auto prefix = [&](uint64_t sequence) {
-    return error_prefix(name(operation), sequence, new_call(operation, device).group);
+    return error_prefix(name(operation), sequence, label_->name);
   };
   if (manner.timeout > kNoTimeout) call.timeout = manner.timeout;
   try {
@@ -257,10 +264,8 @@ Backend::Handle Backend::launch(Operation operation, c10d::OpType type, Manner m
       throw Refusal("passed an argument that torch rejects: " + error.msg());
     }
     check_device(device, route);
-    Request request{
-        type,    manner.async,
-        outputs, inputs,
-        nullptr, begin_event(event_title(operation), inputs.empty() ? outputs : inputs)};
+    Request request{type,   manner.async, outputs,
+                    inputs, nullptr,      observe(call, route, outputs, inputs)};
     if (operation == Operation::kBarrier) cover_gpu(request, call);
     Handle work = route.launch(call, request);
     if (Batch* const batch = open_batch()) batch->works.push_back(work);

@@ -10,6 +10,7 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "backend/flight_recorder.h"
 #include "backend/routes/nccl_route.h"
 #include "base/torch_versions.h"
 
@@ -60,7 +61,31 @@ class Backend final : public c10d::Backend {
         split;
   };
 
+  // A dimension, and each rank's extent along it.
+  struct Cut {
+    int64_t dim;
+    std::vector<int64_t> sizes;
+  };
+  // Something that this rank is waiting for. The key stays the same for as long as that lasts, and
+  // for a collective it is the same on all ranks.
+  struct Wait {
+    std::string key;
+    std::string subject;
+    bool is_collective;
+  };
+
+  // Lets another thread ask for the waits without keeping the backend alive. A weak_intrusive_ptr
+  // would put off the destructor, which closes the group.
+  struct Watch {
+    std::mutex mutex;
+    const Backend* backend = nullptr;
+
+    // The group's timeout and its waits, or nothing once it has ended.
+    std::optional<std::pair<Timeout, std::vector<Wait>>> look();
+  };
+
   struct Setup {
+    std::shared_ptr<GroupLabel> label;
     std::shared_ptr<HostConnection> cpu;
     std::string reason;                   // Why CPU tensors take that transport.
     std::vector<std::vector<int>> hosts;  // The ranks of each.
@@ -111,6 +136,22 @@ class Backend final : public c10d::Backend {
                                          const c10d::AllgatherOptions& options) override;
   Handle reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                          const c10d::ReduceScatterOptions& options) override;
+
+  // ---- along.cpp. With `half`, the data travels in that type, and sums are in float32.
+
+  Handle all_gather_along(const at::Tensor& output, const at::Tensor& input, const Cut& cut,
+                          std::optional<at::ScalarType> half, bool async);
+  Handle reduce_scatter_along(const at::Tensor& output, const at::Tensor& input, const Cut& cut,
+                              ReduceOp op, double factor, std::optional<at::ScalarType> half,
+                              bool async);
+  Handle all_reduce_into(const at::Tensor& output, const at::Tensor& input, ReduceOp op,
+                         double factor, std::optional<at::ScalarType> half, bool async);
+  Handle all_to_all_along(const at::Tensor& output, const at::Tensor& input, const Cut& split,
+                          const Cut& concat, bool async);
+
+  // ---- observers.cpp
+
+  const std::shared_ptr<Watch>& watch() const { return watch_; }
 
   // ---- messages.cpp
 
@@ -163,6 +204,7 @@ class Backend final : public c10d::Backend {
  private:
   struct Manner {
     Manner(const auto& options) : async(options.asyncOp), timeout(options.timeout) {}
+    Manner(bool async) : async(async), timeout(kNoTimeout) {}
     bool async;
     Timeout timeout;
   };
@@ -180,6 +222,11 @@ class Backend final : public c10d::Backend {
                      at::TensorList outputs, at::TensorList inputs,
                      c10::function_ref<void(Call&, size_t)> describe);
   Handle post(Operation operation, Tensors& tensors, std::optional<int> peer, int64_t tag);
+  // These tell the observers that a call starts, and return what tells them of its end.
+  OnEnd observe(const Call& call, const Route& route, at::TensorList outputs,
+                at::TensorList inputs) const;
+  OnEnd observe(const MessageCall& message, bool on_stream) const;
+  std::vector<Wait> waits() const;
   Call new_call(Operation operation, c10::Device device) const;
   Route& route_for(c10::Device device, const Participants& participants);
   NcclRoute* nccl_route() const;  // Null unless the GPU's route is one.
@@ -192,6 +239,8 @@ class Backend final : public c10d::Backend {
   Batch* open_batch();
   Batch take_batch();
 
+  const std::shared_ptr<GroupLabel> label_;
+  const std::shared_ptr<Watch> watch_ = std::make_shared<Watch>();
   const std::vector<std::vector<int>> hosts_;
   const std::shared_ptr<const LinkTraffic> sent_to_other_hosts_;
   const std::shared_ptr<Route> cpu_;

@@ -29,7 +29,6 @@ Backend::Handle Backend::allgather(std::vector<Tensors>& outputs, Tensors& input
                 [&](Call& call) {
                   const at::Tensor& input = only(inputs);
                   call.dtype = dtype_of(input);
-                  call.declared = declared_shape();
                   set_list(call, view_of(input), views_of(only(outputs), input), rank_, size_);
                 });
 }
@@ -39,7 +38,6 @@ Backend::Handle Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
   return launch(Operation::kAllGather, OpType::_ALLGATHER_BASE, options, output, input,
                 [&](Call& call) {
                   call.dtype = dtype_of(input);
-                  call.declared = declared_shape();
                   set_flat(call, view_of(input), view_of(output, input), rank_, size_);
                 });
 }
@@ -50,7 +48,6 @@ Backend::Handle Backend::reduce_scatter(Tensors& outputs, std::vector<Tensors>& 
                 first_list(inputs), [&](Call& call) {
                   const at::Tensor& output = only(outputs);
                   call.dtype = dtype_of(output);
-                  call.declared = declared_shape();
                   set_list(call, view_of(output), views_of(only(inputs), output), rank_, size_);
                   set_reduction(call, options.reduceOp);
                 });
@@ -61,7 +58,6 @@ Backend::Handle Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& in
   return launch(Operation::kReduceScatter, OpType::_REDUCE_SCATTER_BASE, options, output, input,
                 [&](Call& call) {
                   call.dtype = dtype_of(output);
-                  call.declared = declared_shape();
                   set_flat(call, view_of(output), view_of(input, output), rank_, size_);
                   set_reduction(call, options.reduceOp);
                 });
@@ -165,7 +161,6 @@ Backend::Handle Backend::alltoall(Tensors& outputs, Tensors& inputs,
     if (outputs.empty()) throw Refusal("passed no outputs.");
     const at::Tensor& first = outputs.front();
     call.dtype = dtype_of(first);
-    call.declared = declared_shape();
     set_all_to_all(call, views_of(outputs, first), views_of(inputs, first), rank_, size_);
   });
 }
@@ -177,7 +172,6 @@ Backend::Handle Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
   return launch(
       Operation::kAllToAll, OpType::ALLTOALL_BASE, options, output, input, [&](Call& call) {
         call.dtype = dtype_of(output);
-        call.declared = declared_shape();
         set_all_to_all(call, split_views(output, output, output_splits, size_, "output"),
                        split_views(input, output, input_splits, size_, "input"), rank_, size_);
       });

@@ -50,11 +50,9 @@ Backend::Handle Backend::post(Operation operation, Tensors& tensors, std::option
     message.tensor = only(tensors);
     message.call.dtype = dtype_of(message.tensor);
     set_tensor(message.call, view_of(message.tensor), /*written=*/!message.sends());
-    if (tag != kMonitorTag) {
-      message.end_event = begin_event(peer ? name(operation) : "recvAnySource", tensors);
-    }
     Batch* const batch = open_batch();
     if (batch && !device.is_cpu()) {
+      message.on_end = observe(message, /*on_stream=*/supportsCoalescing());
       batch->messages.push_back(std::move(message));
       return nullptr;
     }
@@ -62,6 +60,7 @@ Backend::Handle Backend::post(Operation operation, Tensors& tensors, std::option
     if (!device.is_cpu()) add_participant(participants, message);
     Route& route = route_for(device, participants);
     check_device(device, route);
+    message.on_end = observe(message, /*on_stream=*/&route == nccl_route());
     Handle work = route.post({&message, 1}, /*batched=*/false);
     if (batch) batch->works.push_back(work);
     return work;
@@ -157,8 +156,7 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_
                                  " did not reach monitored_barrier within its timeout of " +
                                  in_words(timeout) + ".";
       cpu_->setup().group->fail(reason);
-      raise("densecoll: in group \"" + new_call(Operation::kBarrier, c10::kCPU).group + "\", " +
-            reason + cause);
+      raise("densecoll: in group \"" + label_->name + "\", " + reason + cause);
     }
     for (int peer = 1; peer < size_; ++peer) start(Operation::kSend, peer)->wait();
   }

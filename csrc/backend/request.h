@@ -7,6 +7,10 @@
 
 namespace densecoll {
 
+// Called once, before the call is seen to end, or on NCCL when it has been queued. `peer` is that
+// of a message.
+using OnEnd = std::function<void(const Failure&, int peer)>;
+
 // A call's tensors, and how torch wants it run.
 struct Request {
   c10d::OpType type;
@@ -15,10 +19,13 @@ struct Request {
   at::TensorList inputs;
   // What a barrier waits for before it exchanges headers.
   std::function<void(const OperationContext&)> first;
-  std::function<void()> end_event;  // For the profiler.
+  OnEnd on_end;  // May be null.
   // What a barrier waits for afterwards.
   std::function<void(const OperationContext&)> last = nullptr;
 
+  void end(const Failure& failure = {}) const {
+    if (on_end) on_end(failure, kAnySource);
+  }
   // The storages to keep alive. A tensor would not do, since assigning to .data frees its memory.
   std::vector<c10::Storage> storages() const {
     std::vector<c10::Storage> found;
@@ -37,7 +44,7 @@ struct MessageCall {
   int peer;
   int64_t tag;
   at::Tensor tensor;
-  std::function<void()> end_event;
+  OnEnd on_end;
 
   bool sends() const { return call.operation == Operation::kSend; }
   const Block& block() const { return call.blocks.front(); }
@@ -49,7 +56,7 @@ struct MessageCall {
             .outputs = tensor,
             .inputs = {},
             .first = nullptr,
-            .end_event = end_event};
+            .on_end = on_end};
   }
 };
 

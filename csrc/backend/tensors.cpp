@@ -17,6 +17,11 @@ std::string dtype_name(const at::Tensor& tensor) {
   return std::string(c10::getDtypeNames(tensor.scalar_type()).first);
 }
 
+bool add_up_to(std::span<const int64_t> sizes, int64_t total) {
+  for (int64_t size : sizes) total = size < 0 || size > total ? -1 : total - size;
+  return total == 0;
+}
+
 double premul_factor(const c10d::ReduceOp& op) {
   const auto* premul = dynamic_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
   if (!premul) throw Refusal("asked for PREMUL_SUM without a factor.");
@@ -27,12 +32,17 @@ double premul_factor(const c10d::ReduceOp& op) {
 
 }  // namespace
 
-Dtype dtype_of(const at::Tensor& tensor) {
+Dtype dtype_of(at::ScalarType type) {
   Dtype dtype;
-  dtype_name(tensor).copy(dtype.name.data(), dtype.name.size());
-  dtype.scalar = scalar_of(tensor.scalar_type());
-  dtype.width = static_cast<int>(tensor.element_size());
+  const auto names = c10::getDtypeNames(type);
+  names.first.copy(dtype.name.data(), dtype.name.size());
+  dtype.scalar = scalar_of(type);
+  dtype.width = static_cast<int>(c10::elementSize(type));
   return dtype;
+}
+
+Dtype dtype_of(const at::Tensor& tensor) {
+  return dtype_of(tensor.scalar_type());
 }
 
 View view_of(const at::Tensor& tensor) {
@@ -68,12 +78,16 @@ void check_same_device(const at::Tensor& tensor, const at::Tensor& like) {
                 ". All must be on one device.");
 }
 
-View view_of(const at::Tensor& tensor, const at::Tensor& like) {
+void check_alike(const at::Tensor& tensor, const at::Tensor& like) {
   if (tensor.scalar_type() != like.scalar_type()) {
     throw Refusal("passed both " + dtype_name(like) + " and " + dtype_name(tensor) +
                   " tensors. All must have one dtype.");
   }
   check_same_device(tensor, like);
+}
+
+View view_of(const at::Tensor& tensor, const at::Tensor& like) {
+  check_alike(tensor, like);
   return view_of(tensor);
 }
 
@@ -88,28 +102,36 @@ std::vector<View> split_views(const at::Tensor& tensor, const at::Tensor& like,
                               const std::vector<int64_t>& splits, int size,
                               const std::string& side) {
   using std::to_string;
-  const View whole = view_of(tensor, like);
+  view_of(tensor, like);
   if (tensor.dim() == 0) throw Refusal("passed an " + side + " with no dimension to split.");
   const int64_t rows = tensor.size(0);
   if (splits.empty() && rows % size != 0) {
     throw Refusal("passed an " + side + " of " + to_string(rows) + " rows, which " +
                   to_string(size) + " ranks cannot share equally. Pass " + side + "_split_sizes.");
   }
-  int64_t left = rows;
-  for (int64_t split : splits) left = split < 0 || split > left ? -1 : left - split;
-  if (!splits.empty() && (std::ssize(splits) != size || left != 0)) {
+  if (!splits.empty() && (std::ssize(splits) != size || !add_up_to(splits, rows))) {
     throw Refusal(c10::str("passed ", side, "_split_sizes ", c10::IntArrayRef(splits),
                            ", but needs ", size, " sizes, none negative, that add up to the ", rows,
                            " rows of its ", side, "."));
   }
+  return parts_of(tensor, 0, splits.empty() ? std::vector(size, rows / size) : splits);
+}
+
+std::vector<View> parts_of(const at::Tensor& tensor, int64_t dim, std::span<const int64_t> sizes) {
+  const View whole = view_of(tensor);
+  if (dim < 0 || dim >= tensor.dim() || !add_up_to(sizes, tensor.size(dim))) {
+    throw Refusal("passed sizes that do not add up to its tensor's extent.");
+  }
   std::vector<View> views;
-  std::vector<int64_t> sizes = tensor.sizes().vec();
-  int64_t row = 0;
-  for (int peer = 0; peer < size; ++peer, row += sizes[0]) {
-    sizes[0] = splits.empty() ? rows / size : splits[peer];
-    const bool empty = sizes[0] == 0 || whole.count() == 0;
-    views.emplace_back(whole.data() + (empty ? 0 : row * tensor.stride(0) * whole.width()),
-                       whole.width(), sizes, tensor.strides());
+  views.reserve(sizes.size());
+  c10::SmallVector<int64_t, 5> shape(tensor.sizes().begin(), tensor.sizes().end());
+  int64_t start = 0;
+  for (const int64_t size : sizes) {
+    shape[dim] = size;
+    const bool empty = size == 0 || whole.count() == 0;
+    views.emplace_back(whole.data() + (empty ? 0 : start * tensor.stride(dim) * whole.width()),
+                       whole.width(), std::span(shape.data(), shape.size()), tensor.strides());
+    start += size;
   }
   return views;
 }
@@ -120,11 +142,6 @@ void set_reduction(Call& call, const c10d::ReduceOp& op) {
     return set_reduction(call, ours, ours == ReduceOp::kPremulSum ? premul_factor(op) : 1);
   }
   throw Refusal("asked for an unknown reduce operator.");
-}
-
-std::shared_ptr<const DeclaredShape>& declared_shape() {
-  thread_local std::shared_ptr<const DeclaredShape> declared;
-  return declared;
 }
 
 }  // namespace densecoll

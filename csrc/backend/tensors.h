@@ -21,20 +21,20 @@ T& only(std::vector<T>& items) {
   return items.front();
 }
 
+Dtype dtype_of(at::ScalarType type);
 Dtype dtype_of(const at::Tensor& tensor);
 View view_of(const at::Tensor& tensor);
 void check_same_device(const at::Tensor& tensor, const at::Tensor& like);
-// Also requires the dtype and device of `like`.
+// Requires the dtype and device of `like`, as the next three do.
+void check_alike(const at::Tensor& tensor, const at::Tensor& like);
 View view_of(const at::Tensor& tensor, const at::Tensor& like);
 std::vector<View> views_of(const std::vector<at::Tensor>& tensors, const at::Tensor& like);
 // The parts of all_to_all_single's `side`: equal, or with these sizes in the first dimension.
 std::vector<View> split_views(const at::Tensor& tensor, const at::Tensor& like,
                               const std::vector<int64_t>& splits, int size,
                               const std::string& side);
+// The views that torch's split_with_sizes() would give.
+std::vector<View> parts_of(const at::Tensor& tensor, int64_t dim, std::span<const int64_t> sizes);
 void set_reduction(Call& call, const c10d::ReduceOp& op);
-
-// The shape that this thread has declared for the collective that it is calling, or null. torch's
-// options have no room for one, so the declaration bypasses torch's functions.
-std::shared_ptr<const DeclaredShape>& declared_shape();
 
 }  // namespace densecoll

@@ -6,6 +6,7 @@
 PYBIND11_MODULE(_C, module) {
   pybind11::module_::import("torch.distributed");  // Registers c10d::Backend.
   densecoll::bind_transports(module);
+  densecoll::bind_monitor(module);
   densecoll::bind_backend(module);
   densecoll::bind_kernels(module);
   densecoll::bind_cost_model(module);

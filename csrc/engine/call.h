@@ -66,17 +66,35 @@ struct Block {
   explicit Block(View whole) : range{0, whole.count()}, view(std::move(whole)) {}
   Block(View whole, Range range) : range(range), view(std::move(whole)) {}
 
+  // The block in another wire order. Both views must be whole.
+  Block reordered(View other) const {
+    Block block(std::move(other));
+    block.packed_width = packed_width;
+    return block;
+  }
+
   int64_t count() const { return range.size(); }
   bool whole() const { return count() == view.count(); }
+  bool converts() const { return packed_width != view.width(); }
+  // Whether the block's memory is its packed form already.
+  bool is_packed() const { return view.contiguous() && !converts(); }
   Range locate(Range chunk) const { return chunk.clipped(count()).shifted(range.begin); }
-  int64_t bytes(Range chunk) const { return locate(chunk).size() * view.width(); }
-  // The chunk's own memory, if that is in wire order already, or null.
+  int64_t bytes(Range chunk) const { return locate(chunk).size() * packed_width; }
+  // The chunk's own memory, if is_packed(), or null.
   std::byte* contiguous_data(Range chunk) const {
-    return view.contiguous() ? view.data() + locate(chunk).begin * view.width() : nullptr;
+    return is_packed() ? view.data() + locate(chunk).begin * packed_width : nullptr;
   }
 
   Range range{0, 0};
   View view;
+  int packed_width = view.width();  // Less than the view's, if float32 travels as a half type.
+};
+
+// What is float32 in a call whose data travels in a half type.
+enum Float32Part : uint8_t {
+  kFloat32Input = 1,   // It is rounded as it is packed.
+  kFloat32Output = 2,  // A reduce_scatter's result is not rounded. Other results are widened.
+  kFloat32Sums = 4,    // Even on NCCL, whose own reductions round at each step.
 };
 
 struct Call;
@@ -100,14 +118,16 @@ struct Manifest {
 // One rank's arguments to a collective. The memory must outlive the call.
 struct Call {
   Operation operation = Operation::kBarrier;
-  Dtype dtype;
+  Dtype dtype;          // On the wire.
+  uint8_t float32 = 0;  // Float32Parts.
   ReduceOp op = ReduceOp::kSum;
   double factor = 1;  // Of PREMUL_SUM. Each rank has its own.
   int root = 0;
 
   // all_gather and reduce_scatter have a block for each rank, and `single` on the other side.
   // A pairwise call has a block from each rank, and an `outgoing` one for each. A composite call
-  // has only its manifest. The others have one block.
+  // has only its manifest. The others have one block, and an all_reduce that is not in place has
+  // its input in `single`.
   std::vector<Block> blocks;
   std::vector<Block> outgoing;
   Block single;
@@ -127,6 +147,11 @@ struct Call {
   bool splits() const {
     return operation == Operation::kAllGather || operation == Operation::kReduceScatter;
   }
+  bool has_single() const { return splits() || single.count() > 0; }
+  // The index of the block that has the shape of `single`.
+  int single_block(int rank) const { return splits() ? rank : 0; }
+  // Of a call with one block.
+  const Block& input() const { return single.count() > 0 ? single : blocks.front(); }
   Reduction reduction() const { return {dtype.scalar, op}; }
 };
 

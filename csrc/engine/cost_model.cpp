@@ -15,8 +15,9 @@ struct NoKernels final : Kernels {
   void pack(const View&, Range, std::byte*) const override {}
   void unpack(const std::byte*, const View&, Range) const override {}
   void reduce(Reduction, const Sources&, const View&, Range) const override {}
-  void pack_widened(Scalar, const View&, Range, std::byte*) const override {}
-  void unpack_narrowed(Scalar, const std::byte*, int, const View&, Range) const override {}
+  void pack_converted(Scalar, std::span<const Piece>) const override {}
+  void unpack_converted(Scalar, std::span<const Piece>, int) const override {}
+  void reduce_widened(Reduction, const Sources&, const View&, Range) const override {}
 };
 
 class CountingConnection final : public Connection {

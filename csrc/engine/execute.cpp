@@ -37,15 +37,15 @@ void perform(Call& call, const OperationContext& context, const Resources& with,
 }  // namespace
 
 void execute(Call& call, const OperationContext& context, const Resources& resources) {
-  if (!resources.rules.logged) return perform(call, context, resources, nullptr);
+  if (!resources.rules.logged_as) return perform(call, context, resources, nullptr);
   Trace trace(call, context, resources.data.capabilities(), resources.traffic);
   try {
     perform(call, context, resources, &trace);
   } catch (const std::exception& error) {
-    trace.print(error.what());
+    trace.print(*resources.rules.logged_as, error.what());
     throw;
   }
-  trace.print(nullptr);
+  trace.print(*resources.rules.logged_as, nullptr);
 }
 
 Executor executor_with(const Kernels& kernels, Rules rules, std::shared_ptr<Traffic> traffic) {

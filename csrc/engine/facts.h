@@ -24,7 +24,8 @@ enum class Reducing : uint8_t {
 struct Rules {
   Reducing reducing = Reducing::kAuto;
   Agreeing agreeing = Agreeing::kAlways;
-  bool logged = false;  // DENSECOLL_LOG=debug. Steers nothing, and may differ between ranks.
+  // Under DENSECOLL_LOG=debug, this process's global rank. Steers nothing.
+  std::optional<int> logged_as{};
 };
 
 // How a rank's memory lies relative to a wire order. A trait counts when all ranks have it.
@@ -40,7 +41,8 @@ enum Trait : uint8_t {
 struct Facts {
   Operation operation = Operation::kBarrier;
   Reduction reduction{};
-  int width = 1;           // The bytes of an element in the tensors.
+  int width = 1;           // The bytes of an element of the call's dtype.
+  uint8_t float32 = 0;     // Float32Parts.
   int size = 1;            // The number of ranks.
   int64_t longest = 0;     // The largest count of a block.
   bool even = true;        // All blocks have that count.
@@ -53,6 +55,11 @@ struct Facts {
   Reducing reducing = Reducing::kAuto;
   std::vector<double> factors{};  // Of each rank, for PREMUL_SUM.
 
+  // The bytes of an element of a finished reduction.
+  int result_width() const {
+    const bool is_unrounded = operation == Operation::kReduceScatter && (float32 & kFloat32Output);
+    return is_unrounded ? int{sizeof(float)} : width;
+  }
   bool all(Trait trait) const { return (traits & trait) != 0; }
 };
 

@@ -190,6 +190,11 @@ uint64_t Group::sequence() const {
   return sequence_;
 }
 
+std::optional<std::pair<Operation, uint64_t>> Group::running_call() const {
+  const Lock lock(mutex_);
+  return running_ ? std::optional(running_call_) : std::nullopt;
+}
+
 Failure Group::failure() const {
   if (inherited()) return std::nullopt;
   const Lock lock(mutex_);
@@ -199,6 +204,7 @@ Failure Group::failure() const {
 
 Failure Group::run(Call& call, uint64_t sequence, Lock& lock) {
   running_ = std::this_thread::get_id();
+  running_call_ = {call.operation, sequence};
   lock.unlock();
   const OperationContext context{name(call.operation),
                                  sequence,

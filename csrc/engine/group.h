@@ -44,6 +44,8 @@ class Group : public std::enable_shared_from_this<Group> {
   void forget_last_call();
   // The number of calls so far.
   uint64_t sequence() const;
+  // The operation and sequence number of the call that is running, if one is.
+  std::optional<std::pair<Operation, uint64_t>> running_call() const;
   // Why the group is out of use. Nothing if it is healthy or was closed cleanly.
   Failure failure() const;
   // Whether this process is a forked child of the one that made the group.
@@ -124,6 +126,7 @@ class Group : public std::enable_shared_from_this<Group> {
   int in_callbacks_ = 0;
   bool callbacks_stopped_ = false;
   std::optional<std::thread::id> running_;  // The thread that is running a call.
+  std::pair<Operation, uint64_t> running_call_;
   bool closed_ = false;
   bool has_left_ = false;  // The group is closed, and has run its last call.
 };

@@ -95,6 +95,28 @@ void set_tensor(Call& call, View tensor, bool written) {
   call.blocks.emplace_back(std::move(tensor));
 }
 
+void set_input_and_output(Call& call, View input, View output) {
+  if (!input.same_shape(output)) throw Refusal("passed an input and an output of two shapes.");
+  if (!input.same_elements(output)) {
+    refuse_overlap(overlap(input, output), [] {
+      return std::string(
+          "passed an input and an output that overlap. To work in place, pass one tensor as both.");
+    });
+    call.single = Block(std::move(input));
+  }
+  set_tensor(call, std::move(output), /*written=*/true);
+}
+
+void set_float32_parts(Call& call, uint8_t parts) {
+  if (parts == 0) return;
+  call.float32 = parts;
+  for (Block& block : call.blocks) block.packed_width = call.dtype.width;
+  // A reduce_scatter's output is written by the reduction, and never travels.
+  if (call.has_single() && call.operation != Operation::kReduceScatter) {
+    call.single.packed_width = call.dtype.width;
+  }
+}
+
 void set_list(Call& call, View single, std::vector<View> list, int rank, int size) {
   check_length(list, size);
   if (list[rank].count() != single.count()) {

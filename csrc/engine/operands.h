@@ -12,6 +12,10 @@ namespace densecoll {
 void set_root(Call& call, int64_t root, int size);
 void set_reduction(Call& call, ReduceOp op, double factor);
 void set_tensor(Call& call, View tensor, bool written);
+// For an all_reduce whose input may lie elsewhere than its output.
+void set_input_and_output(Call& call, View input, View output);
+// Once the operands are set: has those of float32 travel in the call's dtype, which is a half type.
+void set_float32_parts(Call& call, uint8_t parts);
 
 // For all_gather and reduce_scatter, and on the root for gather and scatter.
 void set_list(Call& call, View single, std::vector<View> list, int rank, int size);

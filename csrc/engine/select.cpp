@@ -19,23 +19,34 @@ bool averages_by_sum(Reduction reduction) {
 
 // The sum that DENSECOLL_REDUCE=native gives to the library, with half types as float32.
 std::optional<Reduction> requested_sum(const Facts& facts, const Capabilities& capabilities) {
-  if (facts.reducing != Reducing::kNative || !reduces(facts.operation)) return std::nullopt;
+  if (facts.reducing != Reducing::kNative || !reduces(facts.operation) || facts.float32) return {};
   const auto [scalar, op] = facts.reduction;
-  const bool half = scalar == Scalar::kFloat16 || scalar == Scalar::kBFloat16;
-  const Reduction sum{half ? Scalar::kFloat32 : scalar, ReduceOp::kSum};
+  const Reduction sum{is_half(scalar) ? Scalar::kFloat32 : scalar, ReduceOp::kSum};
   const bool sums = op == ReduceOp::kSum || averages_by_sum({sum.scalar, op});
   return sums && capabilities.native.on_request.contains(sum) ? std::optional(sum) : std::nullopt;
+}
+
+// Whether sums in float32 put fewer bytes on a host's link as the library's own float32 collective
+// than as a pairwise exchange of a half type. An all_reduce's second step gathers halves either
+// way.
+bool widening_saves_bytes(const Facts& facts, const Capabilities& capabilities) {
+  const int64_t gathered = facts.operation == Operation::kAllReduce ? facts.width : 0;
+  return (facts.size - 1) * (int64_t{sizeof(float)} + gathered) <
+         capabilities.native.pairs_across_link * (facts.width + gathered);
 }
 
 // On a host connection, the factors of PREMUL_SUM come with the headers, and our own kernel applies
 // them.
 std::optional<Reduction> preferred_reduction(const Facts& facts, const Capabilities& capabilities) {
   if (facts.reducing == Reducing::kExact || !facts.even || !reduces(facts.operation)) return {};
+  if (facts.float32 && !widening_saves_bytes(facts, capabilities)) return {};
+  const Reduction wanted{facts.float32 ? Scalar::kFloat32 : facts.reduction.scalar,
+                         facts.reduction.op};
   const ReductionSet& preferred = capabilities.native.preferred;
-  if (preferred.contains(facts.reduction)) return facts.reduction;
-  const Reduction sum{facts.reduction.scalar, ReduceOp::kSum};
-  const bool by_sum = averages_by_sum(facts.reduction) ||
-                      (facts.reduction.op == ReduceOp::kPremulSum && capabilities.on_stream);
+  if (preferred.contains(wanted)) return wanted;
+  const Reduction sum{wanted.scalar, ReduceOp::kSum};
+  const bool by_sum = averages_by_sum(wanted) || (wanted.op == ReduceOp::kPremulSum &&
+                                                  capabilities.on_stream && !facts.float32);
   return by_sum && preferred.contains(sum) ? std::optional(sum) : std::nullopt;
 }
 
@@ -61,10 +72,10 @@ class Selector {
     const std::optional<Reduction> sum = requested_sum(facts, can_);
     is_requested_ = sum.has_value();
     chosen_.native = sum ? sum : preferred_reduction(facts, can_);
-    chosen_.wire.widened = sum && sum->scalar != facts.reduction.scalar;
+    chosen_.wire.widened = chosen_.native && chosen_.native->scalar != facts.reduction.scalar;
     chosen_.wire.width = chosen_.wire.widened ? int{sizeof(float)} : facts.width;
     chosen_.sends_uncopied = sends_uncopied(facts, can_);
-    chosen_.whole = can_.native.always_best &&
+    chosen_.whole = can_.native.always_best && !(facts.float32 & (kFloat32Output | kFloat32Sums)) &&
                     (facts.blind ? facts.flat : facts.even && facts.all(kAdjacent) && zero_copy());
   }
 
@@ -87,6 +98,7 @@ class Selector {
   Selection reduce_scatter() {
     const int64_t most = native_chunk(size_, 1);
     if (is_requested_) return take(Algorithm::kNativeSum, most);
+    if (chosen_.wire.widened) return native_widened(facts_.longest);
     if (chosen_.native && chosen_.whole && !chosen_.premultiplies(facts_))
       return native(facts_.longest);
     const bool is_one_buffer =
@@ -97,6 +109,7 @@ class Selector {
   }
 
   Selection all_reduce() {
+    if (chosen_.native && facts_.float32) return native_widened(divided_up(facts_.longest, size_));
     if (chosen_.native) return native(chosen_.whole ? facts_.longest : native_chunk(1));
     if (is_small()) return take(Algorithm::kOneShot, facts_.longest);
     return take(Algorithm::kTwoShot, chunk(size_ + 1, (zero_copy() ? 1 : 2) * (size_ - 1)));
@@ -173,6 +186,13 @@ class Selector {
     chosen_.overlapped = can_.native.overlaps && !is_requested_ && facts_.longest > chunk &&
                          !(facts_.all(kAdjacent) && zero_copy());
     return take(Algorithm::kNative, chunk);
+  }
+
+  // The lane holds each block's chunk as float32, and twice more in the half type.
+  Selection native_widened(int64_t block) {
+    const int64_t chunk = std::max(native_chunk(2 * size_), kBufferAlignment / facts_.width);
+    chosen_.overlapped = can_.native.overlaps && block > chunk;
+    return take(Algorithm::kNativeWidened, chunk);
   }
 
   const Facts& facts_;

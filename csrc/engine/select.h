@@ -13,6 +13,7 @@ enum class Algorithm : uint8_t {
   kNative,          // The library's own collective, a chunk at a time.
   kNativeZeroCopy,  // One native all_gather, straight into every rank's output.
   kNativeSum,       // MPI's blocking reduce_scatter, whatever the layouts and counts.
+  kNativeWidened,   // NCCL's reduce_scatter in float32, and for all_reduce its all_gather too.
   kPairwise,        // Each rank sends each peer what is meant for it.
   kOneShot,         // Every rank gathers all inputs, and does all the arithmetic.
   kFlat,            // The root sends to every rank, or receives from every rank.

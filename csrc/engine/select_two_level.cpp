@@ -23,11 +23,10 @@ std::optional<WireType> wire_type_of_partials(const Facts& facts) {
   if (!reduces(facts.operation)) return plain;
   if (facts.reducing == Reducing::kExact) return std::nullopt;
   const auto [scalar, op] = simplified(facts.reduction);
+  if (facts.result_width() > facts.width) return WireType{facts.result_width(), /*widened=*/true};
   if (op == ReduceOp::kMin || op == ReduceOp::kMax) return plain;
   if (scalar <= Scalar::kUInt64) return op == ReduceOp::kAvg ? std::nullopt : std::optional(plain);
-  if (scalar == Scalar::kFloat16 || scalar == Scalar::kBFloat16) {
-    return WireType{2 * facts.width, /*widened=*/true};
-  }
+  if (is_half(scalar)) return WireType{2 * facts.width, /*widened=*/true};
   return scalar < Scalar::kFloat16 || scalar == Scalar::kComplex32 ? std::nullopt
                                                                    : std::optional(plain);
 }
@@ -102,7 +101,7 @@ std::optional<Selection> select_windows(const Facts& facts, const Capabilities& 
   if (!reduces(facts.operation) || !is_cramped || !has_room) return std::nullopt;
   // A whole number of the chunks that the windows will take.
   const int64_t bytes = capabilities.shared_bytes / kLeastSharedChunkBytes * kLeastSharedChunkBytes;
-  return with_buffers(Algorithm::kWindowed, {facts.width}, facts, capabilities, bytes);
+  return with_buffers(Algorithm::kWindowed, {facts.result_width()}, facts, capabilities, bytes);
 }
 
 Windows windows_for(const Capabilities& shared, int ranks, int rails, int64_t stash_bytes,

@@ -1,8 +1,9 @@
 #include "engine/trace.h"
 
 #include <algorithm>
-#include <cstdio>
 #include <sstream>
+
+#include "base/log.h"
 
 namespace densecoll {
 namespace {
@@ -22,6 +23,17 @@ int64_t total_count(const std::vector<Block>& blocks) {
 }
 
 }  // namespace
+
+std::string log_subject(Operation operation, uint64_t sequence, std::string_view group) {
+  return std::string(name(operation)) + " #" + std::to_string(sequence) + " in group \"" +
+         std::string(group) + "\"";
+}
+
+std::string log_operands(const Call& call) {
+  const int64_t count = std::max(total_count(call.blocks), total_count(call.outgoing));
+  if (count == 0) return "";
+  return ": " + std::to_string(count) + " x " + std::string(text(call.dtype.name));
+}
 
 Trace::Trace(const Call& call, const OperationContext& context, const Capabilities& capabilities,
              const Traffic& traffic)
@@ -43,13 +55,11 @@ void Trace::note_chunk(int64_t bytes) {
   largest_chunk_ = std::max(largest_chunk_, bytes);
 }
 
-void Trace::print(const char* error) const {
+void Trace::print(int global_rank, const char* error) const {
   std::ostringstream line;
-  line << context_.prefix() << "rank " << context_.rank << ", ";
-  if (const int64_t count = std::max(total_count(call_.blocks), total_count(call_.outgoing))) {
-    line << count << " x " << text(call_.dtype.name) << ", ";
-  }
-  line << capabilities_.name;
+  const std::string operands = log_operands(call_);
+  line << log_subject(call_.operation, context_.sequence, context_.group) << " ends" << operands
+       << (operands.empty() ? ": " : ", ") << capabilities_.name;
   if (call_.on_gpu && !capabilities_.on_stream) {
     line << (capabilities_.most_zero_copy == 0 ? " through pinned memory"
                                                : " with device pointers");
@@ -60,7 +70,7 @@ void Trace::print(const char* error) const {
          << " B";
   }
   if (error) {
-    line << "; failed: " << error << "\n";
+    line << "; failed: " << error;
   } else {
     if (!views_.empty()) {
       const std::vector<View> now = views_in(call_);
@@ -73,9 +83,9 @@ void Trace::print(const char* error) const {
     line << "; bytes packed " << traffic_.packed.get() - packed_ << ", passed through "
          << traffic_.passed_through.get() - passed_through_ << ", staged "
          << traffic_.staged.get() - staged_ << (capabilities_.on_stream ? "; queued in " : "; ")
-         << took.count() << " us\n";
+         << took.count() << " us";
   }
-  std::fputs(line.str().c_str(), stderr);
+  log_line(global_rank, line.str());
 }
 
 }  // namespace densecoll

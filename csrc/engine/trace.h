@@ -9,7 +9,12 @@
 
 namespace densecoll {
 
-// The line that DENSECOLL_LOG=debug prints for a collective. Its parts are noted as it runs.
+// How the log's lines about a collective begin: `all_reduce #3 in group "tp"`.
+std::string log_subject(Operation operation, uint64_t sequence, std::string_view group);
+// The log's words for a call's data, such as ": 4096 x float16", or nothing if it has none.
+std::string log_operands(const Call& call);
+
+// The line that DENSECOLL_LOG=debug prints when a collective ends. Its parts are noted as it runs.
 class Trace {
  public:
   Trace(const Call& call, const OperationContext& context, const Capabilities& capabilities,
@@ -17,8 +22,8 @@ class Trace {
 
   void note_algorithm(std::string_view name);
   void note_chunk(int64_t bytes);
-  // To stderr, in one write, so that the ranks' lines do not mix. `error` is null if all went well.
-  void print(const char* error) const;
+  // `error` is null if all went well.
+  void print(int global_rank, const char* error) const;
 
  private:
   const Call& call_;

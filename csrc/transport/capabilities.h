@@ -68,6 +68,9 @@ struct NativeCapabilities {
   // use under DENSECOLL_REDUCE=native.
   ReductionSet preferred{};
   ReductionSet on_request{};
+  // For a library whose collectives cross each host's link once, as NCCL's rings do: the most pairs
+  // of ranks that one link separates. A pairwise exchange crosses it for each of them.
+  int64_t pairs_across_link = 0;
 };
 
 // What a connection can do for collectives. select() steers by it, so all ranks have the same.

@@ -1,8 +1,9 @@
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from typing import Any
 
-from torch import Tensor, device
-from torch.distributed import ProcessGroupGloo, ReduceOp, Store
+from torch import Tensor, device, dtype
+from torch.distributed import ProcessGroupGloo, ReduceOp, Store, Work
 
 class Connection:
     @property
@@ -11,14 +12,35 @@ class Connection:
 
 _Route = tuple[str, str, int, int, int]
 _Sent = tuple[int, int, int]
+_Half = dtype | None
 
 class Operation: ...
 class Reducing: ...
+
+class GroupLabel:
+    def __init__(
+        self, name: str, id: str, description: str, global_ranks: list[int], rank: int, /
+    ) -> None: ...
+    name: str
+    id: str
+    description: str
+    global_ranks: list[int]
+    rank: int
+    global_rank: int
+
+class Wait:
+    key: str
+    subject: str
+    is_collective: bool
+
+class Watch:
+    def look(self) -> tuple[timedelta, list[Wait]] | None: ...
 
 class Backend:
     def __init__(
         self,
         *,
+        label: GroupLabel,
         connection: Connection,
         reason: str,
         hosts: list[list[int]],
@@ -35,12 +57,37 @@ class Backend:
         split: Callable[[Store | None, list[int], str, timedelta, object], Backend],
     ) -> None: ...
     def announce_refusal(self, operation: Operation, device: device, /) -> None: ...
-    @staticmethod
-    def declare_shape(
-        shape: Sequence[int], dims: Sequence[int], sizes: Sequence[int], /
-    ) -> None: ...
-    @staticmethod
-    def forget_shape() -> None: ...
+    def all_gather_along(
+        self, out: Tensor, x: Tensor, dim: int, sizes: list[int], half: _Half, async_op: bool, /
+    ) -> Work | None: ...
+    def reduce_scatter_along(
+        self,
+        out: Tensor,
+        x: Tensor,
+        dim: int,
+        sizes: list[int],
+        op: str,
+        factor: float,
+        half: _Half,
+        async_op: bool,
+        /,
+    ) -> Work | None: ...
+    def all_reduce_into(
+        self, out: Tensor, x: Tensor, op: str, factor: float, half: _Half, async_op: bool, /
+    ) -> Work | None: ...
+    def all_to_all_along(
+        self,
+        out: Tensor,
+        x: Tensor,
+        split_dim: int,
+        concat_dim: int,
+        split_sizes: list[int],
+        concat_sizes: list[int],
+        async_op: bool,
+        /,
+    ) -> Work | None: ...
+    def size(self) -> int: ...
+    def watch(self) -> Watch: ...
     def fate(self, peer: int, /) -> str | None: ...
     def hosts(self) -> list[list[int]]: ...
     def sent_to_other_hosts(self) -> tuple[int, int] | None: ...
@@ -123,6 +170,9 @@ def connect_gloo(
     workspace: int,
     /,
 ) -> Connection: ...
+def flight_records() -> list[dict[str, Any]]: ...
+def log_line(global_rank: int, words: str, /) -> None: ...
+def ranks_in_words(ranks: list[int], /) -> str: ...
 def unlink_mpi_files() -> None: ...
 def has_kernels(device: device, /) -> bool: ...
 def add_accelerator(device: device, accelerator: object, /) -> None: ...

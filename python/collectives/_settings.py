@@ -1,11 +1,14 @@
 """Every setting, declared once: a field `name` of Options is also the variable DENSECOLL_NAME."""
 
+import contextlib
 import difflib
+import math
 import os
 import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
+from datetime import timedelta
 from typing import Any, ClassVar
 
 _PREFIX = "DENSECOLL_"
@@ -25,6 +28,21 @@ def _workspace(value: str | int) -> int:
     if not 0 < size <= 1 << 40:
         raise ValueError("a size above 0 and at most 1024GiB")
     return size
+
+
+def _delay(value: str | float | timedelta) -> float:
+    """Seconds, or infinity for "off" and for 0."""
+    text = str(value.total_seconds() if isinstance(value, timedelta) else value).strip().lower()
+    if _SWITCHES.get(text, text) in ("off", "never", "none", "inf"):
+        return math.inf
+    units = r"(ms)|(s|secs?|seconds?)?|(m|mins?|minutes?)|(h|hours?)"
+    match = re.fullmatch(rf"(\d+\.?\d*|\.\d+)\s*(?:{units})", text)
+    if not match:
+        raise ValueError("a time, such as 90, 90s, 500ms or 5min, or off")
+    return (
+        float(match[1]) * (1e-3 if match[2] else 60 if match[4] else 3600 if match[5] else 1)
+        or math.inf
+    )
 
 
 def _one_of(*choices: str, on: str = "on") -> Callable[[str], str]:
@@ -69,6 +87,7 @@ class Options:
     mpi_cuda: str | None = _setting("auto", _one_of("auto", "on", "off"), shared=False)
     libmpi: str | None = _setting("", _path, shared=False)
     log: str | None = _setting("off", _one_of("off", "info", "debug", on="info"), shared=False)
+    warn_after: float | str | None = _setting("60s", _delay, shared=False)
 
     _timeout: ClassVar[None] = None  # DeviceMesh looks for it in any backend's options.
 
@@ -112,13 +131,21 @@ def resolve(options: Options | None = None) -> dict[str, Any]:
         )
     for message in unknown_variables():
         warnings.warn(message, stacklevel=2)
-    settings = {}
-    for name, declared in _DECLARED.items():
-        value = getattr(options, name, None)
-        if value is None:
-            value = os.environ.get(variable(name), "").strip() or declared["default"]
-        settings[name] = _parse(name, value, variable(name))
-    return settings
+    return {name: _value(options, name) for name in _DECLARED}
+
+
+def _value(options: object, name: str) -> Any:
+    value = getattr(options, name, None)
+    if value is None:
+        value = os.environ.get(variable(name), "").strip() or _DECLARED[name]["default"]
+    return _parse(name, value, variable(name))
+
+
+def value_or_default(options: object, name: str) -> Any:
+    """For a setting that is needed before the ranks can tell each other of a bad value."""
+    with contextlib.suppress(ValueError):
+        return _value(options, name)
+    return _parse(name, _DECLARED[name]["default"], name)
 
 
 def shared(settings: dict[str, Any]) -> dict[str, Any]:

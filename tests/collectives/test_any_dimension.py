@@ -226,9 +226,10 @@ def gradients(rank, size):
 @models.computing()
 def operators_pass_opcheck(rank, size):
     x, name, ops = inputs_of(size)[rank], dist.group.WORLD.group_name, torch.ops.densecoll
-    torch.library.opcheck(ops.all_gather, (x, 2, [3] * size, rank, name))
-    torch.library.opcheck(ops.reduce_scatter, (x, 1, [6] * size, rank, "AVG", 1.0, name))
-    torch.library.opcheck(ops.all_to_all, (x, 1, 3, size, name))
+    torch.library.opcheck(ops.all_gather, (x, 2, [3] * size, rank, None, name))
+    torch.library.opcheck(ops.reduce_scatter, (x, 1, [6] * size, rank, "AVG", 1.0, None, name))
+    torch.library.opcheck(ops.all_reduce, (x.float(), "SUM", 1.0, torch.float16, name))
+    torch.library.opcheck(ops.all_to_all, (x, 1, 3, [6] * size, [5] * size, rank, name))
 
 
 @models.computing()

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import collectives
 import test_any_layout
+import test_conversions
 import test_pairwise
 from collectives import Options
 from collectives.bench.model import COLLECTIVES, cost_on_host
@@ -101,6 +102,47 @@ def test_random_case(eight, form, data, hosts):
 def test_random_pairwise_case(eight, form, data, hosts):
     case = data.draw(test_pairwise.cases(form, SIZE))
     eight.run(test_pairwise.run_case, replace(case, hosts=hosts, agree="auto"))
+
+
+@pytest.mark.parametrize("form", test_conversions.FORMS)
+@settings(max_examples=20)
+@given(data=st.data(), hosts=st.sampled_from([*TOPOLOGIES, "aaaaaaaa"]))
+def test_random_conversion(eight, form, data, hosts):
+    case = data.draw(test_conversions.cases(form, SIZE))
+    eight.run(test_conversions.run_case, replace(case, hosts=hosts))
+
+
+def link_bytes_of_reduce_scatters(rank, size, hosts):
+    """For float32, and for bfloat16 with a float32 result."""
+    group, x, sent = group_with(hosts=hosts), tensors.ramp(rank, size << 17), []
+    for each in x, x.bfloat16():
+        before = collectives.info(group).bytes_between_hosts
+        result = collectives.reduce_scatter(each, group=group, dtype=torch.float32)
+        assert torch.equal(result, tensors.ramp_sum(range(size), len(x)).chunk(size)[rank])
+        sent.append(collectives.info(group).bytes_between_hosts - before)
+    return sent
+
+
+def test_a_widening_reduce_scatter_takes_the_form_with_fewer_bytes_on_each_link(eight):
+    sent = torch.tensor(eight.run(link_bytes_of_reduce_scatters, "baaaaaaa"), dtype=torch.float)
+    assert sent[0, 1] / sent[0, 0] == pytest.approx(0.5, abs=0.001)  # One rank sends its halves.
+    assert sent[1:, 1].sum() == sent[1:, 0].sum()  # Seven send one partial sum.
+
+
+def windowed_conversions(rank, size):
+    """With this workspace, the flat algorithms' chunks would be too short."""
+    for case in test_conversions.image_cases(size, hosts="a" * size):
+        if case.form != "all_gather" and case.layouts[0] != case.layouts[1]:
+            test_conversions.run_case(
+                rank, size, replace(case, shape=(1, 7, 70, 90), workspace="1M")
+            )
+
+
+def test_conversions_in_windows(eight):
+    options = Options(workspace="1M")
+    cost = cost_on_host("reduce_scatter", torch.bfloat16, 44100, [range(SIZE)], 0, options=options)
+    assert cost.algorithm == "windowed"
+    eight.run(windowed_conversions)
 
 
 def algorithm_of(case):

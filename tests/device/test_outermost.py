@@ -1,7 +1,6 @@
 """The calls that NCCL gets from collectives.all_gather, reduce_scatter and all_to_all."""
 
 import functools
-from unittest import mock
 
 import pytest
 import torch
@@ -111,8 +110,7 @@ def rows_become_columns(rank, size):
     x, group = on_device(ramp(rank, size, 4, 16, 32)), dist.new_group()
     collectives.all_to_all(x, 0, 0, group=group)
     device.nccls[-1].take_calls()
-    with mock.patch.object(dist, "all_to_all", side_effect=AssertionError("the list form")):
-        result = collectives.all_to_all(x, 0, 1, group=group)
+    result = collectives.all_to_all(x, 0, 1, group=group)
     want = torch.cat([ramp(r, size, 4, 16, 32)[rank, None] for r in range(size)], 1)
     assert torch.equal(on_host(result), want)
     calls = device.nccls[-1].take_calls()

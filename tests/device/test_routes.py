@@ -240,7 +240,7 @@ def test_data_parallel_training(ranks):
 def test_torchs_own_nccl_is_what_gets_made():
     """With no GPU, torch gets as far as saying so."""
     members = mock.Mock(rank=0, size=1, global_ranks=[0], timeout=dist.default_pg_timeout)
-    members.name, members.store_for = "test", lambda _: dist.HashStore()
+    members.label.id, members.store_for = "test", lambda _: dist.HashStore()
     if not torch.cuda.is_available():
         with pytest.raises(Exception, match=r"no GPUs found|NVIDIA driver|CUDA driver|CUDA device"):
             _nccl.create(members, torch.device("cuda", 0), None)

@@ -93,9 +93,9 @@ class _DownloadingWork:
     def __init__(self, work, twins):
         self._work, self._twins = work, twins
 
-    def wait(self):
+    def wait(self, *timeout):
         try:
-            self._work.wait()
+            self._work.wait(*timeout)
         finally:
             for twin in self._twins.values():
                 twin.download()
@@ -143,6 +143,10 @@ def mirror_collectives():
     for name in names.split():
         if hasattr(dist, name):
             setattr(dist, name, mirrored(getattr(dist, name)))
+    from collectives._api import _calls
+
+    for name in ("all_gather_into", "reduce_scatter_into", "all_reduce_into", "all_to_all_into"):
+        setattr(_calls, name, mirrored(getattr(_calls, name)))
 
 
 @contextlib.contextmanager

@@ -37,12 +37,12 @@ def dimensions(mesh):
     return [mesh[name] for name in mesh.mesh_dim_names]
 
 
-def fully_sharded(model, mesh, dtype=None):
-    """FSDP2, or on a mesh of two dimensions HSDP. It computes and communicates in `dtype`."""
+def fully_sharded(model, mesh, dtype=None, reduce_dtype=None):
+    """FSDP2, or on a mesh of two dimensions HSDP. It computes in `dtype`."""
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     for module in (*model.blocks, model):
-        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype, dtype))
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype, reduce_dtype or dtype))
     return model
 
 

@@ -225,8 +225,8 @@ class Scene:
     def input(self, values, layout):
         return self.output(values, layout, before=values)
 
-    def output(self, values, layout, before=None):
-        view = guarded(values.shape, self._dtype, layout, before)
+    def output(self, values, layout, before=None, dtype=None):
+        view = guarded(values.shape, dtype or self._dtype, layout, before)
         self._wanted.append((view, memory_if(view, values)))
         return view
 

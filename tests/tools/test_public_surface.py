@@ -10,6 +10,7 @@ import operator
 import os
 import re
 import warnings
+from math import inf
 from pathlib import Path
 from unittest import mock
 
@@ -24,12 +25,20 @@ from support import launch
 from test_bench import QUICK, plan_of
 
 _FORMAT = "memory_format=torch.preserve_format"
+_OP = f"op={dist.ReduceOp.SUM!r}"
+_CONVERTING = "dtype=None, async_op=False"
 FUNCTIONS = {
-    "all_gather": f"(x, dim=0, *, group=None, out=None, sizes=None, {_FORMAT})",
+    "all_gather": f"(x, dim=0, *, group=None, out=None, sizes=None, {_FORMAT}, {_CONVERTING})",
     "reduce_scatter": (
-        f"(x, dim=0, *, op={dist.ReduceOp.SUM!r}, group=None, out=None, sizes=None, {_FORMAT})"
+        f"(x, dim=0, *, {_OP}, group=None, out=None, sizes=None, {_FORMAT}, {_CONVERTING})"
     ),
-    "all_to_all": f"(x, split_dim, concat_dim, *, group=None, out=None, {_FORMAT})",
+    "all_reduce": f"(x, *, {_OP}, group=None, out=None, wire_dtype=None, async_op=False)",
+    "all_to_all": (
+        f"(x, split_dim, concat_dim, *, group=None, out=None, {_FORMAT}, split_sizes=None, "
+        "concat_sizes=None, async_op=False)"
+    ),
+    "ddp.bf16_hook": "(group, bucket)",
+    "fsdp.enable": "(model)",
     "pack": "(x, out=None)",
     "unpack": "(flat, out)",
     "info": "(group=None)",
@@ -62,6 +71,15 @@ SETTINGS = {
     "host_id": {"": "", "rack 1": "rack 1", " 7": "7"},
     "workspace": {"16MiB": 16 << 20, "4M": 4 << 20, "64k": 64 << 10, "1GB": 1 << 30, "512": 512},
     "cuda_workspace": {"128MiB": 128 << 20, "256K": 256 << 10},
+    "warn_after": {
+        "60s": 60,
+        "90": 90,
+        "500ms": 0.5,
+        "5min": 300,
+        "1.5 h": 5400,
+        "off": inf,
+        "0": inf,
+    },
     "libmpi": {"": "", "/opt/MPI/libmpi.so": "/opt/MPI/libmpi.so"},
 }
 
@@ -97,8 +115,10 @@ _VARIES = re.compile(
 
 
 def test_names():
-    exported = [*collectives.__all__, *(f"dtensor.{name}" for name in collectives.dtensor.__all__)]
-    assert sorted(exported) == sorted([*FUNCTIONS, "Info", "Options", "Route"])
+    exported = list(collectives.__all__)
+    for module in ("ddp", "dtensor", "fsdp"):
+        exported += [f"{module}.{name}" for name in getattr(collectives, module).__all__]
+    assert sorted(exported) == sorted([*FUNCTIONS, "Info", "Options", "Pending", "Route"])
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

@@ -19,9 +19,10 @@ Route::Setup with_a_group(Route::Setup setup) {
 }  // namespace
 
 NcclRoute::NcclRoute(Setup setup, const c10::intrusive_ptr<c10d::Backend>& nccl,
-                     int64_t workspace_bytes, const std::shared_ptr<Group>& checked_over)
+                     const Topology& topology, int64_t workspace_bytes,
+                     const std::shared_ptr<Group>& checked_over)
     : Route(with_a_group(setup), Gpu(setup.device)),
-      communicator_(nccl, *gpu_, workspace_bytes),
+      communicator_(nccl, *gpu_, topology, workspace_bytes),
       state_(std::make_shared<NcclState>(*gpu_, nccl, this->workspace_bytes())),
       has_pair_communicators_(kNcclHasPairCommunicators) {
   if (!checked_over || nccl->getSize() == 1) return;
@@ -181,17 +182,15 @@ Route::Handle NcclRoute::post(std::span<MessageCall> messages, bool batched) {
   const MessageCall& first = messages.front();
   const std::string prefix = message_prefix(first.call, first.peer, first.tag);
   raise_if_out_of_use([&] { return prefix; });
-  const auto end_events = [&] {
-    for (const MessageCall& message : messages) {
-      if (message.end_event) message.end_event();
-    }
+  const auto end_all = [&](const Failure& failure, int) {
+    for (const MessageCall& message : messages) message.on_end(failure, message.peer);
   };
   const Request request{batched ? c10d::OpType::COALESCED : first.request().type,
                         /*async=*/true,
                         tensors,
                         {},
                         nullptr,
-                        end_events};
+                        end_all};
 
   const std::lock_guard lock(mutex_);
   const c10::Stream callers = gpu_->current_stream();

@@ -16,8 +16,8 @@ class NcclRoute final : public Route, public std::enable_shared_from_this<NcclRo
  public:
   // The setup's group carries the agreement, and is null if there is to be none. Calls are compared
   // afterwards over `checked_over`, unless that is null.
-  NcclRoute(Setup setup, const c10::intrusive_ptr<c10d::Backend>& nccl, int64_t workspace_bytes,
-            const std::shared_ptr<Group>& checked_over);
+  NcclRoute(Setup setup, const c10::intrusive_ptr<c10d::Backend>& nccl, const Topology& topology,
+            int64_t workspace_bytes, const std::shared_ptr<Group>& checked_over);
   ~NcclRoute() override;
 
   Handle launch(Call& call, const Request& request) override;

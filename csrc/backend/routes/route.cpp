@@ -60,6 +60,7 @@ c10d::ErrorType Route::error() const {
 Route::Handle Route::run_or_queue(Call& call, const Request& request) const {
   if (Failure failure; !request.async && setup_.group->try_run(call, failure)) {
     if (!failure) return Work::completed(setup_.rank, request, gpu_);
+    request.end(failure);
     if (gpu_) gpu_->keep_for_kernels(request.storages());
     raise(*failure);
   }

@@ -30,8 +30,8 @@ c10::intrusive_ptr<MessageWork> MessageWork::posted(const Route::Setup& setup, M
   message.stager = std::move(stager);
   message.memory = std::make_shared<c10::Storage>(posted.tensor.storage());
   message.ready = std::move(ready);
-  message.done = [work, end_event = std::move(posted.end_event)](const Message& ended) {
-    if (end_event) end_event();
+  message.done = [work, on_end = std::move(posted.on_end)](const Message& ended) {
+    on_end(ended.failure, ended.peer);
     work->conclude(ended);
   };
   try {

@@ -33,7 +33,7 @@ StreamWork::StreamWork(int rank, const Request& request, std::weak_ptr<Route> ro
   // The future records an event on the current stream, and makes whoever uses its value wait for
   // that.
   future_->markCompleted(c10::IValue(outputs_));
-  if (request.end_event) request.end_event();
+  request.end();
 }
 
 StreamWork::~StreamWork() {

@@ -64,7 +64,7 @@ Work::Work(int rank, const Request& request, const std::optional<Gpu>& gpu)
 c10::intrusive_ptr<Work> Work::completed(int rank, const Request& request,
                                          const std::optional<Gpu>& gpu) {
   auto work = c10::make_intrusive<Work>(rank, request, gpu);
-  if (request.end_event) request.end_event();
+  request.end();
   work->finish();
   return work;
 }
@@ -85,9 +85,8 @@ c10::intrusive_ptr<Work> Work::queued(int rank, const Request& request,
       /*uses_future=*/false);
   const Operation operation = call.operation;
   const std::string group_name = call.group;
-  auto done = [work, memory = std::move(memory),
-               end_event = request.end_event](const Failure& failure) {
-    if (end_event) end_event();
+  auto done = [work, memory = std::move(memory), on_end = request.on_end](const Failure& failure) {
+    if (on_end) on_end(failure, kAnySource);
     if (failure && work->gpu_) work->gpu_->keep_for_kernels(memory);
     fulfil(*work->future_, failure, work->outputs_, work->gpu_);
   };

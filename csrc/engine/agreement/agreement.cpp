@@ -14,9 +14,9 @@ namespace {
 int64_t pack_inputs(const Call& call, const Resources& with) {
   if (call.operation == Operation::kBroadcast && with.data.rank() != call.root) return 0;
   std::byte* to = inline_room(with).data();
-  for (const Block& block : call.operation == Operation::kAllGather ? std::span(&call.single, 1)
-                                                                    : std::span(call.blocks)) {
-    to = pack_inline(block, to, with);
+  const bool is_single = call.has_single() && call.operation != Operation::kReduceScatter;
+  for (const Block& block : is_single ? std::span(&call.single, 1) : std::span(call.blocks)) {
+    to = pack_inline(call, block, to, with);
   }
   return to - inline_room(with).data();
 }
@@ -29,11 +29,15 @@ bool needs_exchange(const Facts& facts, const Capabilities& capabilities) {
 
 }  // namespace
 
-std::byte* pack_inline(const Block& block, std::byte* to, const Resources& with) {
+std::byte* pack_inline(const Call& call, const Block& block, std::byte* to, const Resources& with) {
   const int64_t bytes = block.bytes({0, block.count()});
-  if (bytes > 0) with.kernels.pack(block.view, block.range, to);
+  if (block.converts()) {
+    with.kernels.pack_converted(call.dtype.scalar, {{{&block.view, block.range, to}}});
+  } else if (bytes > 0) {
+    with.kernels.pack(block.view, block.range, to);
+  }
   with.traffic.staged += bytes;
-  if (!block.view.contiguous()) with.traffic.packed += bytes;
+  if (!block.is_packed()) with.traffic.packed += bytes;
   return to + bytes;
 }
 
@@ -45,6 +49,7 @@ Facts agree(Call& call, const OperationContext& context, const Resources& with) 
   Facts facts{.operation = call.operation,
               .reduction = call.reduction(),
               .width = call.dtype.width,
+              .float32 = call.float32,
               .size = connection.size(),
               .unexportable = call.unexportable,
               .reducing = with.rules.reducing};

@@ -15,7 +15,7 @@ inline std::span<std::byte> inline_room(const Resources& with) {
   return &with.headers == &with.data ? room : room.first(0);
 }
 // Packs a whole block into that room at `to`, and returns the end of the packed data.
-std::byte* pack_inline(const Block& block, std::byte* to, const Resources& with);
+std::byte* pack_inline(const Call& call, const Block& block, std::byte* to, const Resources& with);
 // Where a rank's input is, if it came inline.
 inline const std::byte* inline_from(const Connection& connection, int rank) {
   return connection.header_from(rank) + kHeaderBytes;

@@ -11,8 +11,8 @@ uint32_t DeclaredShape::digest() const {
   Digest digest;
   digest.add(shape.size());
   for (int64_t d = 0; d < std::ssize(shape); ++d) {
-    // The sizes stand for the extent along `dim`, which in an all_gather is each rank's own.
-    if (sizes.empty() || std::ranges::find(dims, d) == dims.end()) digest.add(shape[d]);
+    // The extents along `dims` may be each rank's own, so the sizes stand for them.
+    if (std::ranges::find(dims, d) == dims.end()) digest.add(shape[d]);
   }
   for (int64_t dim : dims) digest.add(dim);
   for (int64_t size : sizes) digest.add(size);
@@ -25,8 +25,14 @@ std::string DeclaredShape::in_words() const {
     words += dims.size() == 1 ? " with dim " : i == 0 ? " with split_dim " : " and concat_dim ";
     words += std::to_string(dims[i]);
   }
-  const bool even = std::ranges::adjacent_find(sizes, std::not_equal_to{}) == sizes.end();
-  return even ? words : words + " and sizes " + bracketed(sizes);
+  const size_t ranks = dims.empty() ? 0 : sizes.size() / dims.size();
+  for (size_t i = 0; i < dims.size(); ++i) {
+    const std::vector<int64_t> each(sizes.begin() + i * ranks, sizes.begin() + (i + 1) * ranks);
+    if (std::ranges::adjacent_find(each, std::not_equal_to{}) == each.end()) continue;
+    words += dims.size() == 1 ? " and sizes " : i == 0 ? " and split_sizes " : " and concat_sizes ";
+    words += bracketed(each);
+  }
+  return words;
 }
 
 }  // namespace densecoll

@@ -12,7 +12,9 @@ namespace densecoll {
 struct DeclaredShape {
   std::vector<int64_t> shape;  // Of the input, with its dimensions of size 1.
   std::vector<int64_t> dims;   // `dim`, or `split_dim` and `concat_dim`.
-  std::vector<int64_t> sizes;  // Each rank's extent along `dim`. An all_to_all has none.
+  // Each rank's extent along `dim`, or along one of the two and then along the other. An all_to_all
+  // within one dimension has none, since each pair of ranks has a size of its own.
+  std::vector<int64_t> sizes;
 
   // A hash of all that the ranks must have in common. Never 0.
   uint32_t digest() const;

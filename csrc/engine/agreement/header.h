@@ -18,6 +18,8 @@ enum Form : uint8_t {
   kCaptured = 2,  // The call is being captured in a CUDA graph.
   kAgreed = 4,    // An agreement precedes the call, so the header holds only the operation.
 };
+// The rest of Header::form holds the call's Float32Parts.
+inline constexpr int kFormBits = 3;
 
 // What each rank tells the others at the start of a collective.
 //
@@ -45,7 +47,7 @@ struct Header {
   uint8_t unexportable;
   uint8_t logical_traits;
   uint8_t storage_traits;
-  uint8_t form;  // Only a RecentCall sets it.
+  uint8_t form;  // Only a RecentCall sets its Forms.
 
   // The part in which ranks must match.
   auto signature() const {
@@ -64,6 +66,7 @@ inline Header header_of(const Call& call, uint64_t sequence) {
   header.refused = call.refused;
   if (call.refused) return header;
   header.dtype = call.dtype.name;
+  header.form = call.float32 << kFormBits;
   header.op = call.op;
   header.factor = call.factor;
   header.root = call.root;

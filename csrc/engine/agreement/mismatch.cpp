@@ -125,6 +125,13 @@ std::string operands_in_words(const Party& party, const PeerCalls& calls) {
   return (counts.empty() ? "an uneven list" : bracketed(counts)) + " x " + dtype;
 }
 
+std::string float32_parts_in_words(int parts) {
+  if (parts == 0) return "";
+  if (parts == kFloat32Sums) return " with sums in float32";
+  if (!(parts & kFloat32Output)) return " from a float32 input";
+  return parts & kFloat32Input ? " as the wire_dtype of float32" : " for a float32 result";
+}
+
 }  // namespace
 
 std::string explain_mismatch(const PeerCalls& calls) {
@@ -138,6 +145,7 @@ std::string explain_mismatch(const PeerCalls& calls) {
   };
   const auto is_flat = [](const Header& header) { return (header.form & kFlat) != 0; };
   const auto is_captured = [](const Header& header) { return (header.form & kCaptured) != 0; };
+  const auto float32_parts = [](const Header& header) { return header.form >> kFormBits; };
   const auto describe = [&](const Party& party) -> std::string {
     const Header& header = party.header;
     const std::string operation(name(header.operation));
@@ -147,6 +155,7 @@ std::string explain_mismatch(const PeerCalls& calls) {
     if (header.operation == Operation::kBarrier) return "called " + operation;
 
     std::string words = "passed " + operands_in_words(party, calls);
+    if (differ(float32_parts)) words += float32_parts_in_words(float32_parts(header));
     if (differ(&Header::op)) words += " with " + std::string(name(header.op));
     if (differ(&Header::root)) words += " with root " + to_string(header.root);
     if (differ(&Header::on_gpu)) words += header.on_gpu ? " on a GPU" : " on the CPU";
@@ -177,8 +186,8 @@ std::string explain_mismatch(const PeerCalls& calls) {
 
 std::string explain_shapes(const PeerCalls& calls) {
   const std::string remedy =
-      " All ranks must pass the same dimensions, sizes and shape, except that in all_gather "
-      "`sizes` may give each rank an extent of its own along `dim`.";
+      " All ranks must pass the same dimensions, sizes and shape. If each rank has an extent of "
+      "its own, pass sizes=\"auto\" to all_gather, or concat_sizes=\"auto\" to all_to_all.";
   std::vector<uint32_t> digests;
   std::map<uint32_t, int> ranks_with;
   for (const Header& header : calls.headers) {
@@ -208,18 +217,22 @@ std::string explain_shapes(const PeerCalls& calls) {
   return message + (parties.size() > kMostPartiesShown ? "; and others differ too." : ".") + remedy;
 }
 
-std::string explain_uneven_pairs(const std::vector<UnevenPair>& pairs, std::string_view dtype) {
+std::string explain_uneven_pairs(const std::vector<UnevenPair>& pairs, const Header& header) {
   std::string message;
   size_t shown = 0;
   for (int receiver = 0; receiver < std::ssize(pairs); ++receiver) {
     const UnevenPair& pair = pairs[receiver];
     if (pair.sent == pair.expected) continue;
-    if (++shown > kMostPartiesShown) return message + ", and other pairs differ too.";
+    if (++shown > kMostPartiesShown) {
+      message += ", and other pairs differ too";
+      break;
+    }
     message += (shown > 1 ? "; rank " : "rank ") + to_string(pair.sender) + " sends " +
-               to_string(pair.sent) + " x " + std::string(dtype) + " to rank " +
+               to_string(pair.sent) + " x " + std::string(text(header.dtype)) + " to rank " +
                to_string(receiver) + ", which expects " + to_string(pair.expected);
   }
-  return message + ".";
+  if (header.declared_shape == 0) return message + ".";
+  return message + ". Pass concat_sizes=\"auto\" to have the ranks exchange their sizes.";
 }
 
 std::string explain_mismatch(const Call& call, Connection& connection) {
@@ -240,7 +253,7 @@ std::string explain_uneven_pair(const Call& call, Connection& connection) {
     mine = {peer, sent[peer], call.blocks[peer].count()};
   }
   return explain_uneven_pairs(exchange_values(std::vector(size, mine), connection),
-                              text(call.dtype.name));
+                              header_of(call, 0));
 }
 
 }  // namespace densecoll

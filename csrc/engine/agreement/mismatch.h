@@ -26,7 +26,7 @@ struct UnevenPair {
 // each receiver.
 std::string explain_mismatch(const PeerCalls& calls);
 std::string explain_shapes(const PeerCalls& calls);
-std::string explain_uneven_pairs(const std::vector<UnevenPair>& pairs, std::string_view dtype);
+std::string explain_uneven_pairs(const std::vector<UnevenPair>& pairs, const Header& header);
 
 // The same errors after a failed agreement. These are collective, since the ranks fetch counts and
 // shapes from each other.

@@ -43,7 +43,7 @@ void agree_in_pairs(Call& call, Header& mine, Facts& facts, const Resources& wit
   int64_t inline_bytes = 0;
   for (int peer = 0; peer < facts.size && fits(call, mine.count, room.size()); ++peer) {
     std::byte* const to = room.data() + offset_of(call, mine.count, peer);
-    const std::byte* const end = pack_inline(call.outgoing[peer], to, with);
+    const std::byte* const end = pack_inline(call, call.outgoing[peer], to, with);
     if (end > to) inline_bytes = end - room.data();
   }
   std::memcpy(connection.next_header().data(), &mine, sizeof mine);

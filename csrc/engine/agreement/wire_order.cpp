@@ -16,20 +16,21 @@ constexpr int64_t kTooFarApart = 16 << 10;
 constexpr int64_t kMostUnreported = kTooFarApart;
 
 uint8_t traits_of(std::span<const Block> blocks, const Block& single, bool in_place) {
-  uint8_t traits = kAdjacent | kStrided | (single.view.contiguous() ? kContiguous : 0);
+  uint8_t traits = kAdjacent | kStrided | (single.is_packed() ? kContiguous : 0);
   const std::byte* next = blocks.front().view.data();
   for (const Block& block : blocks) {
-    traits &= block.view.contiguous() ? ~kStrided : ~kContiguous;
-    if (!block.view.contiguous() || block.view.data() != next) traits &= ~kAdjacent;
+    traits &= block.is_packed() ? ~kStrided : ~kContiguous;
+    if (!block.is_packed() || block.view.data() != next) traits &= ~kAdjacent;
     next = block.view.data() + block.view.extent();
   }
-  return single.view.contiguous() && !in_place ? traits | kSeparate : traits;
+  return single.is_packed() && !in_place ? traits | kSeparate : traits;
 }
 
 // Returns 0 if the call's views cannot all be permuted alike.
 uint64_t shape_digest(const Call& call, int rank) {
   if (!std::ranges::all_of(call.blocks, &Block::whole) ||
-      (call.splits() && !call.single.view.same_shape(call.blocks[rank].view))) {
+      (call.has_single() &&
+       !call.single.view.same_shape(call.blocks[call.single_block(rank)].view))) {
     return 0;
   }
   Digest digest;
@@ -77,7 +78,7 @@ void for_each_block(auto& call, const auto& visit) {
 
 void match_shapes(Call& call, int rank) {
   View& single = call.single.view;
-  if (single.count() <= kMostUnreported || call.on_gpu) return;
+  if (single.count() <= kMostUnreported || call.on_gpu || !call.splits()) return;
   const View& own = call.blocks[rank].view;
   if (single.same_shape(own) || !call.blocks[rank].whole()) return;
   const auto can_follow = [&](const Block& block) {
@@ -111,26 +112,28 @@ std::vector<int> StorageOrders::favoured_order(const View& view) const {
   return decode_order(kLogicalOrder, view.dims().size());
 }
 
-bool StorageOrders::arrange(Block& block, std::span<const int> shared, bool on_gpu,
+bool StorageOrders::arrange(Block& block, std::span<const int> shared, const Call& call,
                             int64_t chunk_bytes) const {
   const View& view = block.view;
   const std::vector<int> wire =
       shared.empty() ? favoured_order(view) : std::vector(shared.begin(), shared.end());
+  const WireChunk chunk{chunk_bytes, call.dtype.width};
   std::vector<int> worst;
   int64_t longest_reach = chunk_bytes;
   const auto weigh = [&](OrderCode code) {
     std::vector<int> stored = decode_order(code, wire.size());
-    const int64_t reach = stored.empty() ? 0 : reach_of_run(view, wire, stored, chunk_bytes);
+    const int64_t reach = stored.empty() ? 0 : reach_of_run(view, wire, stored, chunk);
     if (reach <= longest_reach) return;
     longest_reach = reach;
     worst = std::move(stored);
   };
-  if (!on_gpu && view.count() > kMostUnreported) {
+  if (!call.on_gpu && view.count() > kMostUnreported) {
     if (logical_) weigh(kLogicalOrder);
     for (Held held : permuted_) weigh(held.code);
   }
   const bool departs = !worst.empty() || (shared.empty() && !std::ranges::is_sorted(wire));
-  block = Block(worst.empty() ? view.permuted(wire) : in_panels(view, wire, worst, chunk_bytes));
+  block =
+      block.reordered(worst.empty() ? view.permuted(wire) : in_panels(view, wire, worst, chunk));
   return departs;
 }
 
@@ -150,9 +153,9 @@ WireOrder::WireOrder(const Call& call, int rank, Header& mine) : mine_(mine), ra
   for (const Block& block : call.blocks) {
     const std::vector<int> order = block.view.storage_order();
     for (int d : order) orders.add(d);
-    stored_blocks_.emplace_back(block.view.permuted(order));
-    if (call.splits() && &block == &call.blocks[rank]) {
-      stored_single_ = Block(call.single.view.permuted(order));
+    stored_blocks_.push_back(block.reordered(block.view.permuted(order)));
+    if (call.has_single() && &block == &call.blocks[call.single_block(rank)]) {
+      stored_single_ = call.single.reordered(call.single.view.permuted(order));
     }
   }
   mine.orders = orders.nonzero();
@@ -181,9 +184,9 @@ uint8_t WireOrder::apply(Call& call, int64_t chunk_bytes) && {
   for (int peer = 0; peer < std::ssize(call.blocks); ++peer) {
     Block& block = call.blocks[peer];
     const std::vector<int> shared = same_orders_ ? block.view.storage_order() : std::vector<int>();
-    departs |= held_.arrange(block, shared, call.on_gpu, chunk_bytes);
-    if (call.splits() && peer == rank_)
-      held_.arrange(call.single, shared, call.on_gpu, chunk_bytes);
+    departs |= held_.arrange(block, shared, call, chunk_bytes);
+    if (call.has_single() && peer == call.single_block(rank_))
+      held_.arrange(call.single, shared, call, chunk_bytes);
   }
   return departs ? 0 : traits;  // The headers give no traits for any other order.
 }
@@ -224,7 +227,7 @@ uint8_t PairOrder::apply(Call& call, int64_t chunk_bytes) const {
   if (!whole_ || shapes_ != 0 || (orders_ != 0 && !held_.any())) return logical_traits_;
   for_each_block(call, [&](Block& block) {
     if (orders_ != 0) {
-      held_.arrange(block, {}, call.on_gpu, chunk_bytes);
+      held_.arrange(block, {}, call, chunk_bytes);
     } else if (!block.view.contiguous()) {
       block = Block(block.view.permuted(block.view.storage_order()));
     }

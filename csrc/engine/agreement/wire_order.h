@@ -29,7 +29,8 @@ class StorageOrders {
   // Puts a whole block in its wire order. `shared` is the storage order that all ranks have for the
   // block, or is empty. The block's own strides play no part in the choice. Returns whether the
   // order is neither that shared one nor logical order.
-  bool arrange(Block& block, std::span<const int> shared, bool on_gpu, int64_t chunk_bytes) const;
+  bool arrange(Block& block, std::span<const int> shared, const Call& call,
+               int64_t chunk_bytes) const;
 
  private:
   struct Held {

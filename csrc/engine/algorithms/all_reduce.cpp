@@ -4,51 +4,74 @@
 namespace densecoll {
 namespace {
 
+// Reduces source(rank) into the whole output. If that is wider than the wire, the result is first
+// rounded in room(bytes), so that it is the same as with any other algorithm.
+void reduce_whole(const Collective& c, auto source, auto room) {
+  const Block& output = c.call.blocks.front();
+  const Range all{0, output.count()};
+  if (!output.converts()) return c.reduce(source, output, all);
+  const Block rounded(View::flat(room(output.bytes(all)), c.width, all.size()));
+  c.reduce(source, rounded, all);
+  c.unpack(rounded.view.data(), output, all);
+}
+
+void reduce_inline_inputs(const Collective& c) {
+  std::vector<std::byte> room;
+  reduce_whole(
+      c, [&](int peer) { return inline_from(c.ranks.connection, peer); },
+      [&](int64_t bytes) { return room.resize(bytes), room.data(); });
+}
+
 // Every rank gathers all inputs, natively if the connection can, and reduces them. Sends from the
 // tensor's own memory have completed before it is overwritten.
-void reduce_one_shot(const Collective& c, const Block& tensor) {
-  const Range all{0, tensor.count()};
-  const int64_t bytes = tensor.bytes(all);
+void reduce_one_shot(const Collective& c) {
+  const Block& input = c.call.input();
+  const Range all{0, input.count()};
+  const int64_t bytes = input.bytes(all);
   Lane& lane = c.ranks.lane(0);
+  const auto room = [&](int64_t bytes) { return lane.acquire(bytes); };
   if (c.capabilities().native.chunk_bytes > 0) {
     std::byte* const staged = lane.acquire(c.size * bytes);
-    c.pack(tensor, all, staged + c.rank * bytes);
+    c.pack(input, all, staged + c.rank * bytes);
     lane.call({NativeCall::kAllGather, nullptr, staged, bytes});
     lane.wait();
-    c.reduce([&](int peer) { return staged + peer * bytes; }, tensor, all);
+    reduce_whole(c, [&](int peer) { return staged + peer * bytes; }, room);
   } else {
-    const std::byte* const mine = c.packed(lane, tensor, all);
+    const std::byte* const mine = c.packed(lane, input, all);
     for (int step = 1; step < c.size; ++step) lane.send((c.rank + step) % c.size, mine, bytes);
     c.receive_operands(lane, bytes);
     lane.wait();
-    c.reduce([&](int peer) { return peer == c.rank ? mine : lane.received(peer); }, tensor, all);
+    reduce_whole(c, [&](int peer) { return peer == c.rank ? mine : lane.received(peer); }, room);
   }
   lane.release();
 }
 
 // Each rank reduces a share, in rank order, and sends the result to all.
-void reduce_two_shot(const Collective& c, const Block& tensor) {
-  const std::vector<Block> shares = c.shares_of(tensor);
-  const Block& own = shares[c.rank];
+void reduce_two_shot(const Collective& c) {
+  const std::vector<Block> outputs = c.shares_of(c.call.blocks.front());
+  const std::vector<Block> apart =
+      c.call.has_single() ? c.shares_of(c.call.single) : std::vector<Block>();
+  const std::span<const Block> inputs = apart.empty() ? outputs : apart;
+  const Block& own = outputs[c.rank];
   c.pipeline(
-      shares.front().count(),
-      [&](Lane& lane, Range range) { c.start_scatter(lane, shares, range); },
+      outputs.front().count(),
+      [&](Lane& lane, Range range) { c.start_scatter(lane, inputs, range); },
       [&](Lane& lane, Range range) {
         std::byte* const result = c.buffer_for(lane, own, range);
         const Block reduced(View::flat(result, c.width, own.locate(range).size()));
-        c.finish_scatter(lane, own, range, reduced, reduced.range);
-        c.start_gather(lane, result, shares, range);
+        c.finish_scatter(lane, inputs[c.rank], range, reduced, reduced.range);
+        c.start_gather(lane, result, outputs, range);
         lane.launch();
         c.unpack(result, own, range);
         lane.wait();
-        c.finish_gather(lane, shares, range);
+        c.finish_gather(lane, outputs, range);
       });
 }
 
 }  // namespace
 
 std::byte* start_all_reduce(const Collective& c, Lane& lane, Range chunk, bool overlapped) {
-  std::byte* const data = c.packed_native(lane, c.call.blocks.front(), chunk);
+  std::byte* const data = c.packed_native(lane, chunk);
   c.premultiply(data, chunk.size());
   lane.call(
       {NativeCall::kAllReduce, nullptr, data, chunk.size(), c.native_reduction(), 0, overlapped});
@@ -59,8 +82,7 @@ void all_reduce(const Collective& c) {
   const Block& tensor = c.call.blocks.front();
   switch (c.chosen.algorithm) {
     case Algorithm::kInline:
-      return c.reduce([&](int peer) { return inline_from(c.ranks.connection, peer); }, tensor,
-                      tensor.range);
+      return reduce_inline_inputs(c);
     case Algorithm::kNative:
       return c.pipeline_native(
           [&](Lane& lane, Range range) {
@@ -68,9 +90,9 @@ void all_reduce(const Collective& c) {
           },
           [&](const std::byte* result, Range range) { c.finish_native(result, tensor, range); });
     case Algorithm::kOneShot:
-      return reduce_one_shot(c, tensor);
+      return reduce_one_shot(c);
     default:
-      return reduce_two_shot(c, tensor);
+      return reduce_two_shot(c);
   }
 }
 

@@ -7,13 +7,16 @@ namespace {
 int64_t staging_bound(const Collective& c) {
   const Call& call = c.call;
   // Our own kernel reads a copy from each rank.
-  const int copies = reduces(call.operation) && !c.chosen.native ? c.size + 2 : 1;
+  const bool is_native = c.chosen.native.has_value();
+  const int copies = c.chosen.wire.widened                   ? 4
+                     : reduces(call.operation) && !is_native ? c.size + 2
+                                                             : 1;
   const bool strided_only = copies == 1 && (is_pairwise(call.operation) || c.chosen.whole);
   int64_t bytes = 0;
   for (const std::span<const Block> blocks :
        {std::span(call.blocks), std::span(call.outgoing), std::span(&call.single, 1)}) {
     for (const Block& block : blocks) {
-      if (!strided_only || !block.view.contiguous()) bytes += block.count() * c.width;
+      if (!strided_only || !block.is_packed()) bytes += block.count() * c.width;
     }
   }
   return copies * bytes + 2 * least_lane_bytes(c.size);  // Each buffer is aligned.
@@ -36,6 +39,8 @@ void run(const Collective& c) {
       return all_to_all_by_host(c);
     case Algorithm::kWindowed:
       return reduce_in_windows(c);
+    case Algorithm::kNativeWidened:
+      return reduce_natively_widened(c);
     default:
       break;
   }
@@ -56,17 +61,31 @@ void run(const Collective& c) {
 }
 
 void Collective::count(const Block& block, Range chunk) const {
-  if (!block.view.contiguous()) ranks.traffic.packed += block.bytes(chunk);
+  if (!block.is_packed()) ranks.traffic.packed += block.bytes(chunk);
 }
 
 void Collective::pack(const Block& block, Range chunk, std::byte* to) const {
   count(block, chunk);
+  if (block.converts()) return pack_pieces({{{&block.view, block.locate(chunk), to}}}, block);
   kernels.pack(block.view, block.locate(chunk), to);
 }
 
 void Collective::unpack(const std::byte* from, const Block& block, Range chunk) const {
   count(block, chunk);
-  if (from != block.contiguous_data(chunk)) kernels.unpack(from, block.view, block.locate(chunk));
+  if (block.converts()) {
+    unpack_pieces({{{&block.view, block.locate(chunk), const_cast<std::byte*>(from)}}}, block);
+  } else if (from != block.contiguous_data(chunk)) {
+    kernels.unpack(from, block.view, block.locate(chunk));
+  }
+}
+
+void Collective::pack_pieces(std::span<const Piece> pieces, const Block& like) const {
+  like.converts() ? kernels.pack_converted(call.dtype.scalar, pieces) : kernels.pack_all(pieces);
+}
+
+void Collective::unpack_pieces(std::span<const Piece> pieces, const Block& like) const {
+  like.converts() ? kernels.unpack_converted(call.dtype.scalar, pieces, 1)
+                  : kernels.unpack_all(pieces);
 }
 
 void Collective::add_piece(std::vector<Piece>& pieces, const Block& block, Range chunk,
@@ -79,12 +98,14 @@ void Collective::add_piece(std::vector<Piece>& pieces, const Block& block, Range
 void Collective::reduce_sources(std::span<const std::byte* const> sources, const Block& block,
                                 Range chunk) const {
   count(block, chunk);
-  kernels.reduce(call.reduction(), {sources, facts.factors, size}, block.view, block.locate(chunk));
+  const auto kernel = block.view.width() > width ? &Kernels::reduce_widened : &Kernels::reduce;
+  (kernels.*kernel)(call.reduction(), {sources, facts.factors, size}, block.view,
+                    block.locate(chunk));
 }
 
 std::byte* Collective::buffer_for(Lane& lane, const Block& block, Range chunk) const {
-  return chosen.sends_uncopied && block.view.contiguous() ? block.contiguous_data(chunk)
-                                                          : lane.acquire(block.bytes(chunk));
+  return chosen.sends_uncopied && block.is_packed() ? block.contiguous_data(chunk)
+                                                    : lane.acquire(block.bytes(chunk));
 }
 
 std::byte* Collective::packed(Lane& lane, const Block& block, Range chunk) const {
@@ -96,7 +117,7 @@ std::byte* Collective::packed(Lane& lane, const Block& block, Range chunk) const
 void Collective::pack_native(const Block& block, Range chunk, std::byte* to) const {
   if (!chosen.wire.widened) return pack(block, chunk, to);
   count(block, chunk);
-  kernels.pack_widened(call.dtype.scalar, block.view, block.locate(chunk), to);
+  kernels.pack_converted(call.dtype.scalar, {{{&block.view, block.locate(chunk), to}}});
 }
 
 std::byte* Collective::native_buffer_for(Lane& lane, const Block& block, Range chunk) const {
@@ -104,9 +125,9 @@ std::byte* Collective::native_buffer_for(Lane& lane, const Block& block, Range c
                              : buffer_for(lane, block, chunk);
 }
 
-std::byte* Collective::packed_native(Lane& lane, const Block& block, Range chunk) const {
-  std::byte* const data = native_buffer_for(lane, block, chunk);
-  if (data != block.contiguous_data(chunk)) pack_native(block, chunk, data);
+std::byte* Collective::packed_native(Lane& lane, Range chunk) const {
+  std::byte* const data = native_buffer_for(lane, call.blocks.front(), chunk);
+  if (data != call.input().contiguous_data(chunk)) pack_native(call.input(), chunk, data);
   return data;
 }
 
@@ -123,17 +144,20 @@ void Collective::finish_native(const std::byte* from, const Block& block, Range 
     return divides ? reduce_sources({&from, 1}, block, chunk) : unpack(from, block, chunk);
   }
   count(block, chunk);
-  kernels.unpack_narrowed(call.dtype.scalar, from, divides ? size : 1, block.view,
-                          block.locate(chunk));
+  const Piece piece{&block.view, block.locate(chunk), const_cast<std::byte*>(from)};
+  if (block.view.width() == width) {
+    return kernels.unpack_converted(call.dtype.scalar, {&piece, 1}, divides ? size : 1);
+  }
+  kernels.reduce({Scalar::kFloat32, divides ? ReduceOp::kAvg : ReduceOp::kSum},
+                 {{&from, 1}, {}, size}, block.view, piece.range);
 }
 
 std::vector<Block> Collective::shares_of(const Block& block) const {
   // Whole cache lines, so that every share is as well aligned as the first.
   const int64_t share = aligned_up(divided_up(block.count(), size) * width) / width;
-  std::vector<Block> shares;
-  shares.reserve(size);
+  std::vector<Block> shares(size, block);
   for (int peer = 0; peer < size; ++peer) {
-    shares.emplace_back(block.view, block.locate({peer * share, (peer + 1) * share}));
+    shares[peer].range = block.locate({peer * share, (peer + 1) * share});
   }
   return shares;
 }
@@ -186,7 +210,7 @@ void Collective::start_scatter(Lane& lane, std::span<const Block> blocks, Range 
 void Collective::finish_scatter(Lane& lane, const Block& own, Range chunk, const Block& to,
                                 Range to_chunk) const {
   const std::byte* const mine =
-      own.view.contiguous() ? own.contiguous_data(chunk) : packed(lane, own, chunk);
+      own.is_packed() ? own.contiguous_data(chunk) : packed(lane, own, chunk);
   reduce([&](int peer) { return peer == rank ? mine : lane.received(peer); }, to, to_chunk);
 }
 

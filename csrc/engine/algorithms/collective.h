@@ -87,16 +87,17 @@ class Collective {
   void unpack(const std::byte* from, const Block& block, Range chunk) const;
   // Packs or unpacks a chunk of every block but that of `except`, at packed(peer), in one launch.
   void pack_each(std::span<const Block> blocks, Range chunk, int except, auto packed) const {
-    kernels.pack_all(pieces(blocks, chunk, except, packed));
+    pack_pieces(pieces(blocks, chunk, except, packed), blocks.front());
   }
   void unpack_each(std::span<const Block> blocks, Range chunk, int except, auto packed) const {
-    kernels.unpack_all(pieces(blocks, chunk, except, packed));
+    unpack_pieces(pieces(blocks, chunk, except, packed), blocks.front());
   }
   static constexpr int kNobody = -1;
   // Adds a chunk to the list for such a launch, unless `packed` is its own memory.
   void add_piece(std::vector<Piece>& pieces, const Block& block, Range chunk,
                  const std::byte* packed) const;
-  // Reduces source(rank) over all ranks, in rank order.
+  // Reduces source(rank) over all ranks, in rank order. A block of float32 gets the unrounded
+  // result.
   void reduce(auto source, const Block& block, Range chunk) const {
     std::vector<const std::byte*> sources(size);
     for (int peer = 0; peer < size; ++peer) sources[peer] = source(peer);
@@ -119,11 +120,12 @@ class Collective {
   NativeReduction native_reduction() const { return {*chosen.native, call.factor}; }
   void pack_native(const Block& block, Range chunk, std::byte* to) const;
   std::byte* native_buffer_for(Lane& lane, const Block& block, Range chunk) const;
-  std::byte* packed_native(Lane& lane, const Block& block, Range chunk) const;
+  // native_buffer_for() the call's one block, filled with the input's chunk.
+  std::byte* packed_native(Lane& lane, Range chunk) const;
   // Multiplies packed operands by this rank's factor, if a sum takes the place of PREMUL_SUM.
   void premultiply(std::byte* data, int64_t count) const;
   // Unpacks the result, and divides it if a sum took the place of AVG. A widened one is then
-  // rounded.
+  // rounded, unless the block is of float32.
   void finish_native(const std::byte* from, const Block& block, Range chunk) const;
 
   // ---- Pairwise steps, on a chunk of each rank's block.
@@ -155,6 +157,9 @@ class Collective {
     }
     return found;
   }
+  // `like` is one of the pieces' blocks.
+  void pack_pieces(std::span<const Piece> pieces, const Block& like) const;
+  void unpack_pieces(std::span<const Piece> pieces, const Block& like) const;
   void count(const Block& block, Range chunk) const;
   void reduce_sources(std::span<const std::byte* const> sources, const Block& block,
                       Range chunk) const;
@@ -171,6 +176,7 @@ void all_to_all(const Collective& c);  // Also gather and scatter.
 void two_level_pairwise(const Collective& c);
 void two_level_bruck(const Collective& c);  // Also the tree.
 void all_to_all_by_host(const Collective& c);
+void reduce_natively_widened(const Collective& c);
 void reduce_in_windows(const Collective& c);
 
 // These add a chunk to the lane as one native call, and return where its result lands. A reduction

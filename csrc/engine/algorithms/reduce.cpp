@@ -13,7 +13,7 @@ void reduce_to_root_natively(const Collective& c, const Block& tensor, int root)
         const bool apart = c.rank == root && !c.capabilities().native.in_place;
         const bool copied = apart || c.chosen.premultiplies(c.facts);
         std::byte* const mine = copied ? lane.acquire(range.size() * c.chosen.wire.width)
-                                       : c.packed_native(lane, tensor, range);
+                                       : c.packed_native(lane, range);
         if (copied) c.pack_native(tensor, range, mine);
         c.premultiply(mine, range.size());
         std::byte* const result = apart ? c.native_buffer_for(lane, tensor, range) : mine;

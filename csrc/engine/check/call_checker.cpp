@@ -121,6 +121,13 @@ void CallChecker::await_barrier(uint64_t calls, const OperationContext& context)
   }
 }
 
+// A checker with no thread learns of the peers' calls only when this rank makes its next one.
+std::optional<std::string> CallChecker::first_unmatched() {
+  const std::lock_guard lock(poll_mutex_);
+  if (!threaded_ || ended_ || given_up_ || collectives_.is_settled()) return std::nullopt;
+  return collectives_.first_unsettled();
+}
+
 void CallChecker::poll_if_unthreaded() {
   if (!threaded_ && Clock::now() >= next_poll_.load() && gettid() == process_) poll();
 }

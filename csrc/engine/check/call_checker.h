@@ -46,6 +46,9 @@ class CallChecker {
   // thread may do nothing else.
   void poll_if_unthreaded();
 
+  // This rank's first call that some peer is not known to have made, such as "all_reduce #14".
+  std::optional<std::string> first_unmatched();
+
   // Why the group is out of use, if it is. The reason may also be a fault of the host's transport.
   Failure failure() const { return failed_ ? failure_ : std::nullopt; }
   // Records that this error is being raised. If it quotes the mismatch, the exit status is left

@@ -29,7 +29,7 @@ RecentCall RecentCall::of(const Call& call, int rank, bool captured) {
   if (call.refused) return kept;
   Header& header = kept.header;
   const bool pairwise = is_pairwise(call.operation);
-  header.form = (call.flat && !pairwise ? kFlat : 0) | (captured ? kCaptured : 0);
+  header.form |= (call.flat && !pairwise ? kFlat : 0) | (captured ? kCaptured : 0);
   if (pairwise) {
     header.splits = count_balance(call, rank);
   } else {
@@ -140,7 +140,7 @@ std::string explain_mismatch(const std::vector<RecentCall>& by_rank) {
   if (!is_pairwise(first.operation) || first.refused || by_rank.front().is_agreed()) {
     throw std::runtime_error("the hashes of a call differ, but its headers do not.");
   }
-  return explain_uneven_pairs(uneven_pairs(by_rank), text(first.dtype));
+  return explain_uneven_pairs(uneven_pairs(by_rank), first);
 }
 
 }  // namespace densecoll

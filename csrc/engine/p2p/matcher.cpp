@@ -260,6 +260,15 @@ Failure Matcher::why_cannot_complete(const Message& message, Clock::time_point n
   return "no other rank is left to send: " + *last;
 }
 
+std::vector<AwaitedMessage> Matcher::awaited() const {
+  std::vector<AwaitedMessage> found;
+  for (const MessagePtr& message : pending_) {
+    if (!message->watched || message->moved) continue;
+    found.push_back({message->call.operation, message->peer, message->tag, message->still_since});
+  }
+  return found;
+}
+
 void Matcher::inspect(Clock::time_point now) {
   asked_.clear();
   std::vector<std::pair<MessagePtr, std::string>> lost;

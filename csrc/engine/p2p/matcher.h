@@ -36,6 +36,7 @@ class Matcher {
   bool idle() const { return pending_.empty() && send_queue_.settled(); }
   // When the oldest wait for a pending message began, as of the last inspect().
   Clock::time_point awaited_since() const { return awaited_since_; }
+  std::vector<AwaitedMessage> awaited() const;
   bool awaits_device() const { return !unsent_.empty() || !unready_.empty(); }
   bool transferring() const { return pipeline_.transferring(); }
 

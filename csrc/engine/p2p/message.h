@@ -57,4 +57,12 @@ struct Message {
 
 using MessagePtr = std::shared_ptr<Message>;
 
+// A message that the program waits for, as of the last inspection.
+struct AwaitedMessage {
+  Operation operation;
+  int peer;
+  int64_t tag;
+  Clock::time_point still_since;
+};
+
 }  // namespace densecoll

@@ -223,6 +223,11 @@ Failure ProgressEngine::fate(int peer) {
   return found;
 }
 
+std::vector<AwaitedMessage> ProgressEngine::awaited() {
+  const Lock lock = enter();
+  return connection_ ? matcher_->awaited() : std::vector<AwaitedMessage>();
+}
+
 void ProgressEngine::ensure_progress() {
   if (parked_ > 0) changed_.notify_all();
   if (!threaded_ || (!busy() && ended_.empty())) return;

@@ -42,6 +42,8 @@ class ProgressEngine : public std::enable_shared_from_this<ProgressEngine> {
   // Why the peer will never take part again, if it has left or died. Nothing once the engine has
   // ended.
   Failure fate(int peer);
+  // The messages that the program waits for, and that are not moving.
+  std::vector<AwaitedMessage> awaited();
 
   // Takes no more messages. Those that are pending still run, as far as the peers let them.
   void close();

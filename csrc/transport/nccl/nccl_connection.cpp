@@ -9,7 +9,8 @@ namespace densecoll {
 namespace {
 
 // A group of one rank needs no native collectives, and runs only densecoll's kernels.
-Capabilities nccl_capabilities(int size, int64_t workspace_bytes) {
+Capabilities nccl_capabilities(const Topology& topology, int64_t workspace_bytes) {
+  const int size = topology.size();
   const int64_t lane_bytes = lane_bytes_within(workspace_bytes, size);
   Capabilities capabilities{
       .name = "nccl", .lane_bytes = lane_bytes, .chunk_bytes = lane_bytes, .on_stream = true};
@@ -20,16 +21,22 @@ Capabilities nccl_capabilities(int size, int64_t workspace_bytes) {
                          .always_best = true,
                          .in_place = true,
                          .preferred = ReductionSet(C10dAdapter::nccl_reduces)};
+  for (int host = 0; host < topology.hosts(); ++host) {
+    const int64_t ranks = std::ssize(topology.ranks_on(host));
+    int64_t& most = capabilities.native.pairs_across_link;
+    most = std::max(most, ranks * (size - ranks));
+  }
   return capabilities;
 }
 
 }  // namespace
 
 NcclConnection::Communicator::Communicator(c10::intrusive_ptr<c10d::Backend> backend,
-                                           const Gpu& gpu, int64_t workspace_bytes)
+                                           const Gpu& gpu, const Topology& topology,
+                                           int64_t workspace_bytes)
     : nccl(backend, gpu.device()),
       gpu(gpu),
-      capabilities(nccl_capabilities(backend->getSize(), workspace_bytes)) {}
+      capabilities(nccl_capabilities(topology, workspace_bytes)) {}
 
 NcclConnection::NcclConnection(Communicator& communicator, const Setup& setup)
     : Connection(communicator.nccl.backend().getRank(), communicator.nccl.backend().getSize(),

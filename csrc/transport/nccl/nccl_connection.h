@@ -17,7 +17,7 @@ class NcclConnection final : public Connection, private NativeCollectives {
   // What all connections of a group share.
   struct Communicator {
     Communicator(c10::intrusive_ptr<c10d::Backend> backend, const Gpu& gpu,
-                 int64_t workspace_bytes);
+                 const Topology& topology, int64_t workspace_bytes);
 
     const C10dAdapter nccl;
     const Gpu gpu;

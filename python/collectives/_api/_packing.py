@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from collectives import _settings
-from collectives._api._functional import check_out
-from collectives._api._ops import resolved
+from collectives._api._arguments import check_out
+from collectives._api._calls import resolved
 
 
 def pack(x: Tensor, out: Tensor | None = None) -> Tensor:
@@ -42,7 +42,7 @@ def _source(tensor: Tensor, name: str) -> Tensor:
         raise TypeError(f"densecoll: {name} must be a tensor, not {type(tensor).__name__}.")
     if hasattr(tensor, "trigger_wait"):  # The result of a functional collective.
         tensor = tensor.trigger_wait()
-    return resolved(tensor)
+    return resolved(tensor.detach())
 
 
 def _check_flat(flat: Tensor, name: str, other: Tensor, others_name: str) -> None:

@@ -27,15 +27,21 @@ def resized(shape: Sequence[int], dim: int, size: int) -> list[int]:
     return [size if d == dim else extent for d, extent in enumerate(shape)]
 
 
-def exchanged(shape: Sequence[int], split_dim: int, concat_dim: int, ranks: int) -> list[int]:
-    block = resized(shape, split_dim, shape[split_dim] // ranks)
-    return resized(block, concat_dim, block[concat_dim] * ranks)
+def exchanged(
+    shape: Sequence[int],
+    split_dim: int,
+    concat_dim: int,
+    split_sizes: Sequence[int],
+    concat_sizes: Sequence[int],
+    rank: int,
+) -> list[int]:
+    return resized(resized(shape, split_dim, split_sizes[rank]), concat_dim, sum(concat_sizes))
 
 
-def check_sizes(sizes: Sequence[int], ranks: int) -> None:
+def check_sizes(sizes: Sequence[int], ranks: int, name: str) -> None:
     if len(sizes) != ranks or any(surely(size < 0) for size in sizes):
         raise ValueError(
-            f"densecoll: sizes is {sizes}, but must have one entry for each of the {ranks} ranks, "
+            f"densecoll: {name} is {sizes}, but must have one entry for each of the {ranks} ranks, "
             "and none negative."
         )
 
@@ -48,18 +54,38 @@ def check_own_size(x: Tensor, dim: int, sizes: Sequence[int], rank: int) -> None
         )
 
 
-def check_total_size(x: Tensor, dim: int, sizes: Sequence[int]) -> None:
-    if surely(sum(sizes) != x.size(dim)):
+def check_own_part(
+    x: Tensor,
+    split_dim: int,
+    concat_dim: int,
+    split_sizes: Sequence[int],
+    concat_sizes: Sequence[int],
+    rank: int,
+) -> None:
+    own = split_sizes[rank] if split_dim == concat_dim else x.size(concat_dim)
+    if surely(concat_sizes[rank] != own):
         raise ValueError(
-            f"densecoll: sizes add up to {sum(sizes)}, but x has {x.size(dim)} along dim {dim}."
+            f"densecoll: concat_sizes[{rank}] is {concat_sizes[rank]}, but the part which that "
+            f"rank keeps has {own} along concat_dim {concat_dim}."
         )
 
 
-def equal_share(x: Tensor, dim: int, ranks: int, name: str, remedy: str = "") -> int:
+# In these two, `prefix` begins the names of the arguments `dim` and `sizes`.
+
+
+def check_total_size(x: Tensor, dim: int, sizes: Sequence[int], prefix: str = "") -> None:
+    if surely(sum(sizes) != x.size(dim)):
+        raise ValueError(
+            f"densecoll: {prefix}sizes add up to {sum(sizes)}, but x has {x.size(dim)} along "
+            f"{prefix}dim {dim}."
+        )
+
+
+def equal_share(x: Tensor, dim: int, ranks: int, prefix: str) -> int:
     if surely(x.size(dim) % ranks != 0):
         raise ValueError(
-            f"densecoll: x has {x.size(dim)} along {name} {dim}, which {ranks} ranks cannot share "
-            f"equally.{remedy}"
+            f"densecoll: x has {x.size(dim)} along {prefix}dim {dim}, which {ranks} ranks cannot "
+            f'share equally. Pass {prefix}sizes, or {prefix}sizes="auto".'
         )
     return x.size(dim) // ranks
 

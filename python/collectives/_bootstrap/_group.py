@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import sys
 import time
 import warnings
 from datetime import timedelta
@@ -19,6 +18,7 @@ from collectives._api._info import hosts_in_words
 from collectives._bootstrap import _launchers, _siblings
 from collectives._bootstrap._members import Members, ranks_in_words
 from collectives._extension import _C, instruction_set
+from collectives._monitor import _stalls
 from collectives._transports import _cpu, _gpu, _mpi, _nccl
 
 hide_from_new_group(_C.Backend)
@@ -31,7 +31,7 @@ def create_backend(group: Any, options: object) -> _C.Backend:
     launcher = _launchers.detect()
     whole_job = launcher and launcher.size == group.group_size and not group.global_ranks_in_group
     with _siblings.all_needed() if whole_job else contextlib.nullcontext():
-        members = Members(group)
+        members = Members(group, options)
     return _create(members, None if foreign else options, nccl_options)
 
 
@@ -51,9 +51,11 @@ def _create(members: Members, options: Any, nccl_options: Any) -> _C.Backend:
     members.clear_store(connection)
     if settings["log"] != "off" and members.rank == 0:
         where = f" on {hosts_in_words(members.hosts)}" if len(members.hosts) > 1 else ""
-        line = f'densecoll: group "{members.name}" of {members.size}{where}: {name} ({reason})\n'
-        sys.stderr.write(line)
-    return _C.Backend(
+        who = _C.ranks_in_words(members.label.global_ranks)
+        line = f'made group "{members.name}" of {who}{where}: {name} ({reason})'
+        _C.log_line(members.label.global_rank, line)
+    backend = _C.Backend(
+        label=members.label,
         connection=connection,
         reason=reason,
         hosts=members.hosts,
@@ -69,6 +71,8 @@ def _create(members: Members, options: Any, nccl_options: Any) -> _C.Backend:
         confirm_gpu=gpu.confirm,
         split=functools.partial(_split, members, options, nccl_options),
     )
+    _stalls.watch(backend, members)
+    return backend
 
 
 def _explain_native(settings: dict[str, Any], name: str, reason: str) -> str:
@@ -103,9 +107,10 @@ def _split(
         store=store or parent.store,
         global_ranks_in_group=[(parent.global_ranks or range(parent.size))[r] for r in ranks],
     )
+    settings = options if isinstance(options, _settings.Options) else parents_options
     return _create(
-        Members(group, parent),
-        options if isinstance(options, _settings.Options) else parents_options,
+        Members(group, settings, parent),
+        settings,
         options if _nccl.is_options(options) else nccl_options,
     )
 
@@ -113,6 +118,7 @@ def _split(
 def before_exit() -> None:
     """Runs as the interpreter shuts down. Groups outlive that, until the exit status is known."""
     _C.guard_calling_threads()
+    _stalls.stop()
     if _mpi.finalized_by_others():
         _mpi.abort_if_raised()
         _C.close_all_groups()  # No thread of ours may be inside MPI when it is finalized.

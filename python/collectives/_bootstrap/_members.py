@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import math
 import secrets
 import time
 import zlib
@@ -14,6 +15,8 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import DistBackendError, PrefixStore, Store
 
+from _densecoll_torch_versions import description_of_new_group
+from collectives import _settings
 from collectives._api._info import backend_of
 from collectives._bootstrap import _hosts
 from collectives._extension import _C
@@ -59,14 +62,21 @@ def _is_default_or_subgroup(group: Any) -> bool:
 class Members:
     """The ranks of a group, as they exchange JSON values through its store."""
 
-    def __init__(self, group: Any, parent: "Members | None" = None) -> None:
+    def __init__(self, group: Any, options: object = None, parent: "Members | None" = None) -> None:
         """`group` is what torch gives a backend's constructor. A split group has a `parent`."""
         self.rank: int = group.group_rank
         self.size: int = group.group_size
-        self.name: str = group.group_id
+        description = description_of_new_group()
+        self.name: str = description or group.group_id
         self.timeout: timedelta = group.timeout
         self.store: Store = group.store
         self.global_ranks: list[int] = group.global_ranks_in_group
+        ranks = self.global_ranks if len(self.global_ranks) == self.size else range(self.size)
+        self.label = _C.GroupLabel(
+            self.name, group.group_id, description or "undefined", list(ranks), self.rank
+        )
+        self.warn_after: float = _settings.value_or_default(options, "warn_after")
+        self.watched: object = None  # The stall warning's state, which lives as long as the group.
         # Whether global_ranks are ranks of this process's default group. The members of a side
         # group, which has a store of its own, may each have a different default group.
         self._in_default_group: bool = (
@@ -155,8 +165,14 @@ class Members:
         # The larger the group, the more each poll costs the store.
         shortest, longest = self.size * 2e-5, max(0.1, self.size * 1e-3)
         next_inquiry, gone, suspects, in_turn = 0.5, None, keys, itertools.cycle(keys.items())
+        warns_at = self.warn_after
         while not done():
             waited = time.monotonic() - start
+            if waited > warns_at:
+                warns_at = math.inf
+                # In a large group only one rank asks the store for every key.
+                asks_all = not samples or self.size <= _SAMPLE**2
+                self._warn((self._absent(keys) if asks_all else []) or [*otherwise])
             if waited > timeout and (late := self._absent(keys) or [*otherwise]) and not done():
                 raise self.error(
                     f"reached the timeout of {timeout:g} s waiting for {ranks_in_words(late)}."
@@ -170,6 +186,14 @@ class Members:
                     raise self.error(f"{_NEEDS_DEPARTED}{gone}")
                 next_inquiry = waited + 5 * longest
             time.sleep(min(max(waited / 8, shortest), longest))
+
+    def _warn(self, late: list[int]) -> None:
+        if ranks := [self.label.global_ranks[rank] for rank in late]:
+            _C.log_line(
+                self.label.global_rank,
+                f'{self.doing} group "{self.name}" has waited {self.warn_after:g} s for '
+                f"{ranks_in_words(ranks)}.",
+            )
 
     def _first_departure(self, late: list[int]) -> str | None:
         """Asks the default group whether a late rank has gone. Over MPI each query is a message."""

@@ -173,7 +173,7 @@ def connect(members: Members, settings: dict[str, Any]) -> Connected:
     threaded = all(entry["threaded"] for entry in ranks)
     if not threaded:
         _warn_single_threaded()
-    tag = zlib.crc32(members.name.encode()) % 32768  # The largest that MPI guarantees is 32767.
+    tag = zlib.crc32(members.label.id.encode()) % 32768  # The largest that MPI guarantees is 32767.
     mpi = _load(settings["libmpi"])
     shared = [parent for parent in parents if all(parent.name in e["parents"] for e in ranks)]
     places = [entry["parents"][shared[0].name] for entry in ranks] if shared else world_ranks

@@ -38,7 +38,7 @@ def create(members: Members, device: torch.device, options: Any) -> Any:
     store = members.store_for("nccl")
     if factory := nccl_factory():
         group: Any = c10d._DistributedBackendOptions()
-        group.store, group.timeout, group.group_id = store, members.timeout, members.name
+        group.store, group.timeout, group.group_id = store, members.timeout, members.label.id
         group.group_rank, group.group_size = members.rank, members.size
         group.global_ranks_in_group = global_ranks
         # Only to name the device, which that class would otherwise guess from the rank.
@@ -48,7 +48,7 @@ def create(members: Members, device: torch.device, options: Any) -> Any:
         return factory(group, options)
     nccl: Any = dist.ProcessGroupNCCL
     options = options or nccl.Options()
-    options._timeout, options.group_name = members.timeout, members.name
+    options._timeout, options.group_name = members.timeout, members.label.id
     options.global_ranks_in_group = global_ranks
     return nccl(store, members.rank, members.size, options)
 

@@ -66,7 +66,7 @@ void Host::pack(const Slice& slice, Range range, std::byte* to) const {
 void Host::unpack(const std::byte* from, const Slice& slice, Range range) const {
   slice.for_each(range, [&](const Slice::Extent& extent, int64_t offset) {
     if (!extent.block || extent.block->bytes(extent.range) == 0) return;
-    c_.unpack(from + offset * c_.width, *extent.block, extent.range);
+    c_.unpack(from + offset * c_.facts.result_width(), *extent.block, extent.range);
   });
 }
 
@@ -124,8 +124,9 @@ void Host::reduce(const Slices& slices, const Partials& partials, std::byte* par
         operands[source] = {local_.lane(0).received(source), ranks()[source]};
       }
       operands[local_.rank].data = own ? own + range.begin * c_.width : stashed(local_.rank);
-      if (result) return partials.finish(operands, count, nullptr, result + range.begin * c_.width);
-      partials.add(operands, count, partial + range.begin * c_.chosen.wire.width);
+      const int64_t offset = range.begin * c_.chosen.wire.width;
+      if (result) return partials.finish(operands, count, nullptr, result + offset);
+      partials.add(operands, count, partial + offset);
     });
   }
 }
@@ -159,23 +160,24 @@ void Host::distribute(const Slices& slices, const std::byte* data) {
     if (count(slices) > 0) unpack(data, slices[local_.rank], {0, count(slices)});
     return;
   }
+  const int64_t width = c_.facts.result_width();
   const Capabilities& shared = local_.connection.capabilities();
   const int64_t chunk_bytes = multicast_chunk_bytes(shared, rails, stash_bytes_);
-  const int64_t chunk = chunk_bytes / c_.width, longest = longest_of(slices);
+  const int64_t chunk = chunk_bytes / width, longest = longest_of(slices);
   Lane& lane = local_.lane(0);
   for (Range range{0, chunk}; range.begin < longest; range = range.shifted(chunk)) {
     const int64_t own_count = range.clipped(count(slices)).size();
-    const std::byte* const own = own_count > 0 ? data + range.begin * c_.width : nullptr;
+    const std::byte* const own = own_count > 0 ? data + range.begin * width : nullptr;
     const std::byte* sent = shared.shared_buffers ? nullptr : own;
     for (int peer = 0; peer < local_.size && own; ++peer) {
       if (peer == local_.rank || held_part(slices[local_.rank], range, peer).empty()) continue;
       if (!sent) {
-        std::byte* const copy = lane.acquire(own_count * c_.width);
-        c_.kernels.pack(View::flat(const_cast<std::byte*>(own), c_.width, own_count),
-                        {0, own_count}, copy);
+        std::byte* const copy = lane.acquire(own_count * width);
+        c_.kernels.pack(View::flat(const_cast<std::byte*>(own), width, own_count), {0, own_count},
+                        copy);
         sent = copy;
       }
-      lane.send(peer, sent, own_count * c_.width);
+      lane.send(peer, sent, own_count * width);
     }
     const auto is_wanted = [&](int rail) {
       return rail != local_.rank && !held_part(slices[rail], range, local_.rank).empty();
@@ -183,7 +185,7 @@ void Host::distribute(const Slices& slices, const std::byte* data) {
     for (int rail = 0; rail < rails; ++rail) {
       if (!is_wanted(rail)) continue;
       lane.receive(rail, shared.shared_buffers ? nullptr : stash_ + rail * chunk_bytes,
-                   range.clipped(slices[rail].count()).size() * c_.width);
+                   range.clipped(slices[rail].count()).size() * width);
     }
     lane.launch();
     if (own) unpack(own, slices[local_.rank], range);

@@ -18,7 +18,7 @@ int64_t halves_in(const Collective& c, int64_t count) {
 }  // namespace
 
 void Partials::reduce(Reduction reduction, std::span<const Operand> operands, int64_t count,
-                      std::byte* to) const {
+                      std::byte* to, bool widens) const {
   std::vector<const std::byte*> data;
   std::vector<double> factors;
   for (const Operand& operand : operands) {
@@ -26,28 +26,26 @@ void Partials::reduce(Reduction reduction, std::span<const Operand> operands, in
     if (reduction.op != ReduceOp::kPremulSum) continue;
     factors.push_back(operand.rank == kPartial ? 1 : c_.facts.factors[operand.rank]);
   }
-  c_.kernels.reduce(reduction, {data, factors, c_.size},
-                    View::flat(to, width(reduction.scalar), count), {0, count});
+  const View result = View::flat(to, widens ? sizeof(float) : width(reduction.scalar), count);
+  (c_.kernels.*(widens ? &Kernels::reduce_widened : &Kernels::reduce))(
+      reduction, {data, factors, c_.size}, result, {0, count});
 }
 
+// The operands are all inputs, or are two, of which at least one is a partial.
 void Partials::add_widened(std::span<const Operand> operands, int64_t count,
                            std::byte* partial) const {
   const int64_t halves = halves_in(c_, count);
-  const auto widened = [&](Operand operand, std::byte* to) {
-    if (operand.rank == kPartial) return operand;
-    c_.kernels.pack_widened(half_type_of(c_),
-                            View::flat(const_cast<std::byte*>(operand.data), 2, halves),
-                            {0, halves}, to);
-    return Operand{to, operand.rank};
-  };
-  const Reduction wide{Scalar::kFloat32, undivided(c_.facts.reduction.op)};
-  Operand total = widened(operands.front(), partial);
-  for (const Operand& operand : operands.subspan(1)) {
-    reduce(wide, std::array{total, widened(operand, spare_)}, halves, partial);
-    total = {partial, kPartial};
+  const Reduction narrow{half_type_of(c_), undivided(c_.facts.reduction.op)};
+  if (std::ranges::count(operands, kPartial, &Operand::rank) == 0) {
+    return reduce(narrow, operands, halves, partial, /*widens=*/true);
   }
-  const bool lacks_factor = total.rank != kPartial && wide.op == ReduceOp::kPremulSum;
-  if (total.data != partial || lacks_factor) reduce(wide, {&total, 1}, halves, partial);
+  const auto widened = [&](const Operand& operand, std::byte* to) {
+    if (operand.rank == kPartial) return operand;
+    reduce(narrow, {&operand, 1}, halves, to, /*widens=*/true);
+    return Operand{to, kPartial};
+  };
+  const Operand both[] = {widened(operands[0], partial), widened(operands[1], spare_)};
+  reduce({Scalar::kFloat32, narrow.op}, both, halves, partial);
 }
 
 void Partials::add(std::span<const Operand> operands, int64_t count, std::byte* partial) const {
@@ -59,12 +57,19 @@ void Partials::add(std::span<const Operand> operands, int64_t count, std::byte* 
 void Partials::finish(std::span<const Operand> operands, int64_t count, std::byte* partial,
                       std::byte* result) const {
   if (count == 0) return;
-  if (!c_.chosen.wire.widened) return reduce(c_.facts.reduction, operands, count, result);
+  const bool is_unrounded = c_.facts.result_width() > c_.width;
+  if (!c_.chosen.wire.widened) {
+    return reduce(c_.facts.reduction, operands, count, result, /*widens=*/is_unrounded);
+  }
+  const bool divides = c_.facts.reduction.op == ReduceOp::kAvg;
   add_widened(operands, count, partial);
-  const int64_t halves = halves_in(c_, count);
-  c_.kernels.unpack_narrowed(half_type_of(c_), partial,
-                             c_.facts.reduction.op == ReduceOp::kAvg ? c_.size : 1,
-                             View::flat(result, 2, halves), {0, halves});
+  if (is_unrounded) {
+    return reduce({Scalar::kFloat32, divides ? ReduceOp::kAvg : ReduceOp::kSum},
+                  {{{partial, kPartial}}}, count, result);
+  }
+  const View halves = View::flat(result, 2, halves_in(c_, count));
+  c_.kernels.unpack_converted(half_type_of(c_), {{{&halves, {0, halves.count()}, partial}}},
+                              divides ? c_.size : 1);
 }
 
 }  // namespace densecoll

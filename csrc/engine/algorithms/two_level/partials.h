@@ -5,7 +5,8 @@
 namespace densecoll {
 
 // The arithmetic of a reduction that is done in several steps. A *partial* is the reduction of some
-// ranks' inputs, in the selection's wire type. Only the result is divided or rounded.
+// ranks' inputs, in the selection's wire type. Only the result is divided or rounded, and it
+// has Facts::result_width().
 class Partials {
  public:
   static constexpr int kPartial = -1;
@@ -25,8 +26,8 @@ class Partials {
               std::byte* result) const;
 
  private:
-  void reduce(Reduction reduction, std::span<const Operand> operands, int64_t count,
-              std::byte* to) const;
+  void reduce(Reduction reduction, std::span<const Operand> operands, int64_t count, std::byte* to,
+              bool widens = false) const;
   void add_widened(std::span<const Operand> operands, int64_t count, std::byte* partial) const;
 
   const Collective& c_;

@@ -54,8 +54,9 @@ void Shards::divide_tensor() {
     if (is_tree ? host != root_host_ : broadcasts && host == root_host_) continue;
     const Range own = range.clipped(tensor.count());
     range = range.shifted(share);
-    const Slice::Extent everywhere{&tensor, own, Slice::kEveryRank}, at_root{on_root, own, root};
-    inputs_[host].append(broadcasts ? at_root : everywhere);
+    const Slice::Extent at_root{on_root, own, root};
+    inputs_[host].append(broadcasts ? at_root
+                                    : Slice::Extent{&c_.call.input(), own, Slice::kEveryRank});
     if (c_.call.operation == Operation::kReduce) {
       outputs_[host].append(at_root);
     } else {

@@ -1,0 +1,83 @@
+#include "backend/flight_recorder.h"
+
+#include <mutex>
+#include <torch/csrc/distributed/c10d/Utils.hpp>
+
+#include "engine/p2p/message.h"
+
+namespace densecoll {
+namespace {
+
+// Never destroyed, since it is used while the process exits. A forked child starts with a new one.
+struct FlightRecorder {
+  std::mutex mutex;
+  std::vector<FlightRecord> ring = std::vector<FlightRecord>(std::max(
+      c10d::getCvarInt({"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"}, 2000), 0));
+  uint64_t last_id = 0;
+
+  static FlightRecorder& get() {
+    static FlightRecorder* current = [] {
+      pthread_atfork(nullptr, nullptr, [] { current = new FlightRecorder; });
+      return new FlightRecorder;
+    }();
+    return *current;
+  }
+
+  FlightRecord& slot(uint64_t id) { return ring[id % ring.size()]; }
+};
+
+int64_t wall_clock_ns() {
+  return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
+void number_message(FlightRecord& record) {
+  GroupLabel& group = *record.group;
+  const size_t size = group.global_ranks.size();
+  group.messages.resize(2 * size);
+  record.sequence =
+      ++group.messages[record.peer + (record.operation == Operation::kSend ? 0 : size)];
+}
+
+}  // namespace
+
+uint64_t begin_flight_record(c10::function_ref<void(FlightRecord&)> describe) {
+  FlightRecorder& recorder = FlightRecorder::get();
+  if (recorder.ring.empty()) return 0;
+  const std::lock_guard lock(recorder.mutex);
+  FlightRecord& record = recorder.slot(++recorder.last_id);
+  describe(record);
+  record.id = recorder.last_id;
+  record.thread = pthread_self();
+  record.created_ns = wall_clock_ns();
+  record.ended_ns = 0;
+  if (record.operation >= Operation::kSend && record.peer != kAnySource) number_message(record);
+  return record.id;
+}
+
+void end_flight_record(uint64_t id, bool failed, int sender) {
+  if (id == 0) return;
+  FlightRecorder& recorder = FlightRecorder::get();
+  const std::lock_guard lock(recorder.mutex);
+  FlightRecord& record = recorder.slot(id);
+  if (record.id != id || record.state != FlightRecord::kPending) return;
+  record.state = failed ? FlightRecord::kFailed : FlightRecord::kCompleted;
+  record.ended_ns = wall_clock_ns();
+  if (record.operation == Operation::kReceive && record.peer == kAnySource &&
+      sender != kAnySource) {
+    record.peer = sender;
+    number_message(record);
+  }
+}
+
+std::vector<FlightRecord> flight_records() {
+  FlightRecorder& recorder = FlightRecorder::get();
+  const std::lock_guard lock(recorder.mutex);
+  std::vector<FlightRecord> records;
+  const uint64_t count = std::min<uint64_t>(recorder.last_id, recorder.ring.size());
+  for (uint64_t id = recorder.last_id - count + 1; id <= recorder.last_id; ++id) {
+    records.push_back(recorder.slot(id));
+  }
+  return records;
+}
+
+}  // namespace densecoll

@@ -1,0 +1,1 @@
+"""Shows where a job is stuck: the stall warning, and dumps for torch's flight recorder."""

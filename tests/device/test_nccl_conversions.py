@@ -1,0 +1,83 @@
+"""What NCCL is asked to do for `dtype` and `wire_dtype`, on one host and on several."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import collectives
+import test_conversions
+from support import device
+from support.launch import Plain
+from support.pool import Pool, group_with
+from support.tensors import ramp
+from test_outermost import on_device
+
+pytestmark = [pytest.mark.lazy, pytest.mark.xdist_group("eight on NCCL")]
+
+SIZE = 8
+COUNT = 1 << 16
+BF16, FP32 = torch.bfloat16, torch.float32
+
+
+@pytest.fixture(scope="module")
+def eight(device_env):
+    with Pool(Plain(), SIZE, {"DENSECOLL_CUDA": "nccl", **device_env}) as pool:
+        yield pool
+
+
+@pytest.mark.parametrize("form", ["reduce_scatter", "all_reduce"])
+@settings(max_examples=12)
+@given(data=st.data())
+def test_random_case_on_two_hosts(eight, form, data):
+    case = data.draw(test_conversions.cases(form, SIZE))
+    workspace = "64K" if case.workspace == "3K" else "16M"
+    case = replace(case, hosts="aaaabbbb", workspace=workspace, reduce="auto")
+    eight.run(test_conversions.run_case, case)
+
+
+def calls_and_memory(rank, size, hosts):
+    """For each function: the bytes of each kind of NCCL's calls, and the most that is allocated."""
+    group = group_with(hosts=hosts, workspace="32K")
+    x, half = on_device(ramp(rank, COUNT)), on_device(ramp(rank, COUNT, dtype=BF16))
+    part, found = on_device(ramp(rank, COUNT // size)), []
+    for call in [
+        lambda: collectives.reduce_scatter(half, out=part, dtype=FP32, group=group),
+        lambda: collectives.all_reduce(x, out=x, wire_dtype=BF16, group=group),
+        lambda: collectives.all_gather(half[: COUNT // size], out=x, dtype=FP32, group=group),
+    ]:
+        call()
+        for each in device.nccls:
+            each.take_calls()
+        memory, moved = device.added_memory(call), {}
+        for kind, count, *_ in (made for each in device.nccls for made in each.take_calls()):
+            moved[kind] = moved.get(kind, 0) + count
+        found.append((moved, memory))
+    return found
+
+
+# A rank sends and receives the parts of its seven peers.
+HALVES = 2 * 2 * COUNT * (SIZE - 1) // SIZE
+
+
+@pytest.mark.parametrize(
+    ("hosts", "scattered", "reduced"),
+    [
+        ("aaaaaaaa", {"messages": HALVES}, {"messages": 2 * HALVES}),
+        # Each link carries 12 parts of bfloat16, where a ring of float32 would carry 7 of that.
+        ("aabbccdd", {"messages": HALVES}, {"reduce_scatter": 4 * COUNT, "all_gather": 2 * COUNT}),
+        (
+            "aaaabbbb",
+            {"reduce_scatter": 4 * COUNT},
+            {"reduce_scatter": 4 * COUNT, "all_gather": 2 * COUNT},
+        ),
+    ],
+)
+def test_the_form_with_fewer_bytes_on_a_link_runs_within_the_workspace(
+    eight, hosts, scattered, reduced
+):
+    for found in eight.run(calls_and_memory, hosts):
+        assert [moved for moved, _ in found] == [scattered, reduced, {"all_gather": 2 * COUNT}]
+        assert max(memory for _, memory in found) <= 32 << 10
