@@ -3,6 +3,7 @@
 It stands outside the `collectives` package, since _densecoll_autoload needs it.
 """
 
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -84,6 +85,37 @@ def keep_compiled_order(operator: Any) -> None:
         return result
 
     lowering.lowerings[operator] = after_the_last_effect
+
+
+def keep_out_of_recomputation(operator: Any) -> None:
+    """A compiled activation checkpoint cannot run an effectful operator again, so its result has to
+    be saved. Called while the operator is traced.
+
+    Older versions take the node's tag from the tracer's current metadata. Newer ones set it
+    afterwards, in a dispatch mode, from the checkpoint's policy.
+    """
+    from torch.fx import traceback
+    from torch.utils.checkpoint import CheckpointPolicy
+
+    if "recompute" in traceback.current_meta:
+        traceback.current_meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    _save_when_compiled(operator)
+
+
+@functools.cache
+def _save_when_compiled(operator: Any) -> None:
+    checkpoint: Any = torch.utils.checkpoint
+
+    def dispatch(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        policy = mode.policy_fn
+        if checkpoint._is_compiling(func, args, kwargs):
+            mode.policy_fn = lambda *_, **__: checkpoint.CheckpointPolicy.MUST_SAVE
+        try:
+            return mode.__torch_dispatch__(func, types, args, kwargs)
+        finally:
+            mode.policy_fn = policy
+
+    torch.library.register_torch_dispatch(operator, checkpoint._CachingTorchDispatchMode, dispatch)
 
 
 def description_of_new_group() -> str | None:

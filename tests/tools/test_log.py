@@ -1,61 +1,88 @@
 """DENSECOLL_LOG."""
 
-import os
 import re
-import sys
-import tempfile
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from collectives import Options
+from support import log
 from support.tensors import all_gather_flat
 
 
 def logged(rank, size, level, reduce=None):
     images = torch.ones(16, 8, 32, 32).half().to(memory_format=torch.channels_last)
-    with tempfile.TemporaryFile("w+") as log:
-        stderr = os.dup(2)
-        os.dup2(log.fileno(), 2)
-        try:
-            options = Options(log=level, workspace="64K", reduce=reduce)
-            group = dist.new_group(group_desc="tp", pg_options=options)
-            dist.all_reduce(images, group=group)
-            all_gather_flat(torch.ones(2 * size), torch.ones(2), group=group, async_op=True).wait()
-            dist.barrier(group)
-            with pytest.raises(dist.DistBackendError):
-                dist.broadcast(torch.ones(1 + rank), 0, group)
-            sys.stderr.flush()
-        finally:
-            os.dup2(stderr, 2)
-            os.close(stderr)
+    with log.captured() as written:
+        options = Options(log=level, workspace="64K", reduce=reduce)
+        group = dist.new_group(group_desc="tp", pg_options=options)
+        dist.all_reduce(images, group=group)
+        all_gather_flat(torch.ones(2 * size), torch.ones(2), group=group, async_op=True).wait()
+        dist.barrier(group)
+        with pytest.raises(dist.DistBackendError):
+            dist.broadcast(torch.ones(1 + rank), 0, group)
         dist.destroy_process_group(group)
-        log.seek(0)
-        return log.read().splitlines()
+        return written.lines()
 
 
 @pytest.mark.pools("flat")
-def test_debug_gives_a_line_for_each_collective(peers):
+def test_debug_gives_a_line_at_each_end_of_a_collective(peers):
     transport = peers.name if peers.name in ("shm", "gloo") else "mpi"
     everyones = peers.run(logged, " Debug")
-    assert f"of {peers.size}: {transport} (DENSECOLL_CPU={transport}" in everyones[0].pop(0)
+    made = f'rank 0: made group "tp" of ranks 0-{peers.size - 1}: {transport} (DENSECOLL_CPU='
+    assert everyones[0].pop(0).startswith(made)
     for rank, lines in enumerate(everyones):
         wanted = [
-            rf"all_reduce #1 {{}}131072 x float16, {transport}, two-shot, \d+ chunks of \d+ B, "
+            r"all_reduce #1 {} starts: 131072 x float16",
+            rf"all_reduce #1 {{}} ends: 131072 x float16, {transport}, two-shot, \d+ chunks of \d+ B, "
             r"storage order; bytes packed 0, passed through \d+, staged [1-9]\d*; \d+ us",
-            rf"all_gather #2 {{}}{2 * peers.size} x float32, {transport}, inline, logical .*",
-            rf"barrier #3 {{}}{transport}; bytes packed 0, passed through 0, staged 0; \d+ us",
-            rf"broadcast #4 {{}}{1 + rank} x float32, {transport}; failed: rank 0 passed 1 x .*",
+            rf"all_gather #2 {{}} starts: {2 * peers.size} x float32",
+            rf"all_gather #2 {{}} ends: {2 * peers.size} x float32, {transport}, inline, logical .*",
+            r"barrier #3 {} starts",
+            rf"barrier #3 {{}} ends: {transport}; bytes packed 0, passed through 0, staged 0; \d+ us",
+            rf"broadcast #4 {{}} starts: {1 + rank} x float32",
+            rf"broadcast #4 {{}} ends: {1 + rank} x float32, {transport}; failed: rank 0 passed 1 x .*",
         ]
         for line, pattern in zip(lines, wanted, strict=True):
-            pattern = "densecoll: " + pattern.format(f'in group "tp": rank {rank}, ')
-            assert re.fullmatch(pattern, line), line
+            assert re.fullmatch(f"rank {rank}: " + pattern.format('in group "tp"'), line), line
+
+
+def logged_messages(rank, size):
+    """The group's ranks 0 and 1 are the job's last two. It has no description."""
+    with log.captured() as written:
+        group = dist.new_group([size - 2, size - 1], pg_options=Options(log="debug"))
+        if rank < size - 2:
+            return None
+        if rank == size - 2:
+            dist.send(torch.ones(5), size - 1, group, tag=7)
+        else:
+            dist.recv(torch.ones(5), None, group, tag=7)
+        name = group.group_name
+        dist.destroy_process_group(group)
+        return [
+            re.sub(r"\d+ us", "T us", line).replace(f'"{name}"', "G") for line in written.lines()
+        ]
+
+
+@pytest.mark.min_ranks(3)
+@pytest.mark.pools("shm")
+def test_messages_are_logged_with_global_ranks_under_one_name(ranks):
+    *_, (made, *sent), received = ranks.run(logged_messages)
+    first, second = ranks.size - 2, ranks.size - 1
+    assert made.startswith(f"rank {first}: made group G of ranks {first}-{second}: shm")
+    assert sent == [
+        f"rank {first}: send to rank {second} with tag 7 in group G starts: 5 x float32",
+        f"rank {first}: send to rank {second} with tag 7 in group G ends: 5 x float32; T us",
+    ]
+    assert received == [
+        f"rank {second}: recv from any rank with tag 7 in group G starts: 5 x float32",
+        f"rank {second}: recv from rank {first} with tag 7 in group G ends: 5 x float32; T us",
+    ]
 
 
 @pytest.mark.pools("cluster")
 def test_names_the_hosts_and_both_transports(peers):
-    made, summed, *_ = peers.run(logged, "debug")[0]
+    made, _, summed, *_ = peers.run(logged, "debug")[0]
     hosts = {3: "1 to 2 ranks ([0], [1, 2])", 4: "2 ranks ([0, 3], [1, 2])"}[peers.size]
     assert f"on 2 hosts of {hosts}: shm+gloo (the ranks are on 2 hosts" in made
     assert "x float16, shm+gloo, two-level pairwise, " in summed
@@ -68,8 +95,7 @@ def test_other_levels(peers, level, lines):
 
 
 def first_call(lines):
-    """A pool's first GPU call may also print a warning."""
-    return next(line for line in lines if line.startswith("densecoll: all_reduce #1 "))
+    return next(line for line in lines if 'all_reduce #1 in group "tp" ends' in line)
 
 
 @pytest.mark.pools("agreeing", "staging")

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._library.effects import EffectType
 from torch.distributed.distributed_c10d import _resolve_process_group
 
-from _densecoll_torch_versions import keep_compiled_order
+from _densecoll_torch_versions import keep_compiled_order, keep_out_of_recomputation
 from collectives._api import _calls, _gradients, _shapes
 from collectives._api._pending import Pending
 from collectives._api._shapes import resized
@@ -30,7 +30,9 @@ def define_ordered(
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
 
     def while_tracing(*args: Any, **kwargs: Any) -> Any:
-        keep_compiled_order(getattr(torch.ops.densecoll, name).default)
+        operator = getattr(torch.ops.densecoll, name).default
+        keep_compiled_order(operator)
+        keep_out_of_recomputation(operator)
         return traced(*args, **kwargs)
 
     _library.impl(name, run, "CompositeExplicitAutograd")

@@ -1,0 +1,119 @@
+"""densecoll's entries in the dumps of torch's flight recorder, and what torchfrtrace makes of them."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import _dump_fr_trace, _dump_fr_trace_json
+
+import collectives
+from collectives import Options
+from support import launch, programs
+from support.pool import eventually, group_with, reduces_by_nccl
+from support.tensors import all_gather_flat, ramp
+
+
+def entries_of(group, trace):
+    name = group.group_name
+    return [e for e in trace["entries"] if e["process_group"][0].partition("/")[0] == name]
+
+
+def recorded(rank, size):
+    group = dist.new_group(group_desc="tp")
+    dist.all_reduce(ramp(rank, 3, 5).t(), group=group)
+    all_gather_flat(torch.empty(2 * size).half(), torch.ones(2).half(), group=group)
+    with pytest.raises(dist.DistBackendError) if not reduces_by_nccl() else torch.no_grad():
+        dist.broadcast(torch.ones(1 if reduces_by_nccl() else 1 + rank), 0, group)
+    entries = entries_of(group, pickle.loads(_dump_fr_trace()))
+    assert len(entries_of(group, json.loads(_dump_fr_trace_json()))) == len(entries)
+    assert "entries" not in pickle.loads(_dump_fr_trace(includeCollectives=False))
+    active = entries_of(group, pickle.loads(_dump_fr_trace(onlyActive=True)))
+    assert active == [entry for entry in entries if not entry["retired"]]
+    dist.destroy_process_group(group)
+    keys = "profiling_name collective_seq_id input_sizes output_sizes input_dtypes state"
+    return [tuple(entry[key] for key in keys.split()) for entry in entries]
+
+
+@pytest.mark.pools("host", "staged", "nccl")
+def test_every_transport_records_its_calls(peers):
+    done = "scheduled" if peers.name == "nccl" else "completed"
+    assert peers.run(recorded)[0] == [
+        ("nccl:all_reduce", 1, [[5, 3]], [[5, 3]], ["Float"], done),
+        ("nccl:all_gather", 2, [[2]], [[peers.size, 2]], ["Half"], done),
+        ("nccl:broadcast", 3, [[1]], [[1]], ["Float"], "scheduled"),
+    ]
+
+
+def pending_message(rank, size):
+    group, side = dist.new_group(), group_with(workspace="3K")
+    if rank == 0:
+        work = dist.irecv(torch.ones(4, 2), None, group)
+        (entry,) = entries_of(group, pickle.loads(_dump_fr_trace(onlyActive=True)))
+        assert entry["is_p2p"] and "pending_message" in [frame["name"] for frame in entry["frames"]]
+    dist.barrier(side)
+    if rank < 2:
+        (work if rank == 0 else dist.isend(torch.ones(4, 2), 0, group)).wait()
+    entries = entries_of(group, pickle.loads(_dump_fr_trace()))
+    dist.destroy_process_group(group)
+    return [(e["profiling_name"], e["collective_seq_id"], e["state"], e["frames"]) for e in entries]
+
+
+@pytest.mark.pools("host")
+def test_a_message_is_recorded_while_it_waits_and_numbered_alike_at_both_ends(peers):
+    assert peers.run(pending_message)[:2] == [
+        [("nccl:recv 0<-1", 3, "completed", [])],
+        [("nccl:send 1->0", 3, "completed", [])],
+    ]
+
+
+def one_rank_is_stuck_elsewhere():
+    """After calls of every kind, the last rank waits outside densecoll until all have dumped."""
+    programs.start(pg_options=Options(warn_after=1))
+    rank, size = dist.get_rank(), dist.get_world_size()
+    x, pair = ramp(rank, 2 * size, 3), dist.new_group([0, 2], pg_options=Options(warn_after="off"))
+    collectives.all_gather(x[: rank + 1], sizes=list(range(1, size + 1)))
+    collectives.reduce_scatter(x.bfloat16(), dtype=torch.float32)
+    collectives.all_to_all(x[: rank + 1], 0, 0, split_sizes="auto", concat_sizes="auto")
+    dist.gather(x, None if rank else [x.clone() for _ in range(size)])
+    dist.scatter(x, None if rank else [x.clone() for _ in range(size)])
+    dist.reduce(x, 1)
+    dist.all_reduce(x.to_sparse())
+    for step in range(3):
+        work = dist.isend(x[: step + 1].clone(), (rank + 1) % size)
+        dist.recv(x[: step + 1], None if step else (rank - 1) % size)
+        work.wait()
+        dist.barrier()
+    if rank != 1:
+        dist.broadcast(x, 0, pair)
+    if rank == size - 1:
+        dumps = [Path(f"{os.environ['TORCH_FR_DUMP_TEMP_FILE']}{r}") for r in range(size)]
+        eventually(lambda: all(map(Path.exists, dumps)))
+        for dump in dumps:
+            (dump.parents[1] / "kept" / dump.name).write_bytes(dump.read_bytes())
+    dist.all_reduce(ramp(rank, 7, 11))
+    dist.destroy_process_group()
+
+
+def test_torchfrtrace_names_the_missing_rank_of_a_stalled_job(tmp_path):
+    (tmp_path / "kept").mkdir()
+    env = {"TORCH_FR_DUMP_TEMP_FILE": str(tmp_path / "new" / "trace_")}
+    launch.Plain().run(3, *launch.job(one_rank_is_stuck_elsewhere), env=env).check()
+    tool = "from torch.distributed.flight_recorder.fr_trace import main; main()"
+    said = subprocess.run(
+        [sys.executable, "-c", tool, tmp_path / "kept"], capture_output=True, text=True, check=True
+    )
+    report = said.stdout + said.stderr
+    assert report.count("sequence number") == 1, report
+    for words in (
+        "nccl:all_reduce",
+        "missing ranks: {2}",
+        "[[7, 11]]",
+        "one_rank_is_stuck_elsewhere",
+    ):
+        assert words in report, report
