@@ -13,7 +13,6 @@ from support import device
 from support.launch import Plain
 from support.pool import Pool, group_with
 from support.tensors import ramp
-from test_outermost import on_device
 
 pytestmark = [pytest.mark.lazy, pytest.mark.xdist_group("eight on NCCL")]
 
@@ -36,6 +35,10 @@ def test_random_case_on_two_hosts(eight, form, data):
     workspace = "64K" if case.workspace == "3K" else "16M"
     case = replace(case, hosts="aaaabbbb", workspace=workspace, reduce="auto")
     eight.run(test_conversions.run_case, case)
+
+
+def on_device(values):
+    return device.Twin(values).view_like(values)
 
 
 def calls_and_memory(rank, size, hosts):

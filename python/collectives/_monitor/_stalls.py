@@ -142,7 +142,7 @@ class _Watchdog:
             self._groups.append(weakref.ref(group))
             self._changed.set()
             if self._thread is None:
-                thread = threading.Thread(target=self._run, name="densecoll-watch", daemon=True)
+                thread = threading.Thread(target=self._run, name="densecoll-stall", daemon=True)
                 with contextlib.suppress(RuntimeError):  # The group works without the warning.
                     thread.start()
                     self._thread = thread
