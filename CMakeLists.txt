@@ -45,7 +45,9 @@ file(GLOB_RECURSE backend_sources CONFIGURE_DEPENDS
   csrc/backend/*.cpp csrc/bindings/*.cpp csrc/device/*.cpp
   csrc/transport/c10d/*.cpp csrc/transport/gloo/*.cpp csrc/transport/nccl/*.cpp)
 Python_add_library(_C MODULE WITH_SOABI ${backend_sources})
-target_link_libraries(_C PRIVATE core kernels torch_libraries)
+# at::parallel_for is inline OpenMP code, and runs on the runtime that torch has loaded.
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+target_link_libraries(_C PRIVATE core kernels torch_libraries OpenMP::OpenMP_CXX)
 if(TARGET cuda_kernels)
   target_link_libraries(_C PRIVATE cuda_kernels)
   target_compile_definitions(_C PRIVATE DENSECOLL_HAS_CUDA)

@@ -12,9 +12,10 @@ Backend::Backend(Setup setup)
       label_(std::move(setup.label)),
       hosts_(std::move(setup.hosts)),
       sent_to_other_hosts_(setup.cpu->sent_to_other_hosts()),
-      cpu_(make_host_route({rank_, c10::kCPU, std::string(setup.cpu->capabilities().name),
-                            setup.reason, Group::create(rank_, setup.cpu), setup.rules},
-                           setup.kernels)),
+      cpu_(std::make_shared<HostRoute>(
+          Route::Setup{rank_, c10::kCPU, std::string(setup.cpu->capabilities().name), setup.reason,
+                       Group::create(rank_, setup.cpu), setup.rules},
+          setup.kernels, setup.cores)),
       second_(setup.second ? Group::create(rank_, setup.second) : nullptr),
       hooks_(std::move(setup.hooks)),
       may_use_nccl_(setup.may_use_nccl),

@@ -10,7 +10,9 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "backend/direct_plans.h"
 #include "backend/flight_recorder.h"
+#include "backend/routes/host_route.h"
 #include "backend/routes/nccl_route.h"
 #include "base/torch_versions.h"
 
@@ -61,11 +63,6 @@ class Backend final : public c10d::Backend {
         split;
   };
 
-  // A dimension, and each rank's extent along it.
-  struct Cut {
-    int64_t dim;
-    std::vector<int64_t> sizes;
-  };
   // Something that this rank is waiting for. The key stays the same for as long as that lasts, and
   // for a collective it is the same on all ranks.
   struct Wait {
@@ -92,6 +89,7 @@ class Backend final : public c10d::Backend {
     // A second host connection, for the GPU's route alone. May be null.
     std::shared_ptr<HostConnection> second;
     const Kernels& kernels;
+    int cores;  // That no other rank needs.
     Rules rules;
     bool may_use_nccl;
     bool checks_calls;  // Whether calls on NCCL get a CallChecker.
@@ -137,17 +135,13 @@ class Backend final : public c10d::Backend {
   Handle reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                          const c10d::ReduceScatterOptions& options) override;
 
-  // ---- along.cpp. With `half`, the data travels in that type, and sums are in float32.
+  // ---- direct.cpp
 
-  Handle all_gather_along(const at::Tensor& output, const at::Tensor& input, const Cut& cut,
-                          std::optional<at::ScalarType> half, bool async);
-  Handle reduce_scatter_along(const at::Tensor& output, const at::Tensor& input, const Cut& cut,
-                              ReduceOp op, double factor, std::optional<at::ScalarType> half,
-                              bool async);
-  Handle all_reduce_into(const at::Tensor& output, const at::Tensor& input, ReduceOp op,
-                         double factor, std::optional<at::ScalarType> half, bool async);
-  Handle all_to_all_along(const at::Tensor& output, const at::Tensor& input, const Cut& split,
-                          const Cut& concat, bool async);
+  Handle run_along(const Along& along, const at::Tensor& output, const at::Tensor& input,
+                   bool async);
+  // Returns false, having done nothing, if the arguments are bad. On the CPU it makes no Work, and
+  // reuses the plan of an earlier call.
+  bool run_directly(const DirectCall& direct);
 
   // ---- observers.cpp
 
@@ -227,6 +221,7 @@ class Backend final : public c10d::Backend {
                 at::TensorList inputs) const;
   OnEnd observe(const MessageCall& message, bool on_stream) const;
   std::vector<Wait> waits() const;
+  std::unique_ptr<DirectPlan> plan_for(const DirectCall& direct) const;
   Call new_call(Operation operation, c10::Device device) const;
   Route& route_for(c10::Device device, const Participants& participants);
   NcclRoute* nccl_route() const;  // Null unless the GPU's route is one.
@@ -239,11 +234,13 @@ class Backend final : public c10d::Backend {
   Batch* open_batch();
   Batch take_batch();
 
+  static inline std::atomic<uint64_t> made_{0};  // Publishes nothing.
+  const uint64_t serial_ = ++made_;
   const std::shared_ptr<GroupLabel> label_;
   const std::shared_ptr<Watch> watch_ = std::make_shared<Watch>();
   const std::vector<std::vector<int>> hosts_;
   const std::shared_ptr<const LinkTraffic> sent_to_other_hosts_;
-  const std::shared_ptr<Route> cpu_;
+  const std::shared_ptr<HostRoute> cpu_;
   const std::shared_ptr<Group> second_;
   const Hooks hooks_;
   const bool may_use_nccl_;

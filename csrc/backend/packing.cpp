@@ -3,6 +3,7 @@
 #include <c10/core/StreamGuard.h>
 
 #include "backend/tensors.h"
+#include "backend/threaded_kernels.h"
 #include "device/accelerator.h"
 #include "kernels/cpu/cpu_kernels.h"
 #include "layout/overlap.h"
@@ -12,15 +13,15 @@ namespace densecoll {
 namespace {
 
 // A GPU's kernels go on its current stream.
-void with_kernels(c10::Device device, const std::string& isa, auto use) {
-  if (device.is_cpu()) return use(cpu_kernels(isa));
+void with_kernels(c10::Device device, const std::string& isa, int cores, auto use) {
+  if (device.is_cpu()) return use(threaded_kernels(cpu_kernels(isa), cores));
   const c10::Stream stream = c10::impl::getDeviceGuardImpl(device.type())->getStream(device);
   const c10::StreamGuard guard(stream);
   use(*find_accelerator(device.type())->kernels(stream));
 }
 
 void copy_packed(Direction direction, const at::Tensor& tensor, const at::Tensor& flat,
-                 const std::string& isa) {
+                 const std::string& isa, int cores) {
   View view, packed;
   try {
     view = view_of(tensor);
@@ -37,7 +38,7 @@ void copy_packed(Direction direction, const at::Tensor& tensor, const at::Tensor
   if (overlap(view, packed) != Overlap::kNo) {
     throw std::invalid_argument("densecoll: out overlaps the tensor that is copied to it.");
   }
-  with_kernels(tensor.device(), isa, [&](const Kernels& kernels) {
+  with_kernels(tensor.device(), isa, cores, [&](const Kernels& kernels) {
     if (direction == Direction::kPack) return kernels.pack(view, {0, view.count()}, packed.data());
     kernels.unpack(packed.data(), view, {0, view.count()});
   });
@@ -45,16 +46,18 @@ void copy_packed(Direction direction, const at::Tensor& tensor, const at::Tensor
 
 }  // namespace
 
-void pack_tensor(const at::Tensor& tensor, const at::Tensor& flat, const std::string& isa) {
-  copy_packed(Direction::kPack, tensor, flat, isa);
+void pack_tensor(const at::Tensor& tensor, const at::Tensor& flat, const std::string& isa,
+                 int cores) {
+  copy_packed(Direction::kPack, tensor, flat, isa, cores);
 }
 
-void unpack_tensor(const at::Tensor& flat, const at::Tensor& tensor, const std::string& isa) {
-  copy_packed(Direction::kUnpack, tensor, flat, isa);
+void unpack_tensor(const at::Tensor& flat, const at::Tensor& tensor, const std::string& isa,
+                   int cores) {
+  copy_packed(Direction::kUnpack, tensor, flat, isa, cores);
 }
 
 void reduce_packed(const std::vector<at::Tensor>& flats, const at::Tensor& output,
-                   const c10d::ReduceOp& op, const std::string& isa) {
+                   const c10d::ReduceOp& op, const std::string& isa, int cores) {
   Call call;
   call.dtype = dtype_of(output);
   set_reduction(call, op);
@@ -67,7 +70,7 @@ void reduce_packed(const std::vector<at::Tensor>& flats, const at::Tensor& outpu
     sources.push_back(source.data());
   }
   const std::vector<double> factors(sources.size(), call.factor);
-  with_kernels(output.device(), isa, [&](const Kernels& kernels) {
+  with_kernels(output.device(), isa, cores, [&](const Kernels& kernels) {
     kernels.reduce(call.reduction(), {sources, factors, static_cast<int>(sources.size())}, to,
                    {0, to.count()});
   });

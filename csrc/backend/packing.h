@@ -1,7 +1,7 @@
 #pragma once
 
 // The kernels alone, for collectives.pack, the benchmark and the tests. A GPU's kernels go on its
-// current stream. Bad arguments raise ValueError.
+// current stream, and the CPU's use up to `cores` threads. Bad arguments raise ValueError.
 
 #include <ATen/core/Tensor.h>
 
@@ -11,9 +11,11 @@
 
 namespace densecoll {
 
-void pack_tensor(const at::Tensor& tensor, const at::Tensor& flat, const std::string& isa);
-void unpack_tensor(const at::Tensor& flat, const at::Tensor& tensor, const std::string& isa);
+void pack_tensor(const at::Tensor& tensor, const at::Tensor& flat, const std::string& isa,
+                 int cores);
+void unpack_tensor(const at::Tensor& flat, const at::Tensor& tensor, const std::string& isa,
+                   int cores);
 void reduce_packed(const std::vector<at::Tensor>& flats, const at::Tensor& output,
-                   const c10d::ReduceOp& op, const std::string& isa);
+                   const c10d::ReduceOp& op, const std::string& isa, int cores);
 
 }  // namespace densecoll

@@ -1,7 +1,6 @@
 #include "backend/backend.h"
 #include "bindings/bindings.h"
 #include "kernels/cpu/cpu_kernels.h"
-#include "transport/c10d/torch_types.h"
 #include "transport/nccl/nccl_abort.h"
 
 namespace densecoll {
@@ -67,57 +66,6 @@ py::object describe(const Route* route) {
                         total(&Traffic::passed_through), total(&Traffic::staged));
 }
 
-// A blocking call gives Python no work object.
-Backend::Handle if_async(bool async, Backend::Handle work) {
-  return async ? work : nullptr;
-}
-
-ReduceOp op_named(std::string_view op) {
-  for (const auto& [theirs, ours] : kReduceOps) {
-    if (name(ours) == op) return ours;
-  }
-  throw std::invalid_argument(c10::str("densecoll: op is ", op, ", which is not a reduction."));
-}
-
-using Sizes = std::vector<int64_t>;
-using Half = std::optional<at::ScalarType>;
-
-void bind_collectives(auto& backend) {
-  backend
-      .def(
-          "all_gather_along",
-          [](Backend& self, const at::Tensor& out, const at::Tensor& x, int64_t dim, Sizes sizes,
-             Half half, bool async) {
-            return if_async(async,
-                            self.all_gather_along(out, x, {dim, std::move(sizes)}, half, async));
-          },
-          WithoutGil())
-      .def(
-          "reduce_scatter_along",
-          [](Backend& self, const at::Tensor& out, const at::Tensor& x, int64_t dim, Sizes sizes,
-             std::string_view op, double factor, Half half, bool async) {
-            return if_async(async, self.reduce_scatter_along(out, x, {dim, std::move(sizes)},
-                                                             op_named(op), factor, half, async));
-          },
-          WithoutGil())
-      .def(
-          "all_reduce_into",
-          [](Backend& self, const at::Tensor& out, const at::Tensor& x, std::string_view op,
-             double factor, Half half, bool async) {
-            return if_async(async, self.all_reduce_into(out, x, op_named(op), factor, half, async));
-          },
-          WithoutGil())
-      .def(
-          "all_to_all_along",
-          [](Backend& self, const at::Tensor& out, const at::Tensor& x, int64_t split_dim,
-             int64_t concat_dim, Sizes split_sizes, Sizes concat_sizes, bool async) {
-            return if_async(async,
-                            self.all_to_all_along(out, x, {split_dim, std::move(split_sizes)},
-                                                  {concat_dim, std::move(concat_sizes)}, async));
-          },
-          WithoutGil());
-}
-
 void bind_options(py::module_& module) {
   const auto copy = [](const BackendOptions& self) {
     return c10::make_intrusive<BackendOptions>(self);
@@ -158,25 +106,24 @@ void bind_backend(py::module_& module) {
   const auto create =
       [](std::shared_ptr<GroupLabel> label, std::shared_ptr<HostConnection> connection,
          std::string reason, std::vector<std::vector<int>> hosts,
-         std::shared_ptr<HostConnection> second, const std::string& isa, Reducing reducing,
-         bool assume, bool logged, bool may_use_nccl, bool checks_calls, Timeout timeout,
-         py::function choose_gpu, py::function confirm_gpu, py::function split) {
+         std::shared_ptr<HostConnection> second, const std::string& isa, int cores,
+         Reducing reducing, bool assume, bool logged, bool may_use_nccl, bool checks_calls,
+         Timeout timeout, py::function choose_gpu, py::function confirm_gpu, py::function split) {
         const auto logged_as = logged ? std::optional(label->global_rank()) : std::nullopt;
         return c10::make_intrusive<Backend>(Backend::Setup{
             std::move(label), std::move(connection), std::move(reason), std::move(hosts),
-            std::move(second), cpu_kernels(isa),
+            std::move(second), cpu_kernels(isa), cores,
             Rules{reducing, assume ? Agreeing::kAssume : Agreeing::kAlways, logged_as},
             may_use_nccl, checks_calls, timeout,
             Backend::Hooks{choosing_with(std::move(choose_gpu)), calling(std::move(confirm_gpu)),
                            splitting_with(std::move(split))}});
       };
-  py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>> backend(module, "Backend");
-  bind_collectives(backend);
-  backend
+  py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
       .def(py::init(create), py::arg("label"), py::arg("connection"), py::arg("reason"),
-           py::arg("hosts"), py::arg("second"), py::arg("isa"), py::arg("reducing"),
-           py::arg("assume"), py::arg("logged"), py::arg("may_use_nccl"), py::arg("checks_calls"),
-           py::arg("timeout"), py::arg("choose_gpu"), py::arg("confirm_gpu"), py::arg("split"))
+           py::arg("hosts"), py::arg("second"), py::arg("isa"), py::arg("cores"),
+           py::arg("reducing"), py::arg("assume"), py::arg("logged"), py::arg("may_use_nccl"),
+           py::arg("checks_calls"), py::arg("timeout"), py::arg("choose_gpu"),
+           py::arg("confirm_gpu"), py::arg("split"))
       .def_property_readonly("options", &Backend::getBackendOptions)
       // torch calls it on the ranks outside a new group, which have no part in making that.
       .def("perform_nocolor_split", [](const Backend&, const py::object&) {})

@@ -17,6 +17,7 @@ using WithoutGil = py::call_guard<CallingThread, py::gil_scoped_release>;
 
 void bind_backend(py::module_& module);
 void bind_transports(py::module_& module);
+void bind_collectives(py::module_& module);
 void bind_monitor(py::module_& module);
 void bind_kernels(py::module_& module);
 void bind_cost_model(py::module_& module);

@@ -6,9 +6,12 @@ namespace densecoll {
 
 void bind_kernels(py::module_& module) {
   module.def("instruction_sets", &cpu_instruction_sets);
-  module.def("pack", &pack_tensor, WithoutGil());
-  module.def("unpack", &unpack_tensor, WithoutGil());
-  module.def("reduce", &reduce_packed, WithoutGil());
+  module.def("pack", &pack_tensor, py::arg(), py::arg(), py::arg(), py::arg("cores") = 1,
+             WithoutGil());
+  module.def("unpack", &unpack_tensor, py::arg(), py::arg(), py::arg(), py::arg("cores") = 1,
+             WithoutGil());
+  module.def("reduce", &reduce_packed, py::arg(), py::arg(), py::arg(), py::arg(),
+             py::arg("cores") = 1, WithoutGil());
 }
 
 }  // namespace densecoll

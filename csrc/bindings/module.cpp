@@ -8,6 +8,7 @@ PYBIND11_MODULE(_C, module) {
   densecoll::bind_transports(module);
   densecoll::bind_monitor(module);
   densecoll::bind_backend(module);
+  densecoll::bind_collectives(module);
   densecoll::bind_kernels(module);
   densecoll::bind_cost_model(module);
   densecoll::listen_for_ctrl_c();

@@ -63,6 +63,10 @@ class View {
   View permuted(std::span<const int> order) const;
   // A contiguous view in the shape of another that has the same count.
   View shaped_like(const View& other) const;
+  // Makes this the view that starts `bytes` further on. It must not be joined.
+  void move_by(int64_t bytes) {
+    data_ = reinterpret_cast<std::byte*>(reinterpret_cast<uintptr_t>(data_) + bytes);
+  }
   // The same wire order in the fewest dimensions.
   View fused() const;
   // The index-th of `pieces` equal ranges of the wire order, if that range is itself a view.

@@ -12,9 +12,12 @@ class Connection:
 
 _Route = tuple[str, str, int, int, int]
 _Sent = tuple[int, int, int]
-_Half = dtype | None
+_Cut = tuple[int, list[int]] | None
 
-class Operation: ...
+class Operation:
+    all_gather: Operation
+    all_to_all: Operation
+
 class Reducing: ...
 
 class GroupLabel:
@@ -46,6 +49,7 @@ class Backend:
         hosts: list[list[int]],
         second: Connection | None,
         isa: str,
+        cores: int,
         reducing: Reducing,
         assume: bool,
         logged: bool,
@@ -57,36 +61,6 @@ class Backend:
         split: Callable[[Store | None, list[int], str, timedelta, object], Backend],
     ) -> None: ...
     def announce_refusal(self, operation: Operation, device: device, /) -> None: ...
-    def all_gather_along(
-        self, out: Tensor, x: Tensor, dim: int, sizes: list[int], half: _Half, async_op: bool, /
-    ) -> Work | None: ...
-    def reduce_scatter_along(
-        self,
-        out: Tensor,
-        x: Tensor,
-        dim: int,
-        sizes: list[int],
-        op: str,
-        factor: float,
-        half: _Half,
-        async_op: bool,
-        /,
-    ) -> Work | None: ...
-    def all_reduce_into(
-        self, out: Tensor, x: Tensor, op: str, factor: float, half: _Half, async_op: bool, /
-    ) -> Work | None: ...
-    def all_to_all_along(
-        self,
-        out: Tensor,
-        x: Tensor,
-        split_dim: int,
-        concat_dim: int,
-        split_sizes: list[int],
-        concat_sizes: list[int],
-        async_op: bool,
-        /,
-    ) -> Work | None: ...
-    def size(self) -> int: ...
     def watch(self) -> Watch: ...
     def fate(self, peer: int, /) -> str | None: ...
     def hosts(self) -> list[list[int]]: ...
@@ -170,6 +144,19 @@ def connect_gloo(
     workspace: int,
     /,
 ) -> Connection: ...
+def run_along(
+    backend: Backend,
+    operation: Operation,
+    out: Tensor,
+    x: Tensor,
+    async_op: bool,
+    /,
+    split: _Cut = None,
+    concat: _Cut = None,
+    op: str = "SUM",
+    factor: float = 1.0,
+    half: dtype | None = None,
+) -> Work | None: ...
 def flight_records() -> list[dict[str, Any]]: ...
 def log_line(global_rank: int, words: str, /) -> None: ...
 def ranks_in_words(ranks: list[int], /) -> str: ...
@@ -193,6 +180,8 @@ def cost_of(
     /,
 ) -> tuple[str, _Sent, _Sent, _Sent]: ...
 def instruction_sets() -> list[str]: ...
-def pack(tensor: Tensor, flat: Tensor, isa: str, /) -> None: ...
-def unpack(flat: Tensor, tensor: Tensor, isa: str, /) -> None: ...
-def reduce(flats: list[Tensor], output: Tensor, op: ReduceOp, isa: str, /) -> None: ...
+def pack(tensor: Tensor, flat: Tensor, isa: str, /, cores: int = 1) -> None: ...
+def unpack(flat: Tensor, tensor: Tensor, isa: str, /, cores: int = 1) -> None: ...
+def reduce(
+    flats: list[Tensor], output: Tensor, op: ReduceOp, isa: str, /, cores: int = 1
+) -> None: ...

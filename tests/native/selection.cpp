@@ -113,6 +113,21 @@ void check_row(const Row& row) {
   CHECK(is_right);
 }
 
+// A page that two ranks committed could lie on the NUMA node of either.
+void check_pages_have_one_owner() {
+  const int64_t page = sysconf(_SC_PAGESIZE);
+  for (int ranks : {2, 3, 7, 64}) {
+    const shm::SegmentLayout layout(ranks, 5 * kMiB + 300);
+    for (int rank = 0; rank < ranks; ++rank) {
+      for (int64_t start : {layout.area(rank), layout.ring(rank, 0), layout.slot(rank, 0)}) {
+        CHECK(start % page == 0);
+      }
+      CHECK(layout.buffer(rank, 1, 1) + layout.buffer_bytes() <= layout.area(rank + 1));
+      CHECK(layout.ring(rank, ranks - 1) + layout.ring_bytes() <= layout.ring(rank + 1, 0));
+    }
+  }
+}
+
 }  // namespace
 
 void test_selection() {
@@ -194,6 +209,7 @@ void test_selection() {
   };
   // clang-format on
   for (const Row& row : rows) check_row(row);
+  check_pages_have_one_owner();
   CHECK(select({.longest = 4, .is_inline = true}, kMpi).algorithm == A::kInline);
 }
 

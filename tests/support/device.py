@@ -122,8 +122,9 @@ def mirrored(collective):
 
         work = None
         try:
-            work = collective(*map(mirror, arguments), **options)
-            return _DownloadingWork(work, twins) if work and twins else work
+            result = collective(*map(mirror, arguments), **options)
+            work = result if isinstance(result, dist.Work) else None
+            return _DownloadingWork(work, twins) if work and twins else result
         finally:
             for twin in () if work else twins.values():
                 twin.download()
@@ -143,10 +144,12 @@ def mirror_collectives():
     for name in names.split():
         if hasattr(dist, name):
             setattr(dist, name, mirrored(getattr(dist, name)))
-    from collectives._api import _calls
+    from collectives._api import _calls, _direct
+    from collectives._extension import _C
 
-    for name in ("all_gather_into", "reduce_scatter_into", "all_reduce_into", "all_to_all_into"):
-        setattr(_calls, name, mirrored(getattr(_calls, name)))
+    for name in ("all_gather", "reduce_scatter", "all_reduce", "all_to_all"):
+        setattr(_calls, f"{name}_into", mirrored(getattr(_calls, f"{name}_into")))
+        setattr(_direct, name, mirrored(getattr(_C, f"{name}_directly")))
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""densecoll's entries in the dumps of torch's flight recorder, and what torchfrtrace makes of them."""
+"""densecoll's entries in the flight recorder's dumps, and what torchfrtrace makes of them."""
 
 import json
 import os

@@ -61,8 +61,6 @@ class Route {
   const std::shared_ptr<Traffic> message_traffic_ = std::make_shared<Traffic>();
 };
 
-// For CPU tensors.
-std::shared_ptr<Route> make_host_route(Route::Setup setup, const Kernels& kernels);
 // For a GPU's tensors over the group's host connection.
 std::shared_ptr<Route> make_staged_route(Route::Setup setup, bool device_pointers,
                                          int64_t workspace_bytes);

@@ -76,8 +76,12 @@ void exchange_within_host(const Collective& c) {
 
 void all_to_all(const Collective& c) {
   if (c.chosen.algorithm == Algorithm::kInline) {
-    return c.unpack_each(c.call.blocks, {0, c.facts.longest}, c.kNobody,
-                         [&](int peer) { return inline_for_us(c.call, c.ranks.connection, peer); });
+    for (int peer = 0; peer < c.size; ++peer) {
+      const Block& block = c.call.blocks[peer];
+      if (block.count() == 0) continue;
+      c.unpack(inline_for_us(c.call, c.ranks.connection, peer), block, {0, block.count()});
+    }
+    return;
   }
   const bool spans_hosts = c.capabilities().spans_hosts();
   if (spans_hosts) exchange_within_host(c);

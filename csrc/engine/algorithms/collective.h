@@ -99,7 +99,9 @@ class Collective {
   // Reduces source(rank) over all ranks, in rank order. A block of float32 gets the unrounded
   // result.
   void reduce(auto source, const Block& block, Range chunk) const {
-    std::vector<const std::byte*> sources(size);
+    std::byte room[256];
+    std::pmr::monotonic_buffer_resource memory(room, sizeof room);
+    std::pmr::vector<const std::byte*> sources(size, &memory);
     for (int peer = 0; peer < size; ++peer) sources[peer] = source(peer);
     reduce_sources(sources, block, chunk);
   }

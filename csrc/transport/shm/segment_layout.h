@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <atomic>
 
@@ -73,11 +75,14 @@ struct Descriptor {
 // they are done with turn n, so it reuses that memory in turn n + 2 with no acknowledgement.
 //
 // Packets go through a ring for each ordered pair, so a peer that reads none holds up only its own.
+//
+// A rank's area, the rings that it writes and its slots each start on a page. Only that rank
+// commits them, so the kernel puts them on its NUMA node.
 class SegmentLayout {
  public:
   SegmentLayout(int ranks, int64_t workspace) : ranks_(ranks), workspace_(workspace) {
     const int64_t messages = message_bytes_of(workspace);
-    const int64_t share = (workspace - messages - area(0)) / ranks;
+    const int64_t share = (workspace - messages - state(ranks)) / ranks;
     inline_ = std::clamp<int64_t>(rounded_down(share / 16), kApart, kMostInline);
     buffer_ = std::max(rounded_down((share - metadata_bytes()) / 4),
                        rounded_up(least_lane_bytes(ranks, /*shared=*/true)));
@@ -96,7 +101,9 @@ class SegmentLayout {
   int64_t all_counters_bytes() const { return 2 * ranks_ * counters_bytes(); }
 
   int64_t state(int rank) const { return sizeof(GroupState) + rank * sizeof(RankState); }
-  int64_t area(int rank) const { return state(ranks_) + rank * (metadata_bytes() + 4 * buffer_); }
+  int64_t area(int rank) const {
+    return paged(state(ranks_)) + rank * paged(metadata_bytes() + 4 * buffer_);
+  }
   int64_t header(int rank, uint64_t turn) const { return area(rank) + turn % 2 * header_bytes(); }
   int64_t descriptors(int rank, int lane, uint64_t step) const {
     return area(rank) + 2 * header_bytes() + (2 * lane + step % 2) * descriptors_bytes();
@@ -108,10 +115,10 @@ class SegmentLayout {
   int64_t written_for(int rank) const { return area(ranks_) + 2 * rank * counters_bytes(); }
   int64_t read_from(int rank) const { return written_for(rank) + counters_bytes(); }
   int64_t ring(int sender, int receiver) const {
-    return written_for(ranks_) + (int64_t{sender} * ranks_ + receiver) * ring_;
+    return paged(written_for(ranks_)) + sender * paged(ranks_ * ring_) + receiver * ring_;
   }
   int64_t slot(int rank, int index) const {
-    return ring(ranks_, 0) + (int64_t{rank} * kSlots + index) * slot_;
+    return ring(ranks_, 0) + rank * paged(kSlots * slot_) + index * slot_;
   }
 
  private:
@@ -120,10 +127,12 @@ class SegmentLayout {
 
   static int64_t rounded_down(int64_t bytes) { return bytes / int64_t{kApart} * int64_t{kApart}; }
   static int64_t rounded_up(int64_t bytes) { return rounded_down(bytes + kApart - 1); }
+  int64_t paged(int64_t bytes) const { return (bytes + page_ - 1) & -page_; }
   int64_t header_bytes() const { return sizeof(HeaderSlot) + inline_; }
   int64_t descriptors_bytes() const { return rounded_up(ranks_ * sizeof(Descriptor)); }
   int64_t counters_bytes() const { return rounded_up(ranks_ * sizeof(Counter)); }
 
+  int64_t page_ = sysconf(_SC_PAGESIZE);
   int ranks_;
   int64_t workspace_;
   int64_t inline_ = 0;

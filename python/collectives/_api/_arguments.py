@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup, ReduceOp
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.distributed_c10d import _get_default_group, _world
 
 from collectives._api import _shapes
 
@@ -22,7 +23,10 @@ _OPS = tuple(ReduceOp.RedOpType.__members__.items())
 
 def process_group(group: Group) -> ProcessGroup:
     if group is None:
-        return dist.distributed_c10d._get_default_group()
+        default = None if is_dynamo_compiling() else _world.default_pg
+        return default or _get_default_group()
+    if type(group) is ProcessGroup:
+        return group
     if isinstance(group, DeviceMesh):
         if group.ndim != 1:
             raise ValueError(

@@ -5,7 +5,7 @@ It returns the work of an asynchronous call.
 """
 
 import contextlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,9 +14,6 @@ from torch.distributed.distributed_c10d import _resolve_process_group
 
 from collectives._api._arguments import HALF_TYPES
 from collectives._api._info import backend_of
-
-if TYPE_CHECKING:
-    from collectives._extension import _C
 
 
 def tell_peers(members: dist.ProcessGroup, operation: str, x: object, on_cpu: bool = False) -> None:
@@ -39,8 +36,15 @@ def resolved(x: Tensor) -> Tensor:
     return x.detach().resolve_conj().resolve_neg() if x.is_conj() or x.is_neg() else x
 
 
-def _backend(group: Any, x: Tensor) -> "_C.Backend":
-    return backend_of(_resolve_process_group(group), x.device)
+def _run(
+    operation: str, group: Any, out: Tensor, x: Tensor, async_op: bool, **how: Any
+) -> dist.Work | None:
+    from collectives._extension import _C
+
+    backend = backend_of(_resolve_process_group(group), x.device)
+    return _C.run_along(
+        backend, getattr(_C.Operation, operation), out, resolved(x), async_op, **how
+    )
 
 
 def _half_type(x: Tensor, dtype: torch.dtype | None) -> torch.dtype | None:
@@ -60,7 +64,7 @@ def all_gather_into(
     async_op: bool,
 ) -> dist.Work | None:
     half = _half_type(x, dtype)
-    return _backend(group, x).all_gather_along(out, resolved(x), dim, sizes, half, async_op)
+    return _run("all_gather", group, out, x, async_op, concat=(dim, sizes), half=half)
 
 
 def reduce_scatter_into(
@@ -75,9 +79,8 @@ def reduce_scatter_into(
     group: str,
     async_op: bool,
 ) -> dist.Work | None:
-    return _backend(group, x).reduce_scatter_along(
-        out, resolved(x), dim, sizes, op, factor, _half_type(x, dtype), async_op
-    )
+    how = {"split": (dim, sizes), "op": op, "factor": factor, "half": _half_type(x, dtype)}
+    return _run("reduce_scatter", group, out, x, async_op, **how)
 
 
 def all_reduce_into(
@@ -90,7 +93,7 @@ def all_reduce_into(
     async_op: bool,
 ) -> dist.Work | None:
     half = _half_type(x, wire_dtype)
-    return _backend(group, x).all_reduce_into(out, resolved(x), op, factor, half, async_op)
+    return _run("all_reduce", group, out, x, async_op, op=op, factor=factor, half=half)
 
 
 def all_to_all_into(
@@ -104,22 +107,20 @@ def all_to_all_into(
     group: str,
     async_op: bool,
 ) -> dist.Work | None:
-    return _backend(group, x).all_to_all_along(
-        out, resolved(x), split_dim, concat_dim, split_sizes, concat_sizes, async_op
-    )
+    split, concat = (split_dim, split_sizes), (concat_dim, concat_sizes)
+    return _run("all_to_all", group, out, x, async_op, split=split, concat=concat)
 
 
-def exchange_extents(x: Tensor, extents: list[int], group: str) -> Tensor:
+def exchange_extents(x: Tensor, extents: list[int], group: Any) -> Tensor:
     """What each rank tells this one. `extents` has one number for all ranks, or one for each.
 
     The numbers travel on the CPU, so the host does not wait for x's GPU.
     """
-    backend = _backend(group, x)
-    ones = [1] * backend.size()
+    from collectives._extension import _C
+
+    members = _resolve_process_group(group)
     mine = torch.tensor(extents, dtype=torch.int64, device="cpu")
-    theirs = mine.new_empty(len(ones))
-    if len(extents) == 1:
-        backend.all_gather_along(theirs, mine, 0, ones, None, False)
-    else:
-        backend.all_to_all_along(theirs, mine, 0, 0, ones, ones, False)
+    theirs, ones = mine.new_empty(members.size()), (0, [1] * members.size())
+    operation = _C.Operation.all_gather if len(extents) == 1 else _C.Operation.all_to_all
+    _C.run_along(backend_of(members, x.device), operation, theirs, mine, False, ones, ones)
     return theirs

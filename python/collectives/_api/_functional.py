@@ -1,13 +1,18 @@
-"""Collectives along any dimension. They check their arguments, and _ops.py does the rest."""
+"""Collectives along any dimension. A plain call with `out` goes straight to the extension, through
+_direct.py. Otherwise they check their arguments, and _ops.py does the rest.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.distributed import ReduceOp
 
-from collectives._api import _arguments, _calls, _ops, _shapes
+from collectives._api import _arguments, _calls, _direct, _ops, _shapes
 from collectives._api._arguments import BAD_ARGUMENT, Group, Sizes
+
+_PRESERVE = torch.preserve_format
 
 
 def all_gather(
@@ -31,6 +36,14 @@ def all_gather(
     The gradient is the sum of every rank's gradient for this rank's part.
     """
     members = _arguments.process_group(group)
+    if (
+        out is not None
+        and sizes is None
+        and memory_format is _PRESERVE
+        and not (async_op or is_dynamo_compiling())
+        and _direct.all_gather(members, out, x, 0, dim, None, dtype)
+    ):
+        return out
     rank, ranks, name = members.rank(), members.size(), members.group_name
     will_ask = _arguments.is_auto(sizes)
     try:
@@ -70,6 +83,14 @@ def reduce_scatter(
     SUM, AVG and PREMUL_SUM have gradients.
     """
     members = _arguments.process_group(group)
+    if (
+        out is not None
+        and sizes is None
+        and memory_format is _PRESERVE
+        and not (async_op or is_dynamo_compiling())
+        and _direct.reduce_scatter(members, out, x, dim, 0, op, dtype)
+    ):
+        return out
     rank, ranks, name = members.rank(), members.size(), members.group_name
     try:
         dim = _arguments.dimension(x, dim, "dim")
@@ -100,6 +121,12 @@ def all_reduce(
     and the sum is rounded to it once. SUM, AVG and PREMUL_SUM have gradients.
     """
     members = _arguments.process_group(group)
+    if (
+        out is not None
+        and not (async_op or is_dynamo_compiling())
+        and _direct.all_reduce(members, out, x, 0, 0, op, wire_dtype)
+    ):
+        return out
     try:
         _arguments.check_tensor(x)
         _arguments.check_conversion(x, wire_dtype, "wire_dtype")
@@ -132,6 +159,14 @@ def all_to_all(
     arrive, and "auto" asks the ranks. By default the parts of each kind are equal.
     """
     members = _arguments.process_group(group)
+    if (
+        out is not None
+        and split_sizes is concat_sizes is None
+        and memory_format is _PRESERVE
+        and not (async_op or is_dynamo_compiling())
+        and _direct.all_to_all(members, out, x, split_dim, concat_dim, None, None)
+    ):
+        return out
     rank, ranks, name = members.rank(), members.size(), members.group_name
     will_ask = _arguments.is_auto(concat_sizes)
     try:

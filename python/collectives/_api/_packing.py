@@ -8,6 +8,7 @@ from torch import Tensor
 from collectives import _settings
 from collectives._api._arguments import check_out
 from collectives._api._calls import resolved
+from collectives._bootstrap import _cores
 
 
 def pack(x: Tensor, out: Tensor | None = None) -> Tensor:
@@ -22,7 +23,7 @@ def pack(x: Tensor, out: Tensor | None = None) -> Tensor:
         out = source.new_empty(source.numel())
     isa = _prepare(out, source)
     _check_flat(out, "out", source, "x")
-    _C.pack(source, out, isa)
+    _C.pack(source, out, isa, _cores.spare())
     return out
 
 
@@ -33,7 +34,7 @@ def unpack(flat: Tensor, out: Tensor) -> Tensor:
     source = _source(flat, "flat")
     isa = _prepare(out, source)
     _check_flat(source, "flat", out, "out")
-    _C.unpack(source, out, isa)
+    _C.unpack(source, out, isa, _cores.spare())
     return out
 
 

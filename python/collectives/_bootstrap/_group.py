@@ -15,7 +15,7 @@ from torch.distributed import Store
 from _densecoll_torch_versions import hide_from_new_group
 from collectives import _settings
 from collectives._api._info import hosts_in_words
-from collectives._bootstrap import _launchers, _siblings
+from collectives._bootstrap import _cores, _launchers, _siblings
 from collectives._bootstrap._members import Members, ranks_in_words
 from collectives._extension import _C, instruction_set
 from collectives._monitor import _stalls
@@ -61,6 +61,7 @@ def _create(members: Members, options: Any, nccl_options: Any) -> _C.Backend:
         hosts=members.hosts,
         second=second,
         isa=isa,
+        cores=_cores.spare(),
         reducing=getattr(_C.Reducing, settings["reduce"]),
         assume=settings["agree"] == "assume",
         logged=settings["log"] == "debug",

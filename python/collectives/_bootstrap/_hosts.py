@@ -6,10 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 
+def machine() -> str:
+    """An id that is equal for processes under one kernel."""
+    return _or_name(lambda: Path("/proc/sys/kernel/random/boot_id").read_text().strip())
+
+
 def network() -> str:
     """An id that is equal for processes that share a loopback interface."""
-    boot = _or_name(lambda: Path("/proc/sys/kernel/random/boot_id").read_text().strip())
-    return f"{boot} {_or_name(lambda: os.readlink('/proc/self/ns/net'))}"
+    return f"{machine()} {_or_name(lambda: os.readlink('/proc/self/ns/net'))}"
 
 
 def identity() -> str:

@@ -18,7 +18,7 @@ from torch.distributed import DistBackendError, PrefixStore, Store
 from _densecoll_torch_versions import description_of_new_group
 from collectives import _settings
 from collectives._api._info import backend_of
-from collectives._bootstrap import _hosts
+from collectives._bootstrap import _cores, _hosts
 from collectives._extension import _C
 
 # How many ranks' keys a waiting rank looks for at a time, so that the store's work stays linear.
@@ -208,9 +208,10 @@ class Members:
 
     def introduce(self, value: Any, host_id: str) -> list[Any]:
         """The first exchange, which also finds the hosts. Unequal `host_id`s divide one."""
-        entries = self.exchange([_hosts.identity(), host_id, value])
+        entries = self.exchange([_hosts.identity(), host_id, _cores.claim(), value])
+        _cores.divide(entries[self.rank][2], [claim for _, _, claim, _ in entries])
         hosts: dict[tuple[str, str], list[int]] = {}
-        for rank, (identity, stated, _) in enumerate(entries):
+        for rank, (identity, stated, *_) in enumerate(entries):
             hosts.setdefault((identity, stated), []).append(rank)
         self.hosts = list(hosts.values())
         self.shares_loopback = len({identity for identity, _ in hosts}) == 1

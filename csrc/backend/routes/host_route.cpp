@@ -1,0 +1,34 @@
+#include "backend/routes/host_route.h"
+
+#include "backend/threaded_kernels.h"
+#include "backend/work/message_work.h"
+
+namespace densecoll {
+
+HostRoute::HostRoute(Setup setup, const Kernels& kernels, int cores)
+    : Route(std::move(setup), std::nullopt),
+      executor_(executor_with(kernels, setup_.rules, traffic_)),
+      blocking_executor_(executor_with(threaded_kernels(kernels, cores), setup_.rules, traffic_)),
+      stager_(std::make_shared<HostStager>(kernels, setup_.group->progress_engine()->limits(),
+                                           message_traffic_)) {}
+
+Route::Handle HostRoute::launch(Call& call, const Request& request) {
+  call.executor = request.async ? executor_ : blocking_executor_;
+  if (request.first || request.last) {
+    call.executor = [first = request.first, then = executor_, last = request.last](
+                        Call& call, const OperationContext& context, HostConnection* host) {
+      if (first) first(context);
+      then(call, context, host);
+      if (!last) return;
+      host->finish();  // So the peers know that this rank has completed the barrier.
+      last(context);
+    };
+  }
+  return run_or_queue(call, request);
+}
+
+Route::Handle HostRoute::post(std::span<MessageCall> messages, bool) {
+  return MessageWork::posted(setup_, std::move(messages.front()), stager_, nullptr, std::nullopt);
+}
+
+}  // namespace densecoll

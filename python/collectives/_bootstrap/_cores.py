@@ -1,0 +1,29 @@
+"""How many cores this rank's kernels may use without taking one from another rank."""
+
+import os
+
+from collectives._bootstrap import _hosts, _launchers
+
+_fewest: int | None = None  # Over the groups so far, since a subgroup sees only its own ranks.
+
+
+def claim() -> list[str]:
+    """What a rank tells the others: its machine, and the mask of the cores that it may run on."""
+    return [_hosts.machine(), f"{sum(1 << core for core in os.sched_getaffinity(0)):x}"]
+
+
+def divide(own: list[str], claims: list[list[str]]) -> None:
+    """Shares this rank's cores equally with the ranks that may run on any of them."""
+    global _fewest
+    mask = int(own[1], 16)
+    sharing = sum(machine == own[0] and mask & int(theirs, 16) > 0 for machine, theirs in claims)
+    share = max(mask.bit_count() // sharing, 1)
+    _fewest = min(share, _fewest or share)
+
+
+def spare() -> int:
+    """Until a launched rank has made a group, it does not know of the others, and takes one."""
+    if _fewest:
+        return _fewest
+    is_rank = "WORLD_SIZE" in os.environ or _launchers.detect()
+    return 1 if is_rank else len(os.sched_getaffinity(0))
