@@ -3,22 +3,41 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
 from torch.distributed import DistError
 
-from collectives.bench import arguments, model
+from collectives.bench import arguments, job, model
 from collectives.doctor import command as doctor
 
 
+class _Parser(argparse.ArgumentParser):
+    """Every rank of a job reads the same command line, so only the first answers it."""
+
+    def print_help(self, file: Any = None) -> None:
+        if job.is_first():
+            super().print_help(file)
+
+    def error(self, message: str) -> NoReturn:
+        if not job.is_first():
+            self.exit(0)  # On a failure, the launcher could kill the first rank before it prints.
+        self.exit(2, f"{self.prog}: error: {message}\n")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="densecoll", description="Tools for the densecoll backend of torch.distributed."
     )
     commands = parser.add_subparsers(dest="command", required=True)
     bench = arguments.add_parser(commands)
     modelling = model.add_parser(commands)
     doctor.add_parser(commands)
-    parsed = parser.parse_args(argv)
+    parsed, unknown = parser.parse_known_args(argv)
+    if unknown:
+        parser.error(
+            f"unrecognized arguments: {' '.join(unknown)}. `densecoll {parsed.command} --help` "
+            "lists the flags"
+        )
     if parsed.command == "doctor":
         return doctor.run(parsed.timeout)
     try:

@@ -1,4 +1,5 @@
 import argparse
+import contextlib
 import json
 import os
 import pty
@@ -15,6 +16,7 @@ from collectives.cli import main
 from support import launch
 
 QUICK = ["-n", "2", "-w", "0"]
+CPU = torch.device("cpu")
 
 
 def command(*flags):
@@ -32,15 +34,15 @@ def bench(mpi, size, tmp_path, *flags):
 
 
 def test_collectives_beside_their_peers(mpi, tmp_path):
-    flags = ["-b", "8", "-e", "64K", "-f", "8192", "-d", "half,int32", "-o", "all"]
+    flags = ["-b", "32", "-e", "64K", "-f", "2048", "-d", "half,int32", "-o", "all"]
     rows = bench(mpi, 2, tmp_path, *flags, "--layout", "mixed", "--compare", "gloo,mpi4py")
-    assert len(rows) == (2 * 2 * (1 + 5 + 5 + 1) + 1) * 3
-    assert {row["size"] for row in rows} == {0, 8, 65536}
+    assert len(rows) == (2 * 2 * (1 + 5 + 5 + 1) + 1) * 3 + 2 * 2 * (1 + 5 + 5)
+    assert {row["size"] for row in rows} == {0, 32, 65536}
     assert all(row["wrong"] == 0 for row in rows)
 
 
 def test_bandwidths_follow_nccl_tests(any_mpi, tmp_path):
-    *rows, barrier = bench(any_mpi, 3, tmp_path, "-b", "48K", "-e", "48K", "-c", "0")
+    *rows, barrier = bench(any_mpi, 3, tmp_path, "-b", "48K", "-e", "48K", "-c0", "--no-direct")
     assert (barrier["collective"], barrier["size"], barrier["busbw_gbps"]) == ("barrier", 0, 0)
     want = {
         "all_gather": (4096, 2 / 3),
@@ -59,7 +61,7 @@ def test_bandwidths_follow_nccl_tests(any_mpi, tmp_path):
 def test_extra_memory_is_the_workspace_and_not_the_tensor(any_mpi, tmp_path):
     flags = ["-b", "64M", "-c", "0", "--layout", "mixed", "--compare", "mpi4py"]
     for row in bench(any_mpi, 2, tmp_path, *flags)[:-2]:
-        ours = row["backend"] == "densecoll"
+        ours = row["backend"] in ("densecoll", "direct")
         assert row["extra_bytes"] < 24 << 20 if ours else row["extra_bytes"] > 60 << 20
 
 
@@ -94,15 +96,49 @@ def takes_part(rank, size, path, *flags):
 
 @pytest.mark.pools("mpich")
 def test_operations_that_are_timed_on_request(peers, tmp_path):
-    path, targets = tmp_path / "results.json", ["reduce", "all_to_all", "sendrecv"]
-    peers.run(takes_part, path, *targets, "-d", "half", "-o", "avg", "--compare", "gloo,mpi4py")
+    path, targets = tmp_path / "results.json", ["broadcast", *arguments.ON_REQUEST]
+    flags = ["-d", "half", "-o", "avg", "-r", "all", "--compare", "gloo,mpi4py", "--no-direct"]
+    peers.run(takes_part, path, *targets, *flags)
     rows = json.loads(path.read_text())["results"]
-    assert [(row["collective"], row["wrong"]) for row in rows[::3]] == [(t, 0) for t in targets]
+    assert [(row["collective"], row["root"]) for row in rows[::3]] == [
+        (name, root)
+        for name in targets
+        for root in ([None] if name in ("all_to_all", "sendrecv") else range(peers.size))
+    ]
+    assert all(row["wrong"] == 0 for row in rows)
+    for row in rows[-3:]:
+        assert row["busbw_gbps"] == pytest.approx(row["algbw_gbps"] * (1 - 1 / peers.size))
+
+
+def times_the_direct_functions(rank, size, path):
+    names = contenders.WITH_DIRECT_FORM
+    with contextlib.ExitStack() as stack:
+        spies = [
+            stack.enter_context(mock.patch.object(collectives, n, wraps=getattr(collectives, n)))
+            for n in names
+        ]
+        takes_part(rank, size, path, *names, "broadcast", "-o", "sum,max", "-c", "3")
+    for spy in spies:
+        cases = 2 if "op" in spy.call_args.kwargs else 1
+        assert spy.call_count == cases * (3 + 2), "three are checked, and two are timed"
+        assert all(call.kwargs["out"] is not None for call in spy.call_args_list)
+    assert spies[0].call_args.kwargs["out"] is spies[0].call_args.args[0]
+    with mock.patch.object(collectives, "all_gather"):
+        return collective.run(plan_of(path.with_name("wrong"), "all_gather", "-e4K"), CPU, {})
+
+
+@pytest.mark.pools("shm")
+def test_the_direct_functions_are_timed_and_checked(peers, tmp_path):
+    path = tmp_path / "results.json"
+    assert peers.run(times_the_direct_functions, path) == [1] * peers.size
+    rows = json.loads(path.read_text())["results"]
+    direct = {row["collective"] for row in rows if row["backend"] == "direct"}
+    assert direct == {"all_reduce", "all_gather", "reduce_scatter", "all_to_all"}
     assert all(row["wrong"] == 0 for row in rows)
 
 
 def compares_native(rank, size, path, *flags):
-    plan = plan_of(path, *flags, "-b", "96K", "-e", "96K", "--compare", "native")
+    plan = plan_of(path, *flags, "-b", "96K", "-e", "96K", "--compare", "native", "--no-direct")
     return collective.run(plan, torch.device("cpu"), {})
 
 
@@ -157,7 +193,7 @@ def test_starts_ranks_under_mpirun_for_native_and_names_both_transports(any_mpi,
     assert "# densecoll runs over shm, and native over mpi." in output
     document = json.loads((tmp_path / "r.json").read_text())
     assert (document["version"], document["setup"]["native_transport"]) == (1, "mpi")
-    assert [row["backend"] for row in document["results"]] == ["densecoll", "native"]
+    assert [row["backend"] for row in document["results"]] == ["densecoll", "direct", "native"]
     plot.draw(document["results"], document["setup"], tmp_path / "p.svg")
     assert "2 ranks over shm (native over mpi)" in (tmp_path / "p.svg").read_text()
 
@@ -166,7 +202,8 @@ def test_all_means_every_collective(tmp_path):
     usual = ["all_gather", "reduce_scatter", "all_reduce", "broadcast", "barrier"]
     path = tmp_path / "r.json"
     assert plan_of(path).targets == usual
-    assert plan_of(path, "all").targets == [*usual, "reduce", "all_to_all", "sendrecv"]
+    others = ["reduce", "all_to_all", "sendrecv", "gather", "scatter"]
+    assert plan_of(path, "all").targets == usual + others
     assert plan_of(path, "all", "--dim=1").targets == ["all_gather", "reduce_scatter", "all_to_all"]
 
 
@@ -213,6 +250,47 @@ def test_a_loss_that_is_not_gloos_fails_the_run(ranks, tmp_path):
     assert ours["wrong"] == 2
 
 
+def trains_in_bfloat16(rank, size, path):
+    from collectives import ddp, fsdp
+
+    plan = plan_of(path, "ddp_bf16", "fsdp2_bf16", "-e", "128K", "--layers", "2", "--batch", "2")
+    buckets, honest = [], ddp.bf16_hook
+
+    def counted(group, bucket):
+        buckets.append(bucket.index())
+        return honest(group, bucket)
+
+    with (
+        mock.patch.object(ddp, "bf16_hook", counted),
+        mock.patch.object(fsdp, "enable", wraps=fsdp.enable) as enable,
+    ):
+        assert training.run(plan, CPU, {}) == 0
+    assert buckets.count(0) == 3 + 2, "one model has the hook, in its checked and timed steps"
+    enable.assert_called_once()
+    (model,) = enable.call_args.args
+    assert len(model) == 2 and {each.dtype for each in model.parameters()} == {torch.float32}
+    assert model(torch.ones(1, 48)).dtype == torch.bfloat16
+
+
+@pytest.mark.pools("shm")
+@pytest.mark.models(usually="shm-2", size=2)
+def test_training_with_bfloat16_on_the_wire(ranks, tmp_path):
+    ranks.run(trains_in_bfloat16, tmp_path / "results.json")
+    rows = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert [(row["backend"], row["hook"], row["wrong"]) for row in rows] == [
+        ("densecoll", "ddp.bf16_hook", 0),
+        ("densecoll", "none", 0),
+        ("gloo", "none", None),
+        ("gloo", "bf16_compress_hook", None),
+        ("densecoll", "fsdp.enable", 0),
+        ("densecoll", "none", 0),
+        ("gloo", "none", None),
+    ]
+    enabled, stock, gloo = rows[4:]
+    assert enabled["loss_difference"] == stock["loss_difference"] == 0
+    assert gloo["time_over_densecoll"] == pytest.approx(gloo["time_us"] / enabled["time_us"])
+
+
 def test_pack(capsys):
     assert main(["bench", "pack", "-e", "1M", "--channels", "3", *QUICK, "--json"]) == 0
     rows = json.loads(capsys.readouterr().out)["results"]
@@ -222,7 +300,8 @@ def test_pack(capsys):
 def test_wrong_results_are_counted_and_fail_the_run(monkeypatch, capsys):
     monkeypatch.setattr(kernels._C, "pack", lambda *arguments: None)
     assert main(["bench", "pack", "-e", "4K", "--layout", "transposed", *QUICK]) == 1
-    pack, unpack = (line.split()[-1] for line in capsys.readouterr().out.splitlines()[-2:])
+    lines = capsys.readouterr().out.splitlines()
+    pack, unpack = (line.split()[-1] for line in lines if line[0] != "#")
     assert (pack, unpack) == ("1024", "0")
 
 
@@ -231,7 +310,7 @@ def test_wrong_results_are_counted_and_fail_the_run(monkeypatch, capsys):
     [
         (["-b", "big"], "'big' is not a size"),
         (["-b", "2M", "-e", "1M"], "-b is larger than -e"),
-        (["-f", "1"], "of at least 2"),
+        (["-f", "0"], "of at least 1"),
         (["-d", "float24"], "'float24' is not one of int8"),
         (["allgater"], "'allgater' is not one of all_gather"),
         (["pack", "--compare", "gloo"], "not for pack"),
@@ -240,7 +319,7 @@ def test_wrong_results_are_counted_and_fail_the_run(monkeypatch, capsys):
         (["pack", "-N", "2"], "not for pack"),
         (["--compare", "nccl"], "--compare with --device cpu: 'nccl' is not one of gloo"),
         (["-N", "0"], "of at least 1"),
-        (["ddp", "all_reduce"], "ddp and fsdp2, by themselves"),
+        (["ddp", "all_reduce"], "fsdp2_bf16, by themselves"),
         (["ddp", "--compare", "mpi4py"], "not for training"),
         (["ddp", "--compare", "native"], "not for training"),
         (["all_gather", "--compare", "native"], "--compare native needs all_reduce"),
@@ -255,7 +334,8 @@ def test_wrong_results_are_counted_and_fail_the_run(monkeypatch, capsys):
         (["ddp", "--dim", "-1"], "with --dim, 'ddp' is not one of"),
         (["--dim", "1", "--compare", "gloo"], "--dim does not go with"),
         (["ddp", "--batch", "0"], "of at least 1"),
-        (["all_reduce", "--batch", "4"], "--batch is for ddp and fsdp2"),
+        (["all_reduce", "--batch", "4"], "--batch and --layers are for ddp, fsdp2"),
+        (["fsdp2_bf16", "-d", "bf16"], "keep their parameters in float32"),
     ],
 )
 def test_bad_flags(capsys, flags, text):

@@ -71,11 +71,25 @@ BENCH_FLAGS = {
     "-b --minbytes": "8 4K",
     "-e --maxbytes": "64M 1GiB",
     "-f --stepfactor": "2",
+    "-i --stepbytes": "1M",
+    "-m --message-size": "4:4096 2^4:2^20:4 128",
     "-n --iters": "5",
-    "-w --warmup_iters": "0",
+    "-w -x --warmup_iters": "0",
     "-d --datatype": "int8,uint8,int32,int64,float16,bfloat16,float32,float64 half,float,bf16 all",
     "-o --op": "sum,prod,min,max,avg all",
     "-c --check": "0 1",
+    "-r --root": "0 all",
+    "-k --root-rank": "fixed:0",
+    "-g --ngpus": "1 2",
+    "-t --nthreads": "1",
+    "-a --average": "0 1 2 3",
+    "-z --blocking": "0 1",
+    "-T --timeout": "60",
+    "-l --in-place": "",
+    "-J --output_file": "results.json",
+    "--layers": "4",
+    "--direct": "",
+    "--no-direct": "",
     "--layout": "contiguous,channels_last,transposed,mixed all",
     "--channels": "3,64",
     "--batch": "8,64",
@@ -87,7 +101,7 @@ BENCH_FLAGS = {
     "--plot": "p.png p.svg p.pdf",
 }
 BENCH_TARGETS = """all_gather reduce_scatter all_reduce broadcast barrier reduce all_to_all sendrecv
-    ddp fsdp2 pack"""
+    gather scatter ddp fsdp2 ddp_bf16 fsdp2_bf16 pack"""
 
 # By its arguments, what `densecoll bench -n 2 -w 0` wrote on two ranks at commit 7bbd9c8.
 VERSION_1 = json.loads(Path(__file__).with_name("bench_version_1.json").read_text())
@@ -139,7 +153,7 @@ def flags_in_help(capsys, command):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
     lines = re.findall(r"^  (-\S+(?: \S+)*)", capsys.readouterr().out, re.MULTILINE)
-    return set(re.findall(r"(?<!\S)--?\w+", " ".join(lines))) - {"-h", "--help"}
+    return set(re.findall(r"(?<!\S)--?\w[\w-]*", " ".join(lines))) - {"-h", "--help"}
 
 
 def test_flags(capsys):
@@ -150,7 +164,8 @@ def test_flags(capsys):
 @pytest.mark.parametrize("spellings", BENCH_FLAGS)
 def test_bench_takes_the_flags_values(spellings, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    target = "ddp" if spellings == "--batch" else "reduce_scatter"
+    targets = {"--batch": "ddp", "--layers": "ddp", "-l --in-place": "all_reduce"}
+    target = targets.get(spellings, "reduce_scatter")
     for value in BENCH_FLAGS[spellings].split() or [""]:
         first, *others = (
             plan_of("r.json", target, *f"{flag} {value}".split()) for flag in spellings.split()
@@ -175,10 +190,16 @@ def comparable(document):
 
 @pytest.mark.parametrize("arguments", VERSION_1, ids=lambda arguments: arguments.split()[0])
 def test_bench_writes_version_1(arguments, tmp_path):
+    """Every key and row of an old file is still written, with its value."""
     path, ranks = tmp_path / "r.json", [] if "pack" in arguments else launch.Plain().command(2)
     bench = ["-m", "collectives", "bench", *arguments.split(), *QUICK, "--json", path]
     launch.run([*ranks, *launch.forked_python(*launch.SLOW_IMPORTS), *bench]).check()
-    assert comparable(json.loads(path.read_text())) == comparable(VERSION_1[arguments])
+    new, old = comparable(json.loads(path.read_text())), comparable(VERSION_1[arguments])
+    assert new["version"] == old["version"] and new["setup"].items() >= old["setup"].items()
+    backends = {row.get("backend") for row in old["results"]}
+    rows = [row for row in new["results"] if row.get("backend") in backends]
+    for row, old_row in zip(rows, old["results"], strict=True):
+        assert {key: row[key] for key in old_row} == old_row
 
 
 def test_an_old_file_of_version_1_can_be_drawn(tmp_path):

@@ -1,30 +1,33 @@
-"""The benchmark's command line. The short flags mean what they do in nccl-tests."""
+"""The benchmark's command line, and the plan that it makes. dialects.py adds more spellings."""
 
 import argparse
 import itertools
 import os
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from collectives._settings import parse_size
+from collectives.bench import dialects, job
 from collectives.bench.tensors import LAYOUTS
+from collectives.bench.values import at_least, counts, dims, names, root
 
 COLLECTIVES = ["all_gather", "reduce_scatter", "all_reduce", "broadcast", "barrier"]
-ON_REQUEST = ["reduce", "all_to_all", "sendrecv"]
+ON_REQUEST = ["reduce", "all_to_all", "sendrecv", "gather", "scatter"]
 ALONG_A_DIM = ["all_gather", "reduce_scatter", "all_to_all"]
-TRAINING = ["ddp", "fsdp2"]
+TRAINING = ["ddp", "fsdp2", "ddp_bf16", "fsdp2_bf16"]
 DTYPES = ["int8", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
 OPS = ["sum", "prod", "min", "max", "avg"]
 STDOUT = Path("-")
 PICTURES = [".png", ".svg", ".pdf"]
 PEERS = {"cpu": ["gloo", "mpi4py"], "cuda": ["nccl"]}
 NATIVE = "native"  # The contender that is densecoll with DENSECOLL_REDUCE=native.
-_ALIASES = {"half": "float16", "float": "float32", "double": "float64", "product": "prod"}
-_ALIASES |= {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+DIRECT = "direct"  # The contender that is collectives.all_reduce and the like, with out=.
+AVERAGES = ["first", "mean", "fastest", "slowest"]  # In the order of nccl-tests' -a.
+_MOST_SIZES = 10_000
 
 
 @dataclass(frozen=True)
@@ -35,9 +38,9 @@ class Plan:
     warmups: int
     dtypes: list[torch.dtype]
     ops: list[str]
-    check: bool
+    check: int  # How many calls are checked.
     layouts: list[str]
-    channels: list[int]
+    channels: list[int | None]  # None leaves the number to the size.
     peers: list[str]
     lists: bool
     device: str
@@ -46,48 +49,18 @@ class Plan:
     ranks: int | None  # How many to start, if no launcher has.
     batches: list[int]
     dims: list[int]
+    layers: int
+    root: int | None  # -1 is each rank in turn. None, if it was not given, is rank 0.
+    average: str  # Which rank's time is reported.
+    blocking: int  # As nccl-tests' -z.
+    direct: bool
+    sizes_of_parts: bool  # Whether sizes count one rank's part, as OSU's do.
+    timeout: timedelta | None
+    notes: list[str] = field(compare=False)  # How the command line was read.
 
     @property
     def trains(self) -> bool:
         return self.targets[0] in TRAINING
-
-
-def names(valid: Collection[str]) -> Callable[[str], list[str]]:
-    def parse(text: str) -> list[str]:
-        words = [word.strip().lower().replace("-", "_") for word in text.split(",")]
-        if words == ["all"]:
-            return list(valid)
-        given = [_ALIASES.get(word, word) for word in words]
-        for name in given:
-            if name not in valid:
-                raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(valid)}, all")
-        return list(dict.fromkeys(given))
-
-    return parse
-
-
-def at_least(least: int, convert: Callable[[str], int] = int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        try:
-            if (value := convert(text)) >= least:
-                return value
-        except ValueError:
-            pass
-        kind = "a whole number" if convert is int else "a size such as 4K or 64M,"
-        raise argparse.ArgumentTypeError(f"{text!r} is not {kind} of at least {least}")
-
-    return parse
-
-
-def counts(text: str) -> list[int]:
-    return [at_least(1)(word) for word in text.split(",")]
-
-
-def _dims(text: str) -> list[int]:
-    dims = [at_least(-4)(word) for word in text.split(",")]
-    if max(dims) > 3:
-        raise argparse.ArgumentTypeError(f"the tensors have 4 dimensions, and no {max(dims)}")
-    return dims
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
@@ -97,9 +70,12 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
         description="Times collectives, as in `densecoll bench -N 2 all_reduce -d half` or under "
         "mpirun or torchrun; with `densecoll bench -N 2 ddp fsdp2` training steps beside gloo or "
         "NCCL, where the size and type are those of the model's parameters; or with `densecoll "
-        "bench pack` the kernels alone. Lists are comma-separated, or `all`.",
+        "bench pack` the kernels alone. Lists are comma-separated, or `all`. The usual command "
+        "lines of nccl-tests and of the OSU micro-benchmarks work too, as in `all_reduce_perf -b 8 "
+        "-e 128M -f 2 -g 2` and `osu_allreduce -m 4:4096 -i 1000`.",
+        usage="densecoll bench [targets ...] [flags]",
     )
-    add, size = parser.add_argument, at_least(1, parse_size)
+    add, size = parser.add_argument, at_least(0, parse_size)
     add(
         "targets",
         nargs="*",
@@ -109,12 +85,28 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     add("-N", "--ranks", type=at_least(1), help="start this many ranks on this host")
     add("-b", "--minbytes", type=size, help="first size (default: 4K; 64M for training and pack)")
     add("-e", "--maxbytes", type=size, help="last size (default: 64M)")
-    add("-f", "--stepfactor", type=at_least(2), default=4, help="factor between sizes (default: 4)")
-    add("-n", "--iters", type=at_least(1), default=20, help="timed calls (default: 20)")
-    add("-w", "--warmup_iters", type=at_least(0), default=2, help="untimed calls (default: 2)")
-    add("-d", "--datatype", type=names(DTYPES), default="float32", help=", ".join(DTYPES))
+    add("--stepfactor", type=at_least(1), help="factor between sizes (default: 4)")
+    add("--stepbytes", type=size, help="bytes between sizes, in place of a factor")
+    add("-n", "--iters", type=at_least(1), help="timed calls (default: 20)")
+    add("-w", "--warmup_iters", type=at_least(0), help="untimed calls (default: 2)")
+    add("--datatype", type=names(DTYPES), help=f"{', '.join(DTYPES)} (default: float32)")
     add("-o", "--op", type=names(OPS), default="sum", help=", ".join(OPS))
-    add("-c", "--check", type=at_least(0), default=1, help="0 skips counting wrong elements")
+    add("-r", "--root", type=root, help="a rank, or all (default: 0)")
+    add("--check", type=at_least(0), default=1, help="calls whose results are checked (default: 1)")
+    add(
+        "--average",
+        type=int,
+        choices=range(len(AVERAGES)),
+        help="report the time of rank 0, the mean, the fastest or the slowest rank (default: 3)",
+    )
+    add(
+        "--blocking",
+        type=int,
+        choices=range(4),
+        default=0,
+        help="2 waits for the GPU after each call; 1 and 3 then time a barrier too (default: 0)",
+    )
+    add("--timeout", type=at_least(0), metavar="SECONDS", help="of each call")
     add(
         "--layout",
         type=names([*LAYOUTS, "mixed"]),
@@ -124,19 +116,25 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     add(
         "--channels",
         type=counts,
-        default=[64],
-        help="C of the N x C x H x W tensors (default: 64)",
+        help="C of the N x C x H x W tensors (default: up to 64, so that the size is exact)",
     )
-    add("--batch", type=counts, help="samples per rank in a training step (default: 8,64)")
+    add("--batch", type=counts, help="samples per rank in a step (default: 8,64; 8 for *_bf16)")
+    add("--layers", type=at_least(1), help="blocks in the model that is trained (default: 8)")
     add(
         "--dim",
-        type=_dims,
+        type=dims,
         default=[],
         help="time collectives.all_gather and the like along these dimensions, beside torch's "
         "functional collectives, as in --dim=1,-1",
     )
     add("--list", action="store_true", help="pass all_gather and reduce_scatter a list")
-    add("--device", type=str.lower, choices=PEERS, default="cpu", help="of the tensors")
+    add("--device", type=str.lower, choices=PEERS, help="of the tensors (default: cpu)")
+    add(
+        "--direct",
+        action=argparse.BooleanOptionalAction,
+        help="also time collectives.all_reduce(x, out=x) and the like (default: yes, but not for "
+        "a name such as all_reduce_perf or osu_allreduce)",
+    )
     add(
         "--compare",
         default="",
@@ -159,6 +157,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
         metavar="FILE",
         help="draw bus bandwidth and extra memory against size (default: densecoll-bench.png)",
     )
+    dialects.add_flags(parser)
     return parser
 
 
@@ -190,10 +189,55 @@ def _check_training(args: argparse.Namespace, parser: argparse.ArgumentParser) -
         )
     if not all("float" in name for name in args.datatype):
         parser.error("-d must name floating types for training")
+    if args.datatype != ["float32"] and any("bf16" in target for target in args.targets):
+        parser.error("ddp_bf16 and fsdp2_bf16 keep their parameters in float32. Leave -d out")
+
+
+def _sizes(args: argparse.Namespace, parser: argparse.ArgumentParser, usual: int) -> list[int]:
+    """`usual` is the first size, unless one is given."""
+    last = max(args.minbytes or 0, 64 << 20) if args.maxbytes is None else args.maxbytes
+    first = min(last, usual) if args.minbytes is None else args.minbytes
+    if first > last:
+        parser.error("-b is larger than -e")
+    if last == 0:
+        parser.error("the last size must be at least 1 byte")
+    factor = args.stepfactor or (4 if args.stepbytes is None else 1)
+    if factor > 1:
+        sizes = [max(first, 1)]
+        while sizes[-1] * factor <= last:
+            sizes.append(sizes[-1] * factor)
+        return sizes
+    step = 1 << 20 if args.stepbytes is None else args.stepbytes
+    if step == 0 or (last - first) // step >= _MOST_SIZES:
+        parser.error(
+            f"steps of {step} bytes from {first} to {last} make over {_MOST_SIZES} sizes. Give a "
+            "larger step with -i, or a factor with -f. The number of timed calls is -n"
+        )
+    return list(range(first, last + 1, step))
+
+
+def unwritable(*paths: Path | None) -> str | None:
+    """A message about the first of these files that cannot be written."""
+    for path in paths:
+        if path and path != STDOUT and (path.is_dir() or not os.access(path.parent, os.W_OK)):
+            return f"cannot write {path}"
+    return None
+
+
+def _check_ranks(args: argparse.Namespace, parser: argparse.ArgumentParser, launched: int) -> None:
+    if launched and args.ranks not in (None, launched):
+        parser.error(f"-N asks for {args.ranks} ranks, but a launcher started {launched}")
+    ranks = launched or args.ranks
+    if ranks and (args.root or 0) >= ranks:
+        parser.error(f"the root is {args.root}, but the ranks are 0 to {ranks - 1}")
 
 
 def plan_from(args: argparse.Namespace, parser: argparse.ArgumentParser) -> Plan:
     """Exits with a usage error for flags that do not go together."""
+    launched = job.size()
+    notes = dialects.translate(args, parser, launched > 0)
+    args.device, args.datatype = args.device or "cpu", args.datatype or ["float32"]
+    _check_ranks(args, parser, launched)
     packs = args.targets == ["pack"]
     words = ",".join(args.targets or (ALONG_A_DIM if args.dim else COLLECTIVES))
     if args.dim and (packs or args.compare or args.list or args.plot):
@@ -205,19 +249,16 @@ def plan_from(args: argparse.Namespace, parser: argparse.ArgumentParser) -> Plan
     except argparse.ArgumentTypeError as error:
         if args.dim:
             parser.error(f"with --dim, {error}. Leave --dim out to time anything else")
-        parser.error(f"{error}; or {' and '.join(TRAINING)}, by themselves; or pack, by itself")
+        parser.error(f"{error}; or {', '.join(TRAINING)}, by themselves; or pack, by itself")
     peers = _peers(args, parser)
     if trains:
         _check_training(args, parser)
         peers = PEERS[args.device][:1]
-    elif args.batch:
-        parser.error(f"--batch is for {' and '.join(TRAINING)}")
-    last = args.maxbytes or max(args.minbytes or 0, 64 << 20)
-    sizes = [args.minbytes or min(last, 64 << 20 if packs or trains else 4 << 10)]
-    if sizes[0] > last:
-        parser.error("-b is larger than -e")
-    while sizes[-1] * args.stepfactor <= last:
-        sizes.append(sizes[-1] * args.stepfactor)
+    elif args.batch or args.layers:
+        parser.error(f"--batch and --layers are for {', '.join(TRAINING)}")
+    sizes = _sizes(args, parser, 64 << 20 if packs or trains else 4 << 10)
+    if args.stepbytes is not None and (args.stepfactor or 1) > 1:
+        notes.append("The factor -f overrides that step. The number of timed calls is -n.")
     layouts = args.layout or (list(LAYOUTS) if packs else ["contiguous"])
     if packs and (args.compare or args.ranks or args.plot or layouts == ["mixed"]):
         parser.error("-N, --compare, --plot and --layout mixed are for collectives, not for pack")
@@ -228,9 +269,9 @@ def plan_from(args: argparse.Namespace, parser: argparse.ArgumentParser) -> Plan
             "--compare native needs all_reduce, reduce_scatter or reduce, with -o sum or avg on a "
             "floating type, or -o sum on int32 or int64"
         )
-    for path in (args.json, args.plot):
-        if path not in (None, STDOUT) and (path.is_dir() or not os.access(path.parent, os.W_OK)):
-            parser.error(f"cannot write {path}")
+    # In a job only rank 0 writes, and ranks.py tells the others if it cannot.
+    if (packs or not launched) and (problem := unwritable(args.json, args.plot)):
+        parser.error(problem)
     if args.plot and args.plot.suffix.lower() not in PICTURES:
         parser.error(f"--plot takes a file that ends in {', '.join(PICTURES)}, not {args.plot}")
     if args.plot and targets == ["barrier"]:
@@ -238,19 +279,27 @@ def plan_from(args: argparse.Namespace, parser: argparse.ArgumentParser) -> Plan
     return Plan(
         targets=targets,
         sizes=sizes,
-        iterations=args.iters,
-        warmups=args.warmup_iters,
+        iterations=args.iters or 20,
+        warmups=2 if args.warmup_iters is None else args.warmup_iters,
         dtypes=dtypes,
         ops=args.op,
-        check=args.check > 0,
+        check=args.check,
         layouts=[layout for layout in layouts if not packs or layout != "mixed"],
-        channels=args.channels,
+        channels=args.channels or [None],
         peers=peers,
         lists=args.list,
         device=args.device,
         json=args.json,
         plot=args.plot,
         ranks=args.ranks,
-        batches=args.batch or [8, 64],
+        batches=args.batch or ([8] if all("bf16" in name for name in targets) else [8, 64]),
         dims=args.dim,
+        layers=args.layers or 8,
+        root=args.root,
+        average="slowest" if args.average is None else AVERAGES[args.average],
+        blocking=args.blocking,
+        direct=args.direct is not False,
+        sizes_of_parts=args.message_size is not None,
+        timeout=timedelta(seconds=args.timeout) if args.timeout else None,
+        notes=notes,
     )

@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 import torch
 import torch.distributed as dist
 
+import collectives
 from collectives.bench.measure import Run
 
 _TORCH_OPS = {"sum": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX", "avg": "AVG"}
 _MPI_OPS = {"sum": "SUM", "prod": "PROD", "min": "MIN", "max": "MAX"}
+WITH_DIRECT_FORM = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Call:
     output: torch.Tensor
     input: torch.Tensor  # The output itself, for all_reduce, reduce and broadcast.
     lists: bool  # Whether torch is given the larger tensor as a list of its parts.
+    root: int
 
 
 def _neighbours() -> tuple[int, int]:
@@ -31,8 +34,15 @@ def through_torch(call: Call, group: dist.ProcessGroup | None) -> Run:
     if call.collective == "barrier":
         return functools.partial(dist.barrier, group)
     if call.collective == "broadcast":
-        return functools.partial(dist.broadcast, call.output, 0, group=group)
+        return functools.partial(dist.broadcast, call.output, call.root, group=group)
     size = dist.get_world_size()
+    is_root = dist.get_rank() == call.root
+    if call.collective == "gather":
+        gathered = list(call.output.chunk(size)) if is_root else None
+        return functools.partial(dist.gather, call.input, gathered, call.root, group)
+    if call.collective == "scatter":
+        scattered = list(call.input.chunk(size)) if is_root else None
+        return functools.partial(dist.scatter, call.output, scattered, call.root, group)
     if call.collective == "sendrecv":
         left, right = _neighbours()
         batch = [
@@ -55,12 +65,20 @@ def through_torch(call: Call, group: dist.ProcessGroup | None) -> Run:
     if call.collective == "all_reduce":
         return functools.partial(dist.all_reduce, call.output, op, group=group)
     if call.collective == "reduce":
-        return functools.partial(dist.reduce, call.output, 0, op, group)
+        return functools.partial(dist.reduce, call.output, call.root, op, group)
     if call.lists:
         parts = list(call.input.chunk(size))
         return functools.partial(dist.reduce_scatter, call.output, parts, op, group)
     scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
     return functools.partial(scatter, call.output, call.input, op, group=group)
+
+
+def directly(call: Call, group: dist.ProcessGroup) -> Run:
+    """The function of that name in `collectives`, along dimension 0."""
+    dims = {"all_reduce": (), "all_to_all": (0, 0)}.get(call.collective, (0,))
+    op = {"op": getattr(dist.ReduceOp, _TORCH_OPS[call.op])} if call.op else {}
+    function = getattr(collectives, call.collective)
+    return functools.partial(function, call.input, *dims, **op, group=group, out=call.output)
 
 
 def _by_hand(call: Call, wire: torch.dtype, bind: Callable[[Call], Run]) -> Run:
@@ -77,12 +95,13 @@ def _by_hand(call: Call, wire: torch.dtype, bind: Callable[[Call], Run]) -> Run:
     result = source if call.output is call.input else staged(call.output)
     divides = call.op == "avg" and not (source.is_cuda and wire.is_floating_point)
     steps = [bind(replace(call, op="sum" if divides else call.op, output=result, input=source))]
-    is_root = dist.get_rank() == 0
-    has_result = {"broadcast": not is_root, "reduce": is_root}.get(call.collective, True)
+    is_root = dist.get_rank() == call.root
+    receivers = {"broadcast": not is_root, "reduce": is_root, "gather": is_root}
+    has_result = receivers.get(call.collective, True)
     if divides and has_result:
         rounding = None if wire.is_floating_point else "trunc"
         steps.append(functools.partial(result.div_, dist.get_world_size(), rounding_mode=rounding))
-    if source is not call.input and (call.collective != "broadcast" or is_root):
+    if source is not call.input and (call.collective not in ("broadcast", "scatter") or is_root):
         steps.insert(0, functools.partial(source.copy_, call.input))
     if result is not call.output and has_result:
         steps.append(functools.partial(call.output.copy_, result))
@@ -104,7 +123,12 @@ def through_mpi4py(call: Call) -> Run:
         flats = [tensor.view(-1) for tensor in (staged.input, staged.output)]
         source, result = (t.numpy() if staged.op else t.view(torch.uint8).numpy() for t in flats)
         if staged.collective == "broadcast":
-            return functools.partial(world.Bcast, result)
+            return functools.partial(world.Bcast, result, call.root)
+        is_root = world.rank == call.root
+        if staged.collective == "gather":
+            return functools.partial(world.Gather, source, result if is_root else None, call.root)
+        if staged.collective == "scatter":
+            return functools.partial(world.Scatter, source if is_root else None, result, call.root)
         if staged.collective == "all_gather":
             return functools.partial(world.Allgather, source, result)
         if staged.collective == "all_to_all":
@@ -116,8 +140,8 @@ def through_mpi4py(call: Call) -> Run:
         if staged.collective == "all_reduce":
             return functools.partial(world.Allreduce, MPI.IN_PLACE, result, op)
         if staged.collective == "reduce":
-            sent = source if world.rank else MPI.IN_PLACE
-            return functools.partial(world.Reduce, sent, None if world.rank else result, op)
+            buffers = (MPI.IN_PLACE, result) if is_root else (source, None)
+            return functools.partial(world.Reduce, *buffers, op, call.root)
         return functools.partial(world.Reduce_scatter_block, source, result, op)
 
     # MPI has no dependable arithmetic on half types.

@@ -2,15 +2,16 @@
 
 import ctypes
 import itertools
+from dataclasses import asdict
 from typing import Any
 
 import torch
 
 from collectives import _settings
 from collectives._extension import _C, check_kernels, instruction_set
-from collectives.bench import measure, tensors
+from collectives.bench import measure, noise, sweep, tensors
 from collectives.bench.arguments import Plan
-from collectives.bench.report import Column, Report
+from collectives.bench.report import Column, Report, time_columns
 
 _COLUMNS = [
     Column("size", "size", "(B)", 11),
@@ -18,7 +19,7 @@ _COLUMNS = [
     Column("type", "type", "", 8),
     Column("layout", "layout", "", 13),
     Column("kernel", "kernel", "", 6),
-    Column("time_us", "time", "(us)", 9, ".1f"),
+    *time_columns(),
     Column("algbw_gbps", "algbw", "(GB/s)", 6, ".2f"),
     Column("copy_us", "copy_", "(us)", 9, ".1f"),
     Column("memcpy_us", "memcpy", "(us)", 9, ".1f"),
@@ -33,11 +34,9 @@ def _rows(
     isa: str,
     device: torch.device,
     dtype: torch.dtype,
-    channels: int,
     layout: str,
-    size: int,
+    shape: tensors.Shape,
 ) -> list[dict[str, Any]]:
-    shape = tensors.shape_for(size // dtype.itemsize, channels)
     view, flat, spare = (
         tensors.blank(name, shape, dtype, device) for name in (layout, *["contiguous"] * 2)
     )
@@ -58,7 +57,8 @@ def _rows(
     }
     if device.type != "cpu":
         runs["memcpy"] = lambda: spare.copy_(flat)  # torch calls cudaMemcpyAsync for this.
-    times = measure.microseconds(runs, plan.iterations, plan.warmups, device)
+    timings = measure.timings(runs, plan, device, alone=True)
+    times = {name: timing.time_us for name, timing in timings.items()}
     return [
         {
             "size": flat.nbytes,
@@ -66,7 +66,7 @@ def _rows(
             "type": tensors.dtype_name(dtype),
             "layout": layout,
             "kernel": kernel,
-            "time_us": times[kernel],
+            **asdict(timings[kernel]),
             "algbw_gbps": flat.nbytes / times[kernel] / 1e3,
             "copy_us": times[f"{kernel} by copy_"],
             "memcpy_us": times["memcpy"],
@@ -85,13 +85,20 @@ def run(plan: Plan) -> int:
     on_cpu = device.type == "cpu"
     if not on_cpu:
         check_kernels(device)
-    setup = {"kernels": isa if on_cpu else "cuda", "iterations": plan.iterations}
-    report = Report(_COLUMNS, setup, plan.json, device)
+    setup: dict[str, Any] = {"kernels": isa if on_cpu else "cuda", "iterations": plan.iterations}
+    shapes = sweep.Sweep(plan, device, alone=True)
+    cases = [
+        (dtype, layout, shape)
+        for dtype, channels, layout in itertools.product(plan.dtypes, plan.channels, plan.layouts)
+        for shape in shapes.of(dtype, channels, layout)
+    ]
+    setup |= {"notes": plan.notes, **noise.load()}
+    report = Report(_COLUMNS, shapes.described(setup, cases), plan.json, device)
     report.heading(
         f"pack and unpack{', on one thread' if on_cpu else ''}; a ratio under 1 is faster"
     )
     wrong = 0
-    for case in itertools.product(plan.dtypes, plan.channels, plan.layouts, plan.sizes):
+    for case in cases:
         for row in _rows(plan, isa, device, *case):
             report.add(row)
             wrong += row["wrong"] or 0

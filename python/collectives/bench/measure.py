@@ -5,14 +5,48 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from collectives.bench import noise
+from collectives.bench.arguments import Plan
+
 Run = Callable[[], object]
 Result = TypeVar("Result")
+_OVER_RANKS: dict[str, Callable[[list[float]], float]] = {
+    "first": lambda times: times[0],
+    "mean": statistics.fmean,
+    "fastest": min,
+    "slowest": max,
+}
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The time of one call. The fields are keys of a row."""
+
+    time_us: float
+    least_us: float  # Of any round on any rank.
+    greatest_us: float
+    spread: float | None  # The slowest round less the fastest, over the median. None for one round.
+    waiting_share: float  # Of the time, that the worst-served rank was kept waiting for a core.
+
+    @staticmethod
+    def of(by_rank: list[list[float]], average: str, waiting_share: float = 0) -> "Timing":
+        """From each rank's mean time in each round."""
+        combine = _OVER_RANKS[average]
+        rounds = [combine(list(times)) for times in zip(*by_rank, strict=True)]
+        return Timing(
+            combine([statistics.median(times) for times in by_rank]),
+            min(map(min, by_rank)),
+            max(map(max, by_rank)),
+            (max(rounds) - min(rounds)) / statistics.median(rounds) if len(rounds) > 1 else None,
+            waiting_share,
+        )
 
 
 def choose_device(kind: str, local_rank: int = 0) -> torch.device:
@@ -49,31 +83,51 @@ def _on_stream(run: Run, calls: int) -> float:
     return float(start.elapsed_time(end)) * 1e3
 
 
-def microseconds(
-    runs: Mapping[str, Run],
-    iterations: int,
-    warmups: int,
-    device: torch.device,
-    align: Run = lambda: None,
-) -> dict[str, float]:
-    """The time of one call of each run: the median of up to five rounds' means.
+def _blocking(run: Run, device: torch.device, barrier: bool) -> Run:
+    def call() -> None:
+        run()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        if barrier:
+            dist.barrier()
 
-    Runs take turns, so a change in the machine's speed reaches all alike. `align` starts each turn.
+    return call
+
+
+def timings(
+    runs: Mapping[str, Run], plan: Plan, device: torch.device, alone: bool = False
+) -> dict[str, Timing]:
+    """Times the runs in up to five rounds, with the other ranks unless this process is `alone`.
+
+    Runs take turns, so a change in the machine's speed reaches all alike.
     """
+    if plan.blocking:
+        barrier = plan.blocking != 2 and not alone
+        runs = {name: _blocking(run, device, barrier) for name, run in runs.items()}
     for run in runs.values():
-        for _ in range(warmups):
+        for _ in range(plan.warmups):
             run()
-    rounds = min(5, iterations)
+    rounds = min(5, plan.iterations)
+    timer = _on_host if device.type == "cpu" or plan.blocking else _on_stream
     means: dict[str, list[float]] = {name: [] for name in runs}
+    waits = {name: noise.WaitForCore() for name in runs}
     for index in range(rounds):
-        calls = len(range(index, iterations, rounds))
+        calls = len(range(index, plan.iterations, rounds))
         for name, run in runs.items():
-            if warmups:
-                run()  # The last turn has cooled this one's caches.
-            align()
-            timer = _on_host if device.type == "cpu" else _on_stream
-            means[name].append(timer(run, calls) / calls)
-    return {name: statistics.median(times) for name, times in means.items()}
+            with waits[name]:
+                if plan.warmups:
+                    run()  # The last turn has cooled this one's caches.
+                if not alone:
+                    dist.barrier()
+                means[name].append(timer(run, calls) / calls)
+    mine = torch.tensor([[*means[name], waits[name].share] for name in runs], dtype=torch.float64)
+    tables = [mine] if alone else [torch.empty_like(mine) for _ in range(dist.get_world_size())]
+    if not alone:
+        dist.all_gather(tables, mine)
+    return {
+        name: Timing.of(table[:, :-1].tolist(), plan.average, float(table[:, -1].max()))
+        for name, table in zip(runs, torch.stack(tables, dim=1), strict=True)
+    }
 
 
 def _status(field: str) -> int:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from collectives import _settings
-from collectives.bench.arguments import DTYPES, at_least, counts, names
+from collectives.bench.arguments import DTYPES
+from collectives.bench.values import at_least, counts, names
 
 COLLECTIVES = ["all_gather", "reduce_scatter", "all_reduce", "broadcast", "reduce", "all_to_all"]
 _WITH_BLOCKS = ["all_gather", "reduce_scatter", "all_to_all"]

@@ -8,10 +8,10 @@ from typing import Any
 from collectives.bench.report import write_whole
 
 _COLOURS = {"densecoll": "#0072b2", "gloo": "#d55e00", "mpi4py": "#009e73", "nccl": "#cc79a7"}
-_COLOURS["native"] = "#e69f00"
+_COLOURS |= {"native": "#e69f00", "direct": "#56b4e9"}
 _DASHES = ["-", "--", ":", "-."]
 _MARKERS = "os^Dvx+*PXhp<>1"  # With the dashes, 60 looks.
-_VARIANT_KEYS = ["type", "layout", "redop", "channels"]
+_VARIANT_KEYS = ["type", "layout", "redop", "root", "channels"]
 
 
 def _size_in_words(size: int) -> str:
@@ -20,7 +20,7 @@ def _size_in_words(size: int) -> str:
 
 
 def _distinct(rows: list[dict[str, Any]], key: str) -> list[Any]:
-    return list(dict.fromkeys(row[key] for row in rows))
+    return list(dict.fromkeys(row.get(key) for row in rows))
 
 
 def draw(rows: list[dict[str, Any]], setup: dict[str, Any], path: Path) -> None:
@@ -28,12 +28,15 @@ def draw(rows: list[dict[str, Any]], setup: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = [row for row in rows if row["size"] > 0]
-    varied = [key for key in _VARIANT_KEYS if len(set(_distinct(rows, key)) - {"none"}) > 1]
+    varied = [key for key in _VARIANT_KEYS if len(set(_distinct(rows, key)) - {"none", None}) > 1]
+    if "channels" in setup:  # The channels follow from the size, and name no line.
+        varied = [key for key in varied if key != "channels"]
     fixed = [str(rows[0][key]) for key in ("type", "layout") if key not in varied]
 
     def variant_of(row: dict[str, Any]) -> str:
-        words = (f"C={row[key]}" if key == "channels" else row[key] for key in varied)
-        return " ".join(word for word in words if word != "none")
+        prefixes = {"channels": "C=", "root": "root="}
+        given = [key for key in varied if row[key] not in ("none", None)]
+        return " ".join(f"{prefixes.get(key, '')}{row[key]}" for key in given)
 
     variants = list(dict.fromkeys(map(variant_of, rows)))
     names = _distinct(rows, "collective")

@@ -16,26 +16,17 @@ from torch.distributed import DistError
 
 import collectives
 from collectives import _settings
-from collectives._bootstrap import _launchers
 from collectives._transports import _libmpi
-from collectives.bench import collective, dimension, measure, training
-from collectives.bench.arguments import NATIVE, Plan
+from collectives.bench import collective, dimension, job, measure, noise, sweep, training
+from collectives.bench.arguments import NATIVE, Plan, unwritable
 from collectives.bench.report import TERMINAL
 
 
 def run(plan: Plan, argv: Sequence[str]) -> int:
-    if "mpi4py" in plan.peers:
-        _require("--compare mpi4py", "mpi4py", "numpy")
-    if plan.plot:
-        _require("--plot", "matplotlib")
-    if plan.device == "cuda" and torch.cuda.device_count() == 0:
-        measure.choose_device(plan.device)  # Says so once, and not on each rank.
-    launcher = _launchers.detect()
-    launched = launcher.size if launcher else int(os.environ.get("WORLD_SIZE") or 0)
-    if launched and plan.ranks not in (None, launched):
-        raise ValueError(f"densecoll: -N is {plan.ranks}, but a launcher started {launched} ranks.")
-    if launched:
+    if job.size():
         return _take_part(plan)
+    if lack := _lack(plan, writes=True):
+        raise ValueError(f"densecoll: {lack}")
     if plan.ranks is None:
         raise ValueError(
             "densecoll: this benchmark needs ranks: densecoll bench -N 2 ..., or "
@@ -44,38 +35,82 @@ def run(plan: Plan, argv: Sequence[str]) -> int:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     asked = {*plan.peers, *_settings.resolve().values()}
     if asked & {"mpi", "mpi4py", NATIVE}:
-        return _start_with_mpirun(plan.ranks, argv)
+        return _start_with_mpirun(plan.ranks, plan.device, argv)
     return _start_processes(plan, plan.ranks)
 
 
-def _take_part(plan: Plan, **rendezvous: Any) -> int:
-    torch.set_num_threads(1)
-    dist.init_process_group("densecoll", **rendezvous)
-    device = measure.choose_device(plan.device, int(os.environ.get("LOCAL_RANK", dist.get_rank())))
+def _lack(plan: Plan, writes: bool) -> str | None:
+    """What keeps this host from running the plan, if anything. Only one rank `writes` files."""
+    needs = {"--compare mpi4py": ["mpi4py", "numpy"]} if "mpi4py" in plan.peers else {}
+    needs |= {"--plot": ["matplotlib"]} if plan.plot and writes else {}
+    for flag, packages in needs.items():
+        if not all(map(importlib.util.find_spec, packages)):
+            return f"{flag} needs: pip install {' '.join(packages)}"
+    if plan.device == "cuda" and torch.cuda.device_count() == 0:
+        return "--device cuda needs a GPU, and torch finds none."
+    return unwritable(plan.json, plan.plot) if writes else None
+
+
+def _from_all(value: Any) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def _setup(plan: Plan, device: torch.device) -> dict[str, Any]:
     dist.all_reduce(torch.zeros(1, device=device))  # Chooses the transport.
     info, mpi = collectives.info(), _libmpi.already_loaded()
-    setup = {
+    setup: dict[str, Any] = {
         "transport": (info.cuda or info.cpu).transport,
         "mpi": mpi and mpi.version,
         "ranks": dist.get_world_size(),
         "iterations": plan.iterations,
+        "warmups": plan.warmups,
+        "time_of_rank": plan.average,
+        "notes": [*plan.notes],
     }
     if (reduce := _settings.resolve()["reduce"]) != "auto":
         setup["reduce"] = reduce
+    if plan.blocking:
+        setup["blocking"] = plan.blocking
+    if dist.get_world_size() == 1:
+        setup["notes"].append(
+            "There is one rank, so nothing is sent. -N or a launcher starts more."
+        )
+    dist.barrier()  # The ranks then sleep together, and so do not count as load.
+    busiest: dict[str, Any] = max(
+        _from_all(noise.load()), key=lambda host: host["busy_cores"] / host["cores"]
+    )
+    return setup | busiest
+
+
+def _measure(plan: Plan) -> int:
+    for rank, lack in enumerate(_from_all(_lack(plan, writes=dist.get_rank() == 0))):
+        if lack:
+            raise sweep.Refused(f"densecoll: {f'on rank {rank}, ' if rank else ''}{lack}")
+    device = measure.choose_device(plan.device, int(os.environ.get("LOCAL_RANK", dist.get_rank())))
+    setup = _setup(plan, device)
     status = (training if plan.trains else dimension if plan.dims else collective).run(
         plan, device, setup
     )
-    dist.barrier()  # A rank that left with an error would end the job before the report is saved.
-    dist.destroy_process_group()
     return int(status)
 
 
-def _require(flag: str, *packages: str) -> None:
-    if not all(map(importlib.util.find_spec, packages)):
-        raise ImportError(f"densecoll: {flag} needs: pip install {' '.join(packages)}")
+def _take_part(plan: Plan, **rendezvous: Any) -> int:
+    torch.set_num_threads(1)
+    dist.init_process_group("densecoll", timeout=plan.timeout, **rendezvous)
+    try:
+        status = _measure(plan)
+    except sweep.Refused as refusal:
+        if dist.get_rank() == 0:
+            print(refusal, file=sys.stderr, flush=True)
+        status = int(dist.get_rank() == 0)  # Under MPI, each rank that fails adds a message.
+    dist.barrier()  # A rank that left with an error would end the job before the report is saved.
+    dist.destroy_process_group()
+    return status
 
 
-def _start_with_mpirun(count: int, argv: Sequence[str]) -> int:
+def _start_with_mpirun(count: int, device: str, argv: Sequence[str]) -> int:
     search = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     mpirun = shutil.which("mpirun", path=search)
     if mpirun is None:
@@ -83,6 +118,8 @@ def _start_with_mpirun(count: int, argv: Sequence[str]) -> int:
     # mpirun gives its ranks pipes, so they cannot tell that this is a terminal.
     env = os.environ | ({TERMINAL: "1"} if sys.stdout.isatty() else {})
     command = [mpirun, "-n", str(count), sys.executable, "-m", "collectives", *argv]
+    # The count includes -g and -t. These override them, since the last use of a flag counts.
+    command += ["-N", str(count), "-g", "1", "-t", "1", "--device", device]
     return subprocess.call(command, env=env)
 
 

@@ -14,13 +14,15 @@ from typing import Any, TypeVar
 
 import torch
 
-from collectives.bench.arguments import NATIVE, STDOUT
+from collectives.bench import noise
+from collectives.bench.arguments import DIRECT, NATIVE, STDOUT
 
-JSON_VERSION = 1
-OURS = ("densecoll", NATIVE)  # The values of a row's "backend" that densecoll answers for.
+JSON_VERSION = 1  # Keys and rows may be added within a version. None may go, or change its meaning.
+OURS = ("densecoll", DIRECT, NATIVE)  # The values of a row's "backend" that densecoll answers for.
 TERMINAL = (
     "_DENSECOLL_TERMINAL"  # Set for ranks whose output reaches a terminal through a launcher.
 )
+_SHOWN_APART = ("notes", "channels", "cores", "busy_cores")
 Case = TypeVar("Case")
 
 
@@ -32,6 +34,19 @@ class Column:
     width: int
     format: str = ""
     scale: float = 1
+
+
+SPREAD = Column("spread", "spread", "(%)", 6, ".0f", 0.01)
+
+
+def time_columns(unit: str = "us") -> list[Column]:
+    """The columns of a measure.Timing."""
+    titles = {"time_us": "time", "least_us": "min", "greatest_us": "max"}
+    scale = {"us": 1, "ms": 1e3}[unit]
+    return [
+        *(Column(k, title, f"({unit})", 9, ".1f", scale) for k, title in titles.items()),
+        SPREAD,
+    ]
 
 
 def _processor(device: torch.device) -> str:
@@ -68,6 +83,7 @@ class Report:
     ) -> None:
         self._columns = columns
         self._json_path = json_path if visible else None
+        self._visible = visible
         self._prints = visible and json_path != STDOUT
         # Progress shares the table's stream. A launcher would not keep two streams in order.
         # Open MPI makes a rank's stdout a terminal even if mpirun's is a file, but not its stderr.
@@ -80,12 +96,22 @@ class Report:
             "processor": _processor(device),
             **setup,
         }
-        self.note(
-            ", ".join(f"{name} {value}" for name, value in self.setup.items() if value is not None)
-        )
+        facts = {k: v for k, v in self.setup.items() if v is not None and k not in _SHOWN_APART}
+        self.note(", ".join(f"{name} {value}" for name, value in facts.items()))
+        for text in setup.get("notes", []):
+            self.note(text)
+        self._warnings: list[str] = []
+        self._warn(noise.before_running(setup))
 
     def note(self, text: str) -> None:
         self._print(f"# {text}".rstrip())
+
+    def _warn(self, texts: list[str]) -> None:
+        self._warnings += texts
+        for text in texts:
+            self.note(f"Warning: {text}")
+            if self._visible and not self._prints:
+                print(f"densecoll: warning: {text}", file=sys.stderr, flush=True)
 
     def heading(self, title: str) -> None:
         self.note("")
@@ -100,6 +126,8 @@ class Report:
             value = row[column.key]
             if isinstance(value, int | float) and column.format:
                 value = format(value / column.scale, column.format)
+            if column is SPREAD and noise.is_unsteady(row):
+                value += "!"
             cells.append("N/A" if value is None else str(value))
         self._print(self._line(cells))
 
@@ -128,9 +156,12 @@ class Report:
         return wrong
 
     def save(self) -> None:
+        """Ends the report with its warnings, and writes the JSON."""
+        self._warn(noise.after_running(self.rows))
         if (path := self._json_path) is None:
             return
         document = {"version": JSON_VERSION, "setup": self.setup, "results": self.rows}
+        document["warnings"] = self._warnings
         text = json.dumps(document, indent=1) + "\n"
         if path == STDOUT:
             print(text, end="", flush=True)

@@ -1,7 +1,8 @@
 """The benchmark's tensors: N x C x H x W, in a named layout."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -17,16 +18,61 @@ LAYOUTS: dict[str, Callable[[Allocate, int, int, int, int], torch.Tensor]] = {
     "narrowed": lambda new, n, c, h, w: new(n, c, h, w + 3)[..., 1:-2],
     "channel_slice": lambda new, n, c, h, w: new(n, h, w, c + 2).permute(0, 3, 1, 2)[:, 1:-1],
 }
+# The extents that a layout needs above 1, or its strides would be those of a simpler layout.
+_NEEDS: dict[str, Callable[[int, int, int], tuple[int, ...]]] = {
+    "contiguous": lambda c, h, w: (),
+    "channels_last": lambda c, h, w: (c, h * w),
+    "mixed": lambda c, h, w: (c, h * w),
+    "transposed": lambda c, h, w: (h, w),
+    "reversed": lambda c, h, w: (c, h, w),
+    "stepped": lambda c, h, w: (w,),
+    "narrowed": lambda c, h, w: (c * h, w),
+    "channel_slice": lambda c, h, w: (c, h * w),
+}
+_USUAL_CHANNELS = 64
+_SIDE = 64
 
 
-def shape_for(count: int, channels: int) -> Shape:
-    """A batch of images of at most 64 x 64, with close to `count` elements."""
-    count = max(count, 1)
-    channels = min(channels, count)
-    pixels = count // channels
-    images = math.ceil(pixels / 4096)
+def _rounded(pixels: int) -> tuple[int, int, int]:
+    """N, H and W of images of at most 64 x 64, whose width is a power of two."""
+    images = math.ceil(pixels / _SIDE**2)
     width = 1 << ((pixels // images).bit_length() // 2)
-    return images, channels, pixels // images // width, width
+    return images, pixels // images // width, width
+
+
+def _factored(pixels: int) -> tuple[int, int, int]:
+    """N, H and W with exactly that product, in images as near to 64 x 64 as it allows."""
+    if math.prod(usual := _rounded(pixels)) == pixels:
+        return usual
+    divisors = {d for d in range(1, math.isqrt(pixels) + 1) if pixels % d == 0}
+    divisors |= {pixels // d for d in divisors}
+    area = min(divisors, key=lambda d: abs(math.log(d / _SIDE**2)) if d > 1 else math.inf)
+    height = max(d for d in divisors if area % d == 0 and d * d <= area)
+    return pixels // area, height, area // height
+
+
+def _shapes(count: int, channels: int | None) -> Iterator[Shape]:
+    """Shapes of at most `count` elements, from the best to the worst."""
+    if channels is None:
+        for total in range(count, 0, -1):
+            for divisor in (c for c in range(_USUAL_CHANNELS, 0, -1) if total % c == 0):
+                images, height, width = _factored(total // divisor)
+                yield images, divisor, height, width
+        return
+    for pixels in range(count // channels, 0, -1):
+        near = math.prod(_rounded(pixels)) >= 0.95 * pixels
+        images, height, width = _rounded(pixels) if near else _factored(pixels)
+        yield images, channels, height, width
+
+
+def shape_for(count: int, channels: int | None, layout: str = "contiguous") -> Shape | None:
+    """A shape of `count` elements, or of a few less, in which a tensor really has the layout.
+
+    Returns None if there is none, as for a channels-last tensor of one pixel.
+    """
+    # A shape that fits comes among the first few, unless the channels rule the layout out.
+    shapes = itertools.islice(_shapes(count, channels), 100)
+    return next((s for s in shapes if min(_NEEDS[layout](*s[1:]), default=2) > 1), None)
 
 
 def values(shape: Shape, seed: int) -> torch.Tensor:

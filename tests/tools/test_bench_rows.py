@@ -1,0 +1,136 @@
+"""Each row of the benchmark times what it says, and says how far it can be trusted."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+import time
+from dataclasses import asdict
+from unittest import mock
+
+import pytest
+import torch
+
+from collectives.bench import noise, plot, sweep, tensors
+from collectives.bench.measure import Timing
+from collectives.bench.report import Report, time_columns
+from collectives.cli import main
+from test_bench import CPU, QUICK
+
+
+def order_in_memory(x):
+    return [dim for dim in sorted(range(4), key=x.stride, reverse=True) if x.size(dim) > 1]
+
+
+@pytest.mark.parametrize("layout", tensors.LAYOUTS)
+def test_a_shape_really_has_its_layout(layout):
+    for channels in (None, 1, 3, 64):
+        for count in [*range(1, 300), 1021, 4099 * 2, 250_007, 1 << 22]:
+            if not (shape := tensors.shape_for(count, channels, layout)):
+                assert count < 8 * (channels or 1) or channels == 1
+                continue
+            assert channels in (None, shape[1]) and math.prod(shape) <= count
+            x = tensors.blank(layout, shape, torch.int8, torch.device("meta"))
+            assert x.is_contiguous() == (layout == "contiguous"), shape
+            if layout in ("channels_last", "channel_slice"):
+                assert order_in_memory(x)[-1] == 1 and order_in_memory(x) != [0, 1], shape
+
+
+def test_sizes_are_exact_unless_the_channels_or_the_layout_forbid():
+    for count in [*range(1, 3000), 250_007, 10**9]:
+        assert math.prod(tensors.shape_for(count, None)) == count
+    assert tensors.shape_for(250, None, "channels_last") == (1, 50, 1, 5)
+    assert tensors.shape_for(251, None, "channels_last") == (1, 50, 1, 5)
+    assert tensors.shape_for(250, 64, "channels_last") == (1, 64, 1, 3)
+    assert tensors.shape_for(1 << 24, None, "reversed") == (64, 64, 64, 64)
+
+
+def packs(capsys, *flags):
+    assert main(["bench", "pack", *flags, *QUICK, "--json"]) == 0
+    document = json.loads(capsys.readouterr().out)
+    return [row["size"] for row in document["results"][::2]], document["setup"]["notes"]
+
+
+def test_sizes_that_cannot_be_timed_are_left_out_and_named(capsys):
+    assert packs(capsys, "-b", "1", "-e", "32", "-f", "2", "--layout", "channels_last") == (
+        [16, 32],
+        [
+            "Left out 1 to 2 B: less than one element.",
+            "Left out 4 to 8 B: no tensor of that size is channels_last.",
+        ],
+    )
+    sizes, (note,) = packs(capsys, "-b", "8", "-e", "13", "--stepbytes=1", "--layout=contiguous")
+    assert sizes == [8, 12] and "rounded down" in note
+    with mock.patch.object(sweep, "_free_memory", return_value=4 << 10):
+        assert packs(capsys, "-b", "1K", "-e", "4K", "--layout", "contiguous") == (
+            [1024],
+            ["Left out 4096 B: too large for the free memory."],
+        )
+
+
+def test_timing():
+    by_rank = [[10, 12, 11], [20, 14, 32]]
+    assert Timing.of(by_rank, "slowest") == Timing(20, 10, 32, (32 - 14) / 20, 0)
+    times = [Timing.of(by_rank, average).time_us for average in ("first", "mean", "fastest")]
+    assert times == [11, 15.5, 11]
+    assert Timing.of([[10], [20]], "slowest").spread is None
+
+
+def row_of(size, rounds, waiting_share=0, backend="densecoll"):
+    timing = asdict(Timing.of([rounds], "slowest", waiting_share))
+    return {"collective": "all_reduce", "backend": backend, "size": size, **timing}
+
+
+@pytest.mark.parametrize(
+    ("setup", "rows", "warning"),
+    [
+        ({"cores": 2, "busy_cores": 0.2}, [row_of(8, [10, 12]), row_of(64, [9, 10], 0.05)], None),
+        ({"cores": 128, "busy_cores": 2}, [row_of(8, [90], 0.5, "gloo"), row_of(64, [9])], None),
+        ({"cores": 2, "busy_cores": 1.5}, [], "other work keeps 1.5 of its 2 cores busy"),
+        ({}, [row_of(8, [10, 11], 0.4)], "waited for a core, for up to 40% of the time"),
+        ({}, [row_of(8, [10, 11, 30]), row_of(64, [10, 11])], "over 50% in 1 of 2 rows"),
+        (
+            {},
+            [row_of(64 << 10, [1060]), row_of(256 << 10, [900]), row_of(1 << 20, [327])],
+            "65536 B took 1060 us, but 1048576 B only 327 us (all_reduce, densecoll)",
+        ),
+    ],
+)
+def test_warnings(capsys, tmp_path, setup, rows, warning):
+    report = Report(time_columns(), setup, tmp_path / "r.json", CPU)
+    for row in rows:
+        report.add(row)
+    report.save()
+    lines = capsys.readouterr().out.splitlines()
+    printed = [line.removeprefix("# Warning: ") for line in lines if "Warning" in line]
+    assert printed == json.loads((tmp_path / "r.json").read_text())["warnings"]
+    assert [warning in line for line in printed] == ([True] if warning else [])
+    assert sum(line.endswith("!") for line in lines) == ("over 50%" in (warning or ""))
+
+
+def test_a_process_on_the_same_core_is_noticed():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    program = "print(flush=True)\nwhile True: pass"
+    with subprocess.Popen([sys.executable, "-S", "-c", program], stdout=subprocess.PIPE) as rival:
+        try:
+            rival.stdout.readline()
+            wait, end = noise.WaitForCore(), time.monotonic() + 0.3
+            with wait:
+                while time.monotonic() < end:
+                    pass
+            load = noise.load()
+        finally:
+            rival.kill()
+            os.sched_setaffinity(0, cores)
+    assert wait.share > 0.2 and 0.5 < load["busy_cores"] <= load["cores"]
+
+
+def test_channels_that_follow_from_the_size_do_not_split_a_line(tmp_path):
+    same = {"type": "int8", "layout": "contiguous", "redop": "sum", "busbw_gbps": 1}
+    rows = [{**row_of(c, [1]), **same, "channels": c, "extra_bytes": 0} for c in (2, 64)]
+    setup = {"ranks": 2, "transport": "shm", "processor": "any"}
+    for chosen in ({}, {"channels": "up to 64"}):
+        plot.draw(rows, setup | chosen, tmp_path / "p.svg")
+        assert ("C=64" in (tmp_path / "p.svg").read_text()) == (not chosen)
