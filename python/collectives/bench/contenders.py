@@ -140,8 +140,8 @@ def through_mpi4py(call: Call) -> Run:
         if staged.collective == "all_reduce":
             return functools.partial(world.Allreduce, MPI.IN_PLACE, result, op)
         if staged.collective == "reduce":
-            buffers = (MPI.IN_PLACE, result) if is_root else (source, None)
-            return functools.partial(world.Reduce, *buffers, op, call.root)
+            sent = MPI.IN_PLACE if is_root else source
+            return functools.partial(world.Reduce, sent, result if is_root else None, op, call.root)
         return functools.partial(world.Reduce_scatter_block, source, result, op)
 
     # MPI has no dependable arithmetic on half types.
