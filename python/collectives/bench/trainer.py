@@ -1,6 +1,5 @@
 """The model that the training benchmark times, under DDP or FSDP2."""
 
-import importlib
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+
+import collectives
 
 EXPANSION = 4
 FSDP_ENABLE = "fsdp.enable"
@@ -65,7 +66,7 @@ def _replicated(model: nn.Sequential, group: Any, hook: str) -> nn.Module:
         model, process_group=group, gradient_as_bucket_view=True
     )
     if hook == BF16_HOOK:
-        parallel.register_comm_hook(group, importlib.import_module("collectives.ddp").bf16_hook)
+        parallel.register_comm_hook(group, collectives.ddp.bf16_hook)
     elif hook == TORCHS_HOOK:
         parallel.register_comm_hook(group, _torchs_hook)
     return parallel
@@ -84,7 +85,7 @@ def _fully_sharded(
     for module in (*model, model):
         fully_shard(module, mesh=mesh, mp_policy=policy)
     if hook == FSDP_ENABLE:
-        importlib.import_module("collectives.fsdp").enable(model)
+        collectives.fsdp.enable(model)
     return model
 
 
