@@ -34,6 +34,8 @@ FUNCTIONS = {
     "unpack": "(flat, out)",
     "info": "(group=None)",
     "from_mpi4py": "(comm, *, timeout=None, options=None)",
+    "dtensor.enable": "(*, attention='gather')",
+    "dtensor.redistribute": "(x, placements)",
     "dtensor.squeeze": "(x, dim=None)",
     "dtensor.interpolate": (
         "(x, size=None, scale_factor=None, mode='nearest', align_corners=None, "

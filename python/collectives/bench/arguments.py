@@ -104,7 +104,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
         "targets",
         nargs="*",
         help=f"{', '.join(COLLECTIVES)} (the default is these), {', '.join(ON_REQUEST)}; "
-        f"or all, for every one of those; or {', '.join(TRAINING)}; or pack",
+        f"or all, for every one of those; or {', '.join(TRAINING)}; or pack; or redistribute",
     )
     add("-N", "--ranks", type=at_least(1), help="start this many ranks on this host")
     add("-b", "--minbytes", type=size, help="first size (default: 4K; 64M for training and pack)")
@@ -133,7 +133,8 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
         type=_dims,
         default=[],
         help="time collectives.all_gather and the like along these dimensions, beside torch's "
-        "functional collectives, as in --dim=1,-1",
+        "functional collectives, as in --dim=1,-1; for redistribute, Shard to Shard between each "
+        "two of them (default: 1,2)",
     )
     add("--list", action="store_true", help="pass all_gather and reduce_scatter a list")
     add("--device", type=str.lower, choices=PEERS, default="cpu", help="of the tensors")
@@ -192,6 +193,14 @@ def _check_training(args: argparse.Namespace, parser: argparse.ArgumentParser) -
         parser.error("-d must name floating types for training")
 
 
+def _check_redistribute(args: argparse.Namespace, parser: argparse.ArgumentParser) -> list[str]:
+    if args.compare or args.list or args.plot:
+        parser.error("redistribute does not go with --compare, --list or --plot")
+    if len({dim % 4 for dim in args.dim}) == 1:
+        parser.error("redistribute needs two or more dimensions, as in --dim=1,2")
+    return ["redistribute"]
+
+
 def plan_from(args: argparse.Namespace, parser: argparse.ArgumentParser) -> Plan:
     """Exits with a usage error for flags that do not go together."""
     packs = args.targets == ["pack"]
@@ -200,6 +209,8 @@ def plan_from(args: argparse.Namespace, parser: argparse.ArgumentParser) -> Plan
         parser.error("--dim does not go with pack, --compare, --list or --plot")
     trains = all(word.strip() in TRAINING for word in words.lower().split(","))
     valid = ALONG_A_DIM if args.dim else TRAINING if trains else COLLECTIVES + ON_REQUEST
+    if words.lower() == "redistribute":
+        valid = _check_redistribute(args, parser)
     try:
         targets = args.targets if packs else names(valid)(words)
     except argparse.ArgumentTypeError as error:

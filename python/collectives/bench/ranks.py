@@ -18,7 +18,7 @@ import collectives
 from collectives import _settings
 from collectives._bootstrap import _launchers
 from collectives._transports import _libmpi
-from collectives.bench import collective, dimension, measure, training
+from collectives.bench import collective, dimension, measure, redistribute, training
 from collectives.bench.arguments import NATIVE, Plan
 from collectives.bench.report import TERMINAL
 
@@ -62,9 +62,10 @@ def _take_part(plan: Plan, **rendezvous: Any) -> int:
     }
     if (reduce := _settings.resolve()["reduce"]) != "auto":
         setup["reduce"] = reduce
-    status = (training if plan.trains else dimension if plan.dims else collective).run(
-        plan, device, setup
-    )
+    benchmark = training if plan.trains else dimension if plan.dims else collective
+    if plan.targets == ["redistribute"]:
+        benchmark = redistribute
+    status = benchmark.run(plan, device, setup)
     dist.barrier()  # A rank that left with an error would end the job before the report is saved.
     dist.destroy_process_group()
     return int(status)

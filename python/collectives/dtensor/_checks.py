@@ -1,6 +1,8 @@
 """What every operation asks of a DTensor. Nothing here communicates."""
 
 import torch
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from collectives._api._info import backend_of
@@ -25,3 +27,18 @@ def checked(x: object, name: str) -> DTensor:
                 f"densecoll: in dimension {axis} of the mesh of {name}, the {found}"
             ) from None
     return x
+
+
+def is_ours(group: ProcessGroup, device: torch.device) -> bool:
+    try:
+        backend_of(group, device)
+    except ValueError:
+        return False
+    return True
+
+
+def runs_on_densecoll(mesh: DeviceMesh, device: torch.device) -> bool:
+    """Whether the mesh has this rank, and densecoll's groups for tensors on that device."""
+    return mesh.get_coordinate() is not None and all(
+        is_ours(mesh.get_group(axis), device) for axis in range(mesh.ndim)
+    )

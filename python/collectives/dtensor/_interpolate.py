@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 
+import torch
 import torch.nn.functional as F
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from collectives.dtensor import _shards
 from collectives.dtensor._checks import checked
+from collectives.dtensor._redistribute import redistributed
 
 
+@torch.compiler.allow_in_graph
 def interpolate(
     x: DTensor,
     size: int | Sequence[int] | None = None,
@@ -29,9 +32,8 @@ def interpolate(
         )
     spatial = range(2, x.dim())
     channels_last = x.dim() > 3 and not x.is_contiguous() and x.stride(1) == 1
-    x = _shards.settled(x)
-    axes = [axis for dim in spatial for axis in _shards.axes_of(x.placements, dim)]
-    local = _shards.gathered(x, axes)
+    placements = tuple(p if type(p) is Shard and p.dim < 2 else Replicate() for p in x.placements)
+    local = (x if placements == x.placements else redistributed(x, placements)).to_local()
     # torch refuses a shard with no channels. A plane of zeros stands in, so that this rank too
     # checks the arguments, learns the size and takes part in backward.
     planes = local if local.numel() else local.sum((0, 1), keepdim=True, dtype=local.dtype)
@@ -41,7 +43,7 @@ def interpolate(
     return _shards.assembled(
         planes.expand(*local.shape[:2], *planes.shape[2:]),
         x.device_mesh,
-        _shards.replicated_along(x.placements, axes),
+        placements,
         [*x.shape[:2], *planes.shape[2:]],
         [0, *spatial, 1] if channels_last else [0, 1, *spatial],
     )

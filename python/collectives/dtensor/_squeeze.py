@@ -3,12 +3,15 @@
 import operator
 from collections.abc import Sequence
 
-from torch.distributed.tensor import DTensor, Shard
+import torch
+from torch.distributed.tensor import DTensor
 
 from collectives.dtensor import _shards
 from collectives.dtensor._checks import checked
+from collectives.dtensor._redistribute import redistributed
 
 
+@torch.compiler.allow_in_graph
 def squeeze(x: DTensor, dim: int | Sequence[int] | None = None) -> DTensor:
     """`torch.squeeze`: drops the dimensions of global size 1, or those of them that `dim` names.
 
@@ -16,20 +19,14 @@ def squeeze(x: DTensor, dim: int | Sequence[int] | None = None) -> DTensor:
     the others, and the result is replicated there.
     """
     dropped = [d for d in _dimensions(checked(x, "x"), dim) if x.size(d) == 1]
-    kept = [d for d in range(x.dim()) if d not in dropped]
     x = _shards.settled(x, keep_partial=True)
-    axes = [axis for d in dropped for axis in _shards.axes_of(x.placements, d)]
-    if not axes:  # torch is right about these, and autograd knows that its result is a view.
-        for d in reversed(dropped):
-            x = x.squeeze(d)  # type: ignore[assignment]
-        return x
-    local = _shards.gathered(x, axes).squeeze(dropped)
-    placements = [
-        Shard(kept.index(p.dim)) if isinstance(p, Shard) else p
-        for p in _shards.replicated_along(x.placements, axes)
-    ]
-    order = _shards.memory_order([x.stride(d) for d in kept])
-    return _shards.assembled(local, x.device_mesh, placements, [x.size(d) for d in kept], order)
+    if axes := [axis for d in dropped for axis in _shards.axes_of(x.placements, d)]:
+        x = redistributed(x, tuple(_shards.replicated_along(x.placements, axes)))
+    # torch is right about one unsharded dim, and autograd knows that its result is a view. Under
+    # enable(), x.squeeze() would come back here.
+    for d in reversed(dropped):
+        x = torch.ops.aten.squeeze.dim(x, d)
+    return x if dropped else torch.ops.aten.alias.default(x)
 
 
 def _dimensions(x: DTensor, dim: int | Sequence[int] | None) -> list[int]:

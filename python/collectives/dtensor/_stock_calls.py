@@ -1,0 +1,173 @@
+"""What enable() puts in the place of torch's code. A call that we do not take goes on to torch."""
+
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Shard
+from torch.distributed.tensor._dtensor_spec import DTensorSpec
+
+from collectives.dtensor import _redistribute
+from collectives.dtensor._attention import scaled_dot_product_attention
+from collectives.dtensor._checks import runs_on_densecoll
+from collectives.dtensor._interpolate import interpolate
+from collectives.dtensor._squeeze import squeeze
+
+_Function = Callable[..., Any]
+
+
+def _is_supported(x: object) -> bool:
+    return (
+        type(x) is DTensor
+        and runs_on_densecoll(x.device_mesh, x._local_tensor.device)
+        and _redistribute.shards_in_mesh_order(x._spec)
+    )
+
+
+def _interpolate(input: Any, *args: Any, **kwargs: Any) -> Any:
+    if not _is_supported(input) or not 3 <= input.dim() <= 5:
+        return NotImplemented
+    return interpolate(input, *args, **kwargs)
+
+
+def _squeeze(input: Any, *dims: Any, **kwargs: Any) -> Any:
+    if not _is_supported(input) or not kwargs.keys() <= {"dim", "axis"}:
+        return NotImplemented
+    dims = (*dims, *kwargs.values())
+    return squeeze(input, dims if len(dims) > 1 else dims[0] if dims else None)
+
+
+def _attention(
+    strategy: str,
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    is_bias = type(attn_mask).__module__ == "torch.nn.attention.bias"
+    operands = [query, key, value] + ([] if attn_mask is None or is_bias else [attn_mask])
+    # torch's context_parallel reorders the sequence, and only its own handlers know how.
+    handlers = DTensor._op_dispatcher._custom_op_handlers
+    reordered = torch.ops.aten._scaled_dot_product_flash_attention.default in handlers
+    if reordered or not all(map(_is_supported, operands)):
+        return NotImplemented
+    return scaled_dot_product_attention(
+        query, key, value, attn_mask, *args, **kwargs, strategy=strategy
+    )
+
+
+_SQUEEZES = (torch.squeeze, Tensor.squeeze)
+_INTERPOLATE, _ATTENTION = F.interpolate, torch._C._nn.scaled_dot_product_attention
+# These run the program's own code, or call a function that we take.
+_OUTER = {
+    Tensor.backward,
+    torch.autograd.backward,
+    torch.autograd.grad,
+    F.multi_head_attention_forward,
+}
+
+
+def _past_its_check(function: _Function) -> _Function:
+    """A copy of a Python function of torch's, which does not look for `__torch_function__` itself.
+
+    The usual way to go on from `__torch_function__` turns it off until the function returns. For
+    backward, that would be in every hook and recomputation, and for other tensor subclasses too.
+    """
+    checks = ["has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"]
+    names = function.__globals__ | dict.fromkeys(checks, lambda *_: False)
+    copy = types.FunctionType(function.__code__, names, None, function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def torch_function(strategy: Callable[[], str]) -> Any:
+    """A `__torch_function__` for DTensor, which has none. Plain tensors never reach it."""
+
+    # Dynamo would otherwise compile this frame, wherever a graph break leaves a DTensor to Python.
+    @torch.compiler.disable
+    def dispatch(
+        cls: type, func: _Function, kinds: Sequence[Any], args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = NotImplemented
+        if func in _SQUEEZES:
+            result = _squeeze(*args, **kwargs)
+        elif func is _INTERPOLATE:
+            result = _interpolate(*args, **kwargs)
+        elif func is _ATTENTION:
+            result = _attention(strategy(), *args, **kwargs)
+        if result is not NotImplemented:
+            return result
+        if len(kinds) > 1:  # Another subclass gets the call as if DTensor had no say.
+            others = tuple(kind for kind in kinds if not issubclass(kind, cls))
+            for kind in others:
+                if kind is not Tensor:
+                    return kind.__torch_function__(func, others, args, kwargs)
+        if func in _OUTER:
+            return _past_its_check(func)(*args, **kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+    return classmethod(dispatch)
+
+
+def _takes(source: Sequence[Placement], target: Sequence[Placement], async_op: bool) -> bool:
+    """With `async_op` torch overlaps a collective with compute, unless it is Shard to Shard."""
+    return not async_op or any(
+        isinstance(before, Shard) and isinstance(after, Shard) and before != after
+        for before, after in zip(source, target, strict=False)
+    )
+
+
+def redistribute_method(stock: _Function) -> _Function:
+    """For `DTensor.redistribute`. Its backward is ours too, even once enable() has ended."""
+
+    def redistribute(
+        self: DTensor,
+        device_mesh: DeviceMesh | None = None,
+        placements: Sequence[Placement] | None = None,
+        **options: Any,
+    ) -> Any:
+        plain = all(value is None for name, value in options.items() if name != "async_op")
+        if plain and placements is not None and type(self) is DTensor:
+            placements = tuple(placements)
+            target = tuple(
+                Shard(p.dim + self.dim()) if type(p) is Shard and p.dim < 0 else p
+                for p in placements
+            )
+            if (
+                device_mesh in (None, self.device_mesh)
+                and _takes(self.placements, target, options.get("async_op", False))
+                and _redistribute.can_move(self._local_tensor, self._spec, target)
+            ):
+                return _redistribute.redistributed(self, target, contiguous=True)
+        return stock(self, device_mesh, placements, **options)
+
+    return redistribute
+
+
+def redistribute_local_tensor(stock: _Function) -> _Function:
+    """For the function through which DTensor's operators and their gradients move shards."""
+
+    def redistribute(
+        local_tensor: Tensor, current_spec: DTensorSpec, target_spec: DTensorSpec, **options: Any
+    ) -> Any:
+        source, target = current_spec.placements, target_spec.placements
+        if (
+            current_spec.mesh == target_spec.mesh
+            and _redistribute.can_move(local_tensor, current_spec, target)
+            and _redistribute.shards_in_mesh_order(target_spec)
+            and _redistribute.communicates(source, target)
+            and _takes(source, target, options.get("async_op", False))
+        ):
+            order = range(len(current_spec.shape))
+            return _redistribute.moved(local_tensor, current_spec, target, order)
+        return stock(local_tensor, current_spec, target_spec, **options)
+
+    return redistribute
