@@ -213,7 +213,7 @@ def bystanders(rank, size):
         # Inside context_parallel, a shard's positions are not those that its placement says.
         from torch.distributed.tensor.experimental import context_parallel
 
-        with context_parallel(x.device_mesh):
+        with context_parallel(x.device_mesh, buffers=[noise(4 * size)], buffer_seq_dims=[0]):
             assert _stock_calls._attention("gather", x, x, x) is NotImplemented
 
 

@@ -1,5 +1,6 @@
 """collectives.dtensor.redistribute: values, gradients, layouts, memory and compiled code."""
 
+import functools
 import itertools
 import json
 
@@ -96,6 +97,39 @@ def test_ops_dtypes_views_and_second_derivatives(ranks):
     ranks.run(kinds_of_tensors)
 
 
+def planning(rank, size):
+    """Plans for a mesh of 2 x 3 x 2, followed on the indices that each of its ranks would hold."""
+    from collectives.dtensor import _plan, _reshard
+    from collectives.dtensor._plan import PARTIAL, REPLICATED
+
+    sizes = (2, 3, 2)
+    call = _reshard._Call((13, 25), (), (), "", sizes, (), (), ())
+
+    @functools.cache
+    def held(state, at):
+        return set(itertools.product(*call.block(state, at)))
+
+    ranks = list(itertools.product(*map(range, sizes)))
+    sources = itertools.product((0, 1, REPLICATED, PARTIAL), repeat=3)
+    targets = itertools.product((0, 1, REPLICATED), repeat=3)
+    for state, target in list(itertools.product(sources, targets))[rank::size]:
+        in_result = False
+        for axis, following in _plan.steps(state, target, sizes):
+            for at in ranks:
+                group = [(*at[:axis], index, *at[axis + 1 :]) for index in range(sizes[axis])]
+                assert held(following, at) <= set().union(*(held(state, peer) for peer in group))
+            assert not in_result or following[axis] == REPLICATED, "only those work in place"
+            in_result = _plan.lies_within(following, target)
+            assert in_result == all(held(following, at) <= held(target, at) for at in ranks)
+            state = following
+        assert state == target
+
+
+@pytest.mark.models(usually="shm-2")
+def test_plans_for_a_mesh_of_three_dimensions(ranks):
+    ranks.run(planning)
+
+
 def allocated_by(call, *arguments):
     activities = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
@@ -104,7 +138,7 @@ def allocated_by(call, *arguments):
 
 
 def memory_and_layout(rank, size):
-    whole = noise(2, 41, 37, 9).permute(0, 3, 1, 2)
+    whole = noise(2, 41, 37, 11).permute(0, 3, 1, 2)
     cases = {
         1: [([1], [2]), ([3], ["R"]), (["sum"], [2]), (["avg"], ["R"])],
         2: [

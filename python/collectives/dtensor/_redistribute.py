@@ -12,7 +12,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
-from torch.distributed.tensor._dtensor_spec import DTensorSpec
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.utils._python_dispatch import _disable_current_modes
 
 from collectives._api import _shapes
@@ -99,7 +99,9 @@ class _Redistribute(torch.autograd.Function):
         ctx.source, ctx.orders = spec.placements, (gradient_order, order)
         local = moved(x._local_tensor, spec, target, order)
         strides = x.stride() if local is x._local_tensor else _dense_strides(shape, order)
-        return DTensor.from_local(local, spec.mesh, target, shape=shape, stride=strides)
+        # from_local() would move a shard that is offloaded to the CPU back to the mesh's device.
+        placed = DTensorSpec(spec.mesh, target, TensorMeta(shape, strides, local.dtype))
+        return DTensor(local, placed, requires_grad=x.requires_grad)
 
     @staticmethod
     def backward(ctx: Any, gradient: DTensor) -> tuple[DTensor | None, ...]:

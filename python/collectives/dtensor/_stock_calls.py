@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
 from collectives.dtensor import _redistribute
@@ -23,6 +23,7 @@ _Function = Callable[..., Any]
 def _is_supported(x: object) -> bool:
     return (
         type(x) is DTensor
+        and x._local_tensor.device.type == x.device_mesh.device_type
         and runs_on_densecoll(x.device_mesh, x._local_tensor.device)
         and _redistribute.shards_in_mesh_order(x._spec)
     )
@@ -37,6 +38,8 @@ def _interpolate(input: Any, *args: Any, **kwargs: Any) -> Any:
 def _squeeze(input: Any, *dims: Any, **kwargs: Any) -> Any:
     if not _is_supported(input) or not kwargs.keys() <= {"dim", "axis"}:
         return NotImplemented
+    if not all(type(p) in (Shard, Replicate, Partial) for p in input.placements):
+        return NotImplemented  # Ours would replicate, where torch gives a view.
     dims = (*dims, *kwargs.values())
     return squeeze(input, dims if len(dims) > 1 else dims[0] if dims else None)
 
