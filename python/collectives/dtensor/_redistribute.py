@@ -16,7 +16,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.utils._python_dispatch import _disable_current_modes
 
 from collectives._api import _shapes
-from collectives._api._functional import _opaque
+from collectives._api._ops import _opaque
 from collectives.dtensor import _reshard, _shards  # noqa: F401 (_reshard defines the operator.)
 from collectives.dtensor._checks import checked, is_ours, runs_on_densecoll
 from collectives.dtensor._plan import PARTIAL, REPLICATED

@@ -13,11 +13,11 @@ from typing import Any, TypeAlias
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._library.effects import EffectType
 from torch.distributed.distributed_c10d import _resolve_process_group
 
-from collectives._api import _ops
+from collectives._api import _calls
 from collectives._api._functional import all_gather, all_reduce, all_to_all, reduce_scatter
+from collectives._api._ops import define_ordered
 from collectives.dtensor import _plan
 from collectives.dtensor._plan import PARTIAL, REPLICATED, State
 from collectives.dtensor._shards import split
@@ -140,7 +140,7 @@ def _refuse(call: _Call, x: Tensor, held: _Block) -> None:
     moves = _plan.steps(source, target, tuple(call.sizes))
     axes = [axis for axis, _ in moves if source[axis] != REPLICATED]
     for axis in [-1] if _goes_at_once(call) else axes[:1]:
-        _ops.tell_peers(_resolve_process_group(call.groups[axis]), "all_to_all", x)  # type: ignore[arg-type]
+        _calls.tell_peers(_resolve_process_group(call.groups[axis]), "all_to_all", x)  # type: ignore[arg-type]
     raise ValueError(
         f"densecoll: cannot redistribute a DTensor whose shard on this rank has shape "
         f"{list(x.shape)}, where its global shape and placements give {_extents(held)}. Cut shards "
@@ -157,7 +157,7 @@ def _run(x: Tensor, *arguments: Any) -> Tensor:
         x = x.new_empty(_extents(held))  # torch takes any empty tensor for an empty shard.
     result = call.new(x, _extents(wanted))
     (_at_once if _goes_at_once(call) else _axis_by_axis)(
-        call, _ops.resolved(x), result, held, wanted
+        call, _calls.resolved(x), result, held, wanted
     )
     return result
 
@@ -173,12 +173,10 @@ def _traced(x: Tensor, *arguments: Any) -> Tensor:
     return call.new(x, extents)
 
 
-_library = torch.library.Library("densecoll", "FRAGMENT")
-_library.define(
+define_ordered(
     "reshard(Tensor x, SymInt[] shape, int[] source, int[] target, str op, int[] sizes, "
     "int[] coordinate, str[] groups, int[] order) -> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
+    _run,
+    _traced,
+    (torch.Tag.needs_exact_strides,),
 )
-_library.impl("reshard", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("densecoll::reshard", _traced, lib=_library)
-_library._register_effectful_op("densecoll::reshard", EffectType.ORDERED)
