@@ -11,7 +11,6 @@ from collectives.dtensor._checks import checked
 from collectives.dtensor._redistribute import redistributed
 
 
-@torch.compiler.allow_in_graph
 def interpolate(
     x: DTensor,
     size: int | Sequence[int] | None = None,
@@ -47,3 +46,6 @@ def interpolate(
         [*x.shape[:2], *planes.shape[2:]],
         [0, *spatial, 1] if channels_last else [0, 1, *spatial],
     )
+
+
+torch.compiler.allow_in_graph(interpolate)

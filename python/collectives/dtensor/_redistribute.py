@@ -61,10 +61,9 @@ def redistribute(x: DTensor, placements: Sequence[Placement]) -> DTensor:
         p.dim % x.dim() if isinstance(p, Shard) else p.reduce_op if isinstance(p, Partial) else None
         for p in placements
     ]
-    return _in_one_node(x, words)  # type: ignore[no-any-return]
+    return _in_one_node(x, words)
 
 
-@torch.compiler.allow_in_graph
 def _in_one_node(x: DTensor, words: Sequence[int | str | None]) -> DTensor:
     """Hidden from dynamo, which would trace backward before the gradient's placements are known.
 
@@ -75,6 +74,9 @@ def _in_one_node(x: DTensor, words: Sequence[int | str | None]) -> DTensor:
         for word in words
     ]
     return redistributed(x, tuple(placements))
+
+
+torch.compiler.allow_in_graph(_in_one_node)
 
 
 def redistributed(x: DTensor, target: tuple[Placement, ...], contiguous: bool = False) -> DTensor:

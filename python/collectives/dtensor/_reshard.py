@@ -53,7 +53,7 @@ class _Call:
     sizes: Sequence[int]
     coordinate: Sequence[int]
     groups: Sequence[str]  # One for each axis. If one more follows, it spans the mesh, row-major.
-    order: Sequence[int]  # The result's dims, from the outermost in memory.
+    order: list[int]  # The result's dims, from the outermost in memory.
 
     def block(self, state: Sequence[int], coordinate: Sequence[int]) -> _Block:
         block = [range(extent) for extent in self.shape]

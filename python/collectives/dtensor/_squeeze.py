@@ -11,7 +11,6 @@ from collectives.dtensor._checks import checked
 from collectives.dtensor._redistribute import redistributed
 
 
-@torch.compiler.allow_in_graph
 def squeeze(x: DTensor, dim: int | Sequence[int] | None = None) -> DTensor:
     """`torch.squeeze`: drops the dimensions of global size 1, or those of them that `dim` names.
 
@@ -27,6 +26,9 @@ def squeeze(x: DTensor, dim: int | Sequence[int] | None = None) -> DTensor:
     for d in reversed(dropped):
         x = torch.ops.aten.squeeze.dim(x, d)
     return x if dropped else torch.ops.aten.alias.default(x)
+
+
+torch.compiler.allow_in_graph(squeeze)
 
 
 def _dimensions(x: DTensor, dim: int | Sequence[int] | None) -> list[int]:

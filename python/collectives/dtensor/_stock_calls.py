@@ -92,8 +92,6 @@ def _past_its_check(function: _Function) -> _Function:
 def torch_function(strategy: Callable[[], str]) -> Any:
     """A `__torch_function__` for DTensor, which has none. Plain tensors never reach it."""
 
-    # Dynamo would otherwise compile this frame, wherever a graph break leaves a DTensor to Python.
-    @torch.compiler.disable
     def dispatch(
         cls: type, func: _Function, kinds: Sequence[Any], args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -117,7 +115,8 @@ def torch_function(strategy: Callable[[], str]) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 
-    return classmethod(dispatch)
+    # Dynamo would otherwise compile this frame, wherever a graph break leaves a DTensor to Python.
+    return classmethod(torch.compiler.disable(dispatch))
 
 
 def _takes(source: Sequence[Placement], target: Sequence[Placement], async_op: bool) -> bool:
