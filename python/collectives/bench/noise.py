@@ -11,7 +11,9 @@ _MOST_SPREAD = 0.5
 _MOST_WAITING = 0.1
 _MOST_INVERSION = 2  # How much longer than a larger size a smaller one may take.
 # Rows that agree in these differ only in their size.
-_SERIES = "collective parallelism kernel type redop root layout dim batch backend hook"
+_SERIES = (
+    "collective parallelism kernel type redop root layout dim from_dim to_dim batch backend hook"
+)
 
 
 def _ticks() -> tuple[int, int]:

@@ -17,7 +17,16 @@ from torch.distributed import DistError
 import collectives
 from collectives import _settings
 from collectives._transports import _libmpi
-from collectives.bench import collective, dimension, job, measure, noise, sweep, training
+from collectives.bench import (
+    collective,
+    dimension,
+    job,
+    measure,
+    noise,
+    redistribute,
+    sweep,
+    training,
+)
 from collectives.bench.arguments import NATIVE, Plan, unwritable
 from collectives.bench.report import TERMINAL
 
@@ -89,11 +98,10 @@ def _measure(plan: Plan) -> int:
         if lack:
             raise sweep.Refused(f"densecoll: {f'on rank {rank}, ' if rank else ''}{lack}")
     device = measure.choose_device(plan.device, int(os.environ.get("LOCAL_RANK", dist.get_rank())))
-    setup = _setup(plan, device)
-    status = (training if plan.trains else dimension if plan.dims else collective).run(
-        plan, device, setup
-    )
-    return int(status)
+    benchmark = training if plan.trains else dimension if plan.dims else collective
+    if plan.targets == ["redistribute"]:
+        benchmark = redistribute
+    return int(benchmark.run(plan, device, _setup(plan, device)))
 
 
 def _take_part(plan: Plan, **rendezvous: Any) -> int:
