@@ -1,5 +1,6 @@
 """How many cores this rank's kernels may use without taking one from another rank."""
 
+import functools
 import os
 
 from collectives._bootstrap import _hosts, _launchers
@@ -22,8 +23,11 @@ def divide(own: list[str], claims: list[list[str]]) -> None:
 
 
 def spare() -> int:
-    """Until a launched rank has made a group, it does not know of the others, and takes one."""
-    if _fewest:
-        return _fewest
+    return _fewest or _spare_without_a_group()
+
+
+@functools.cache
+def _spare_without_a_group() -> int:
+    """A launched rank does not know of the others yet, and takes one."""
     is_rank = "WORLD_SIZE" in os.environ or _launchers.detect()
     return 1 if is_rank else len(os.sched_getaffinity(0))
