@@ -14,7 +14,7 @@ SOURCES := setup.py pyproject.toml CMakeLists.txt $(shell find cmake csrc -type 
 PYTHON_SOURCES := $(shell find python -name '*.py')
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
-.PHONY: demo test soak test-torch test-gpu test-cuda-build build mpis lint format clean
+.PHONY: demo test soak test-frameworks test-torch test-gpu test-cuda-build build mpis lint format clean
 .DELETE_ON_ERROR:
 
 demo: build
@@ -26,6 +26,30 @@ test: build
 # Such as SOAK_ARGS="--operations 20000 --seed 7 --jobs shm-2,mpich-5".
 soak: build
 	PYTHONPATH=tests $(BIN)/python -m soak $(SOAK_ARGS)
+
+# Each name is a file tests/frameworks/test_NAME.py. The versions are those of docs/frameworks.md.
+FRAMEWORKS ?= trainer accelerate lightning deepspeed tensor_parallel torchtitan
+NEEDS_accelerate := accelerate==1.16.0
+NEEDS_trainer := transformers==5.27.1 $(NEEDS_accelerate)
+NEEDS_tensor_parallel := $(NEEDS_trainer)
+NEEDS_lightning := lightning==2.6.6
+NEEDS_deepspeed := deepspeed==0.20.4
+NEEDS_torchtitan := torchtitan==0.2.2
+
+test-frameworks: build .venv-frameworks/ready
+	.venv-frameworks/bin/python -m pip install --quiet \
+		"torch==$$(cat python/collectives/_built_for.txt)" \
+		$(sort $(foreach name,$(FRAMEWORKS),$(NEEDS_$(name))))
+	.venv-frameworks/bin/python -m pytest $(FRAMEWORKS:%=tests/frameworks/test_%.py) $(PYTEST_ARGS)
+
+# It sees all of .venv, and so its torch and its build. MPICH must lie beside its own Python.
+PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+.venv-frameworks/ready: | .venv/ready
+	$(BIN)/python -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet mpich
+	echo "import site; site.addsitedir('$$($(BIN)/python $(PACKAGES))')" \
+		> "$$($(@D)/bin/python $(PACKAGES))/shared.pth"
+	touch $@
 
 test-gpu:
 	PYTHON='$(PYTHON)' tests/on_gpu.sh $(PYTEST_ARGS)

@@ -2,7 +2,7 @@
 
 An exception here would break that import, and time spent here is spent by every program. So this
 module loads nothing until it is needed, and stands outside the `collectives` package, which a
-user's own collectives.py could shadow.
+user's own collectives.py could shadow. It raises only if DENSECOLL_REPLACE is set and cannot work.
 """
 
 import atexit
@@ -32,6 +32,8 @@ def register() -> None:
         handlers["env"] = _with_launchers(handlers["env"])
     # Registered this early, the hook runs after the program's own handlers, which may use a group.
     atexit.register(_before_exit)
+    if os.environ.get("DENSECOLL_REPLACE"):
+        importlib.import_module("_densecoll_replace").follow_variable()
 
 
 def _shadowed() -> str | None:

@@ -3,8 +3,10 @@
 It stands outside the `collectives` package, since _densecoll_autoload needs it.
 """
 
+import inspect
 import os
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -30,19 +32,55 @@ def after_registering() -> None:
 
 
 def hide_from_new_group(backend_class: type) -> None:
-    """Before 2.15, with `device_id=`, new_group() offers any backend that can split to NCCL as the
-    one to split from, and NCCL raises unless it is its own.
+    """With `device_id=`, new_group() offers any backend that can split to NCCL as the one to split
+    from, and NCCL raises unless it is its own. 2.15 first compares the groups' names, but a
+    replaced group is named "nccl" too.
     """
-    if _MINOR >= 15:
-        return
     c10d: Any = dist.distributed_c10d
     stock = c10d._get_split_source
 
-    def unless_ours(group: Any) -> Any:
-        source = stock(group)
+    def unless_ours(*arguments: Any) -> Any:
+        source = stock(*arguments)
         return None if isinstance(source, backend_class) else source
 
     c10d._get_split_source = unless_ours
+
+
+def wrap_group_maker(wrap: Callable[[Any], Any]) -> None:
+    """Wraps the function that makes process groups, or raises if this torch may make them in some
+    other way. Its callers look it up at each call, so it does not matter who has imported them.
+    """
+    c10d: Any = dist.distributed_c10d
+    maker = getattr(c10d, "_new_process_group_helper", None)
+    needed = {"group_size", "group_rank", "backend", "store", "group_name", "timeout", "device_id"}
+    if not (
+        str(torch.__version__).startswith(tuple(f"2.{minor}." for minor in range(11, 16)))
+        and maker is not None
+        and needed <= inspect.signature(maker).parameters.keys()
+        and all(hasattr(c10d._world, table) for table in ("pg_map", "pg_backend_config"))
+    ):
+        raise RuntimeError(
+            f"densecoll: cannot replace a backend in torch {torch.__version__}, since it knows "
+            "only how releases 2.11 to 2.15 make their groups. Install one of those, or do without "
+            'DENSECOLL_REPLACE and collectives.replace, and ask for "densecoll" by name.'
+        )
+    c10d._new_process_group_helper = wrap(maker)
+
+
+def pass_timeouts_on(is_ours: Callable[[Any], bool]) -> None:
+    """Before 2.14, _set_pg_timeout() changes only the instances of torch's own backends."""
+    if _MINOR >= 14:
+        return
+    c10d: Any = dist.distributed_c10d
+    stock = c10d._set_pg_timeout
+
+    def set_timeout(timeout: timedelta, group: Any = None) -> None:
+        if is_ours(group):
+            (group or dist.group.WORLD).set_timeout(timeout)
+        else:
+            stock(timeout, group)
+
+    c10d._set_pg_timeout = set_timeout
 
 
 def nccl_factory() -> Callable[[Any, Any], Any] | None:

@@ -13,6 +13,7 @@ from collectives._api._info import Info, Route, info
 from collectives._api._mpi4py import from_mpi4py
 from collectives._api._mpi4py import share_library as _share_library
 from collectives._api._packing import pack, unpack
+from collectives._api._replace import replace
 from collectives._settings import Options
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "info",
     "pack",
     "reduce_scatter",
+    "replace",
     "unpack",
 ]
 

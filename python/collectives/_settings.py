@@ -1,4 +1,7 @@
-"""Every setting, declared once: a field `name` of Options is also the variable DENSECOLL_NAME."""
+"""Every setting, declared once: a field `name` of Options is also the variable DENSECOLL_NAME.
+
+DENSECOLL_REPLACE is no setting of a group, and belongs to _densecoll_replace.
+"""
 
 import difflib
 import os
@@ -94,11 +97,12 @@ def _parse(name: str, value: Any, source: str) -> Any:
 
 def unknown_variables() -> list[str]:
     """A message for each variable that looks like a setting and is not."""
-    known = ", ".join(map(variable, _DECLARED))
+    names = [*_DECLARED, "replace"]
+    known = ", ".join(map(variable, names))
     messages = []
     for name in sorted(os.environ):
-        if name.upper().startswith(_PREFIX) and name not in map(variable, _DECLARED):
-            near = difflib.get_close_matches(name[len(_PREFIX) :].lower(), _DECLARED, n=1)
+        if name.upper().startswith(_PREFIX) and name not in map(variable, names):
+            near = difflib.get_close_matches(name[len(_PREFIX) :].lower(), names, n=1)
             hint = f" Did you mean {variable(near[0])}?" if near else ""
             messages.append(f"densecoll: {name} is not a setting.{hint} The settings are {known}.")
     return messages

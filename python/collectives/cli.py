@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from torch.distributed import DistError
 
+import _densecoll_replace
 from collectives.bench import arguments, model
 from collectives.doctor import command as doctor
 
@@ -21,6 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parsed = parser.parse_args(argv)
     if parsed.command == "doctor":
         return doctor.run(parsed.timeout)
+    _densecoll_replace.turn_off()  # The benchmark compares with torch's own gloo and NCCL.
     try:
         if parsed.command == "model":
             return model.run(parsed, modelling)

@@ -92,10 +92,11 @@ def _script(name):
 
 
 @functools.cache
-def forked_python(*modules, library_path=None):
+def forked_python(*modules, library_path=None, replace=None):
     """A command like `python` that starts at once, with torch and these modules imported.
 
     See fork_server.py. A test of importing, or of a rank's ancestors, needs sys.executable.
+    `replace` is the DENSECOLL_REPLACE that the import of torch sees.
     """
     if os.environ.get("TEST_FRESH_RANKS") or os.environ.get("TEST_DEVICE") == "cuda":
         return [sys.executable]
@@ -109,15 +110,16 @@ def forked_python(*modules, library_path=None):
         program = f"from support import fork_server; fork_server.main{arguments!r}"
         folders = filter(None, [str(library_path or ""), os.environ.get("LD_LIBRARY_PATH")])
         env = {"LD_LIBRARY_PATH": os.pathsep.join(folders)} if library_path else {}
+        env |= {"DENSECOLL_REPLACE": replace} if replace else {}
         server = Job([sys.executable, "-c", program], env, keep=[listener.fileno()])
         stack.enter_context(server)
     return [*_script("fork_client.py"), address, str(server.process.pid)]
 
 
-def torchrun(size):
+def torchrun(size, python=None):
     """Python's arguments, to be followed by those of each worker's Python."""
     where = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", f"--nproc-per-node={size}"]
-    return ["-m", "torch.distributed.run", *where, "--no-python", *forked_python()]
+    return ["-m", "torch.distributed.run", *where, "--no-python", *(python or forked_python())]
 
 
 def _identify(mpirun):

@@ -33,6 +33,7 @@ FUNCTIONS = {
     "pack": "(x, out=None)",
     "unpack": "(flat, out)",
     "info": "(group=None)",
+    "replace": "(backend, *more)",
     "from_mpi4py": "(comm, *, timeout=None, options=None)",
     "dtensor.squeeze": "(x, dim=None)",
     "dtensor.interpolate": (

@@ -22,6 +22,7 @@ from torch.distributed import (
 )
 from torch.distributed import distributed_c10d as c10d
 
+import _densecoll_replace
 from collectives import _settings
 from collectives._bootstrap import _hosts, _launchers, _siblings
 
@@ -101,7 +102,8 @@ def _asks_for_densecoll() -> bool:
     """Reads the backend off the stack. torch does not pass it, and others must still raise."""
     for frame, _ in traceback.walk_stack(None):
         if frame.f_code.co_name == "init_process_group" and frame.f_globals is vars(c10d):
-            return "densecoll" in str(frame.f_locals.get("backend")).lower()
+            backend = str(frame.f_locals.get("backend")).lower()
+            return "densecoll" in backend or _densecoll_replace.applies_to(backend)
     return False
 
 

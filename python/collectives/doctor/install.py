@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+import _densecoll_replace
 from collectives.doctor.report import Finding, problem
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -52,6 +53,9 @@ def _registration() -> Finding:
         obstacle = "the package is on Python's path but not installed"
     else:
         return Finding("backend", "registered by `import torch`")
+    if os.environ.get(_densecoll_replace.VARIABLE):
+        what = f"`import torch` ignores {_densecoll_replace.VARIABLE}, since {obstacle}."
+        return problem("backend", what, "Change that, or `import collectives` in the program.")
     return Finding("backend", f"programs must `import collectives` first, since {obstacle}")
 
 

@@ -1,11 +1,13 @@
 """Checks the DENSECOLL_* variables."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from collectives import _settings
+import _densecoll_replace
+from collectives import _settings, replace
 from collectives.doctor.report import Finding, problem
 
 
@@ -15,11 +17,16 @@ def without_mistakes() -> Iterator[tuple[dict[str, Any], list[Finding]]]:
     the ranks can still meet and the other checks run.
     """
     good, bad, problems = [], {}, []
-    for name in _settings._DECLARED:
-        variable = _settings.variable(name)
+    parsers: dict[str, Callable[[str, str], object]] = {
+        _settings.variable(name): functools.partial(_settings._parse, name)
+        for name in _settings._DECLARED
+    }
+    parsers[_densecoll_replace.VARIABLE] = _densecoll_replace.parse
+    replace([])  # The doctor asks for densecoll by name.
+    for variable, parse in parsers.items():
         if value := os.environ.get(variable, "").strip():
             try:
-                _settings._parse(name, value, variable)
+                parse(value, variable)
                 good.append(f"{variable}={value}")
             except ValueError as error:
                 bad[variable] = os.environ.pop(variable)
