@@ -34,7 +34,7 @@ NEEDS_trainer := transformers==5.27.1 $(NEEDS_accelerate)
 NEEDS_tensor_parallel := $(NEEDS_trainer)
 NEEDS_lightning := lightning==2.6.6
 NEEDS_deepspeed := deepspeed==0.20.4
-NEEDS_torchtitan := torchtitan==0.2.2
+NEEDS_torchtitan := torchtitan==0.2.2 triton
 
 test-frameworks: build .venv-frameworks/ready
 	.venv-frameworks/bin/python -m pip install --quiet \

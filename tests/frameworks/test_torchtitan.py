@@ -1,23 +1,24 @@
 """torchtitan, which has no mode for the CPU. The test presents the CPU to it as a GPU."""
 
 import collections
+import importlib
 import json
 import os
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
+import torch
+from torch.distributed.fsdp import FSDPModule
 
 from support import unchanged
 
 
 def pose_as_a_gpu():
-    from torchtitan.tools import utils
-
     def nothing(*_):
         pass
 
-    utils.device_type = "cpu"
-    utils.device_module = SimpleNamespace(
+    module = SimpleNamespace(
         set_device=nothing,
         synchronize=nothing,
         empty_cache=nothing,
@@ -27,6 +28,11 @@ def pose_as_a_gpu():
         get_device_properties=lambda _: SimpleNamespace(total_memory=1 << 30),
         memory_stats=lambda _: collections.defaultdict(int),
     )
+    # torchtitan looks for its device as it is imported.
+    with mock.patch.multiple(
+        torch._utils, _get_available_device_type=lambda: "cpu", _get_device_module=lambda _: module
+    ):
+        importlib.import_module("torchtitan.tools.utils")
 
 
 def write_assets(folder):
@@ -56,6 +62,10 @@ def trains(folder, *parallelism):
         --lr_scheduler.warmup_steps 1 --optimizer.implementation foreach --debug.seed 0
         --metrics.log_freq 1 --job.dump_folder {folder}"""
     trainer = Trainer(ConfigManager().parse_args([*options.split(), *parallelism]))
+    if torch.distributed.group.WORLD._get_backend(torch.device("cpu")).name() == "gloo":
+        for module in trainer.model_parts[0].modules():  # gloo has no PREMUL_SUM.
+            if isinstance(module, FSDPModule):
+                module.set_force_sum_reduction_for_comms(True)
     losses = []
     trainer.metrics_processor.log = lambda step, loss, *_, **__: losses.append(loss)
     trainer.train()
