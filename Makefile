@@ -27,8 +27,10 @@ test: build
 soak: build
 	PYTHONPATH=tests $(BIN)/python -m soak $(SOAK_ARGS)
 
-# Each name is a file tests/frameworks/test_NAME.py. The versions are those of docs/frameworks.md.
-FRAMEWORKS ?= trainer accelerate lightning deepspeed tensor_parallel torchtitan
+# The tests of a name are in tests/frameworks/test_NAME.py, but torch's are part of `make test`.
+# The versions are those of docs/frameworks.md.
+FRAMEWORKS ?= torch trainer accelerate lightning deepspeed tensor_parallel torchtitan
+TESTS_torch := tests/launch/test_replace.py::test_ddp_and_fsdp_give_gloos_losses
 NEEDS_accelerate := accelerate==1.16.0
 NEEDS_trainer := transformers==5.27.1 $(NEEDS_accelerate)
 NEEDS_tensor_parallel := $(NEEDS_trainer)
@@ -40,7 +42,8 @@ test-frameworks: build .venv-frameworks/ready
 	.venv-frameworks/bin/python -m pip install --quiet \
 		"torch==$$(cat python/collectives/_built_for.txt)" \
 		$(sort $(foreach name,$(FRAMEWORKS),$(NEEDS_$(name))))
-	.venv-frameworks/bin/python -m pytest $(FRAMEWORKS:%=tests/frameworks/test_%.py) $(PYTEST_ARGS)
+	.venv-frameworks/bin/python -m pytest $(PYTEST_ARGS) \
+		$(foreach name,$(FRAMEWORKS),$(or $(TESTS_$(name)),tests/frameworks/test_$(name).py))
 
 # It sees all of .venv, and so its torch and its build. MPICH must lie beside its own Python.
 PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'

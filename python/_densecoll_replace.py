@@ -185,7 +185,7 @@ def _give_all_gather_base_a_gradient() -> None:
     """torch's backward refuses every name but "nccl" and "xccl"."""
     from torch.distributed.nn.functional import _AllGatherBase
 
-    stock = _AllGatherBase.backward
+    stock: Callable[..., Any] = _AllGatherBase.backward
 
     def backward(context: Any, gradient: torch.Tensor) -> Any:
         if not _is_served(context.group, gradient.device):
@@ -194,7 +194,7 @@ def _give_all_gather_base_a_gradient() -> None:
 
         return None, collectives.reduce_scatter(gradient, group=context.group), None
 
-    _AllGatherBase.backward = staticmethod(backward)  # type: ignore[assignment]
+    _AllGatherBase.backward = staticmethod(backward)  # type: ignore[method-assign]
 
 
 @functools.cache

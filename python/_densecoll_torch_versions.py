@@ -76,7 +76,7 @@ def pass_timeouts_on(is_ours: Callable[[Any], bool]) -> None:
 
     def set_timeout(timeout: timedelta, group: Any = None) -> None:
         if is_ours(group):
-            (group or dist.group.WORLD).set_timeout(timeout)
+            (group or c10d._get_default_group()).set_timeout(timeout)
         else:
             stock(timeout, group)
 
