@@ -15,6 +15,7 @@ from collectives._api._mpi4py import from_mpi4py
 from collectives._api._mpi4py import share_library as _share_library
 from collectives._api._packing import pack, unpack
 from collectives._api._pending import Pending
+from collectives._api._replace import replace
 from collectives._settings import Options
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "info",
     "pack",
     "reduce_scatter",
+    "replace",
     "unpack",
 ]
 
