@@ -32,6 +32,9 @@ class _Plugins(dict[str, Any]):
 def after_registering() -> None:
     if _MINOR < 14:
         dist.Backend._plugins = _Plugins(dist.Backend._plugins)
+    if _MINOR >= 15:  # torch would record our calls as well as we do.
+        c10d: Any = dist.distributed_c10d
+        getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add("densecoll")
 
 
 def hide_from_new_group(backend_class: type) -> None:

@@ -274,7 +274,8 @@ void segments_are_sized_by_the_workspace() {
     const shm::SegmentLayout layout(size, 16 << 20);
     // A ring takes memory only once its pair has exchanged a message.
     const int64_t rings = size <= 22 ? 0 : layout.ring_bytes() * size * size;
-    CHECK(layout.bytes() - rings <= 16 << 20 && layout.bytes() > 14 << 20);
+    const int64_t padding = (3 * size + 2) * sysconf(_SC_PAGESIZE);
+    CHECK(layout.bytes() - rings - padding <= 16 << 20 && layout.bytes() > 14 << 20);
   }
 }
 

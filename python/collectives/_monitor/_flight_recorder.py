@@ -35,9 +35,11 @@ def dump(
     includeCollectives: bool | None = None,
     includeStackTraces: bool | None = None,
     onlyActive: bool | None = None,
+    *more: Any,
+    **named: Any,
 ) -> bytes:
-    """Takes the place of torch's _dump_fr_trace(), which is `stock`."""
-    trace = pickle.loads(stock(includeCollectives, includeStackTraces, onlyActive))
+    """Takes the place of `stock`, torch's _dump_fr_trace(), which has more arguments from 2.15."""
+    trace = pickle.loads(stock(includeCollectives, includeStackTraces, onlyActive, *more, **named))
     _add_to(trace, includeCollectives, includeStackTraces, onlyActive, int)
     return pickle.dumps(trace)
 
@@ -46,8 +48,10 @@ def dump_json(
     stock: Callable[..., bytes],
     includeCollectives: bool | None = None,
     onlyActive: bool | None = None,
+    *more: Any,
+    **named: Any,
 ) -> bytes:
-    trace = json.loads(stock(includeCollectives, onlyActive))
+    trace = json.loads(stock(includeCollectives, onlyActive, *more, **named))
     _add_to(trace, includeCollectives, False, onlyActive, str)
     return json.dumps(trace).encode()
 

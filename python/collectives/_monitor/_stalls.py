@@ -79,7 +79,7 @@ class Watched:
         announces_after = min(self.warn_after / 4, _LONGEST_UNANNOUNCED_S)
         if wait.is_collective and waited >= announces_after and not state.is_announced:
             state.is_announced = True
-            _ask(self.store.append, wait.key, f"{self.label.rank} ")
+            _ask(self.store.append, wait.key, f"{self.label.rank} ")  # type: ignore[attr-defined]
         if waited >= self.warn_after and not state.is_reported:
             state.is_reported = True
             whom = self._blame(wait.key) if wait.is_collective else ""
