@@ -17,6 +17,8 @@ from support.models import here
 
 pytestmark = pytest.mark.models(usually="shm-2,gloo-4")
 on_two_ranks = pytest.mark.models(usually="shm-2")
+STRATEGIES = ["gather", "ring", "ulysses"]
+every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
 BATCH, HEADS, SEQUENCE, FEATURES = range(4)
 
 
@@ -24,7 +26,7 @@ def attention(*arguments, **options):
     return collectives.dtensor.scaled_dot_product_attention(*arguments, **options)
 
 
-def reference(*arguments, **options):
+def reference(*arguments, strategy=None, **options):
     with sdpa_kernel(SDPBackend.MATH):
         return F.scaled_dot_product_attention(*arguments, **options)
 
@@ -44,7 +46,7 @@ def qkv(batch=3, heads=(3, 3, 3), rows=7, keys=7, features=(8, 8), dtype=torch.f
 
 
 def in_blocks_of(rows):
-    limits = "collectives.dtensor._local_attention.BLOCK_LIMITS"
+    limits = "collectives.dtensor._tiles.BLOCK_LIMITS"
     return mock.patch.dict(limits, {here().type: (rows, 1 << 20)})
 
 
@@ -116,7 +118,7 @@ def test_groups_of_heads_that_may_not_divide_among_ranks(ranks):
 
 
 @models.computing()
-def other_shapes(rank, size):
+def other_shapes(rank, size, strategy):
     mesh = dtensors.meshes()[-1]
     for shapes in [
         [(5, 4), (6, 4), (6, 2)],
@@ -130,11 +132,12 @@ def other_shapes(rank, size):
         wholes[1] = wholes[1].mT.contiguous().mT
         for dim in (0, -2):
             with in_blocks_of(1):
-                compare(mesh, wholes, [[dim] * mesh.ndim] * len(wholes))
+                compare(mesh, wholes, [[dim] * mesh.ndim] * len(wholes), strategy=strategy)
 
 
-def test_broadcasting_and_other_numbers_of_dimensions(ranks):
-    ranks.run(other_shapes)
+@every_strategy
+def test_broadcasting_and_other_numbers_of_dimensions(ranks, strategy):
+    ranks.run(other_shapes, strategy)
 
 
 @models.computing()
@@ -164,7 +167,7 @@ def test_masks(ranks):
 
 
 @models.computing()
-def in_lower_precision(rank, size):
+def in_lower_precision(rank, size, strategy):
     """A GPU has fused kernels only for these."""
     mesh = dtensors.meshes()[0]
     for dtype, tolerance in [(torch.float32, 1e-4), (torch.float16, 1e-2), (torch.bfloat16, 6e-2)]:
@@ -172,20 +175,22 @@ def in_lower_precision(rank, size):
             wholes = qkv(heads=(4, 2, 2), rows=rows, keys=20, dtype=dtype)
             options = {"is_causal": True, "enable_gqa": True, "tolerance": tolerance}
             with in_blocks_of(4):
-                compare(mesh, wholes, [[dim]] * 3, **options)
+                compare(mesh, wholes, [[dim]] * 3, strategy=strategy, **options)
     with torch.autocast(here().type, torch.bfloat16), in_blocks_of(2):
         wholes = qkv(dtype=torch.float32)
-        got = compare(mesh, wholes, [[SEQUENCE]] * 3, is_causal=True, tolerance=6e-2)
+        options = {"is_causal": True, "tolerance": 6e-2, "strategy": strategy}
+        got = compare(mesh, wholes, [[SEQUENCE]] * 3, **options)
     assert got.dtype == torch.bfloat16
 
 
 @on_two_ranks
-def test_half_types_and_autocast(ranks):
-    ranks.run(in_lower_precision)
+@every_strategy
+def test_half_types_and_autocast(ranks, strategy):
+    ranks.run(in_lower_precision, strategy)
 
 
 @models.computing()
-def dropping(rank, size):
+def dropping(rank, size, strategy):
     mesh, length = dtensors.meshes()[-1], 16
     query, key, _ = qkv(4, (4, 4, 4), length, length, (length, length), torch.float32)
     # With these values, the result is the matrix of weights.
@@ -194,7 +199,7 @@ def dropping(rank, size):
     gradient = noise(*weights.shape, dtype=torch.float32)
 
     def drop(*operands):
-        return attention(*operands, dropout_p=0.25)
+        return attention(*operands, dropout_p=0.25, strategy=strategy)
 
     def recomputed(*operands):
         return checkpoint(drop, *operands, use_reentrant=False)
@@ -223,23 +228,26 @@ def dropping(rank, size):
             torch.testing.assert_close(found.full_tensor(), wanted, atol=1e-4, rtol=1e-4)
 
 
-def test_dropout_is_shared_by_replicas_and_repeated_in_backward(ranks):
-    ranks.run(dropping)
+@every_strategy
+def test_dropout_is_shared_by_replicas_and_repeated_in_backward(ranks, strategy):
+    ranks.run(dropping, strategy)
 
 
 @models.computing()
-def checkpointed(rank, size):
-    wholes = [x.requires_grad_() for x in qkv(rows=1)]
+def checkpointed(rank, size, strategy):
+    wholes = [x.requires_grad_() for x in qkv(heads=(1, 1, 1), rows=1)]
     shards = [spread(x, dtensors.meshes()[0], [SEQUENCE]).requires_grad_() for x in wholes]
-    for result in (reference(*wholes), checkpoint(attention, *shards, use_reentrant=False)):
+    recomputed = checkpoint(attention, *shards, use_reentrant=False, strategy=strategy)
+    for result in (reference(*wholes), recomputed):
         result.backward(result.detach())
     for shard, whole in zip(shards, wholes, strict=True):
         torch.testing.assert_close(shard.grad.full_tensor(), whole.grad)
 
 
 @on_two_ranks
-def test_activation_checkpoint_with_an_empty_shard(ranks):
-    ranks.run(checkpointed)
+@every_strategy
+def test_activation_checkpoint_with_an_empty_shard(ranks, strategy):
+    ranks.run(checkpointed, strategy)
 
 
 def peak_memory(action):
@@ -316,6 +324,7 @@ def refusing(rank, size):
         ({"attn_mask": shard(5, 5, dim=1)}, ValueError, "attn_mask has the placements"),
         ({"attn_mask": shard(5, 5), "is_causal": True}, ValueError, "attn_mask or is_causal"),
         ({"dropout_p": 1.5}, ValueError, "dropout_p is 1.5"),
+        ({"strategy": "star"}, ValueError, "strategy is 'star', but must be .*ring"),
     ]:
         with pytest.raises(error, match=message):
             attention(**{"query": x, "key": x, "value": x, **changes})

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement
 
@@ -13,10 +14,10 @@ from collectives._api._functional import all_gather
 
 @dataclass(frozen=True)
 class Dropout:
-    """A probability, and the seed of this rank's draws for one call."""
+    """A probability, and the seed of this rank's draws for one call, which a graph can compute."""
 
     probability: float
-    seed: int = 0
+    seed: Tensor | None = None
 
     @classmethod
     def agreed(
@@ -36,12 +37,12 @@ class Dropout:
                 seed = all_gather(seed.to(device), group=mesh.get_group(axis))[:1]
             else:
                 shard = shard * mesh.size(axis) + mesh.get_local_rank(axis)
-        return cls(probability, int(seed) + shard)
+        return cls(probability, seed + shard)
 
     @contextlib.contextmanager
     def drawing(self, device: torch.device) -> Iterator[None]:
         """Inside, the device's generator starts from the seed. Afterwards it is as it was."""
-        if self.probability == 0:
+        if self.seed is None:
             yield
             return
         on_cpu = device.type == "cpu"
@@ -49,7 +50,7 @@ class Dropout:
             torch.default_generator if on_cpu else torch.cuda.default_generators[device.index]
         )
         before = generator.get_state()
-        generator.manual_seed(self.seed)
+        generator.manual_seed(int(self.seed))
         try:
             yield
         finally:
