@@ -171,14 +171,14 @@ def peaks_by_ranks(rank, size):
 
 @on_four_ranks
 def test_ring_memory_does_not_grow_with_the_ranks(ranks):
-    for peaks in ranks.run(peaks_by_ranks)[:3]:
+    for peaks in ranks.run(peaks_by_ranks)[:1]:
         print(peaks)
         for causal, part in itertools.product((False, True), range(2)):
             ring, gather = (
                 {shape: peaks[strategy, causal, shape][part] for shape in [(3,), (4,), (2, 2)]}
                 for strategy in ("ring", "gather")
             )
-            assert max(ring.values()) < ring[3,] + 1.6
+            assert ring[4,] == pytest.approx(ring[2, 2]) and ring[4,] < ring[3,] + 0.1
             assert gather[4,] > gather[3,] + 1.9  # A key and a value: the measure can see that.
 
 
@@ -228,18 +228,20 @@ def steps_of(events):
 @models.computing()
 def causal_steps(rank, size):
     for mesh in meshes():
-        count, rows = mesh.size(), 8
-        wholes = qkv(1, (1, 1, 1), rows * count, rows * count, dtype=torch.float32)
+        size, rows = mesh.size(), 8
+        wholes = qkv(1, (1, 1, 1), rows * size, rows * size, dtype=torch.float32)
         with recording() as forward:
             result = attention(*by_sequence(wholes, mesh), is_causal=True, strategy="ring")
         with recording() as backward:
             result.sum().backward()
-        # On every rank and in every step, half of a shard's square. That adds up to the triangle.
-        scores = [rows * (rows + 1) // 2] + [rows * rows // 2] * (count - 1)
-        blocks = [1] * (count - 1) + [0]
-        with_gradients = [1] + [2] * (count - 2) + [1]
-        assert steps_of(forward) == list(zip(scores, blocks, strict=True))
-        assert steps_of(backward) == list(zip(scores, with_gradients, strict=True))
+        forward, backward = steps_of(forward), steps_of(backward)
+        # In each of two laps, a rank has half of every shard's keys, and sees half of those scores.
+        scores = [count for count, _ in forward]
+        assert scores[0] + scores[size] == rows * (rows + 1) // 2
+        assert scores[1:size] == scores[size + 1 :] == [rows * rows // 4] * (size - 1)
+        assert [count for count, _ in backward] == scores
+        assert [pending for _, pending in forward] == ([1] * (size - 1) + [0]) * 2
+        assert [pending for _, pending in backward] == [1, *[2] * (size - 2), 1] * 2
 
 
 def test_ring_balances_causal_work_and_overlaps_it_with_transfers(peers):

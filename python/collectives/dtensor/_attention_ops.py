@@ -6,8 +6,9 @@ Each keeps only its operands, its result and two numbers a row for backward.
 """
 
 import contextlib
+import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from torch._library.effects import EffectType
 from collectives.dtensor import _tiles
 from collectives.dtensor._attention_kernels import KERNELS, Softmax, wide
 from collectives.dtensor._dropout import Dropout
-from collectives.dtensor._ring import Block, Ring, empty_as
+from collectives.dtensor._ring import Block, Ring, empty_as, joined
 
 
 class Call(NamedTuple):
@@ -68,6 +69,11 @@ def _zeros_as(x: Tensor, shape: Sequence[int]) -> Tensor:
     return empty_as(x, shape, wide(x.dtype)).zero_()
 
 
+def _pairs(rows: Sequence[range], block: Block) -> Iterator[tuple[int, tuple[int, range]]]:
+    """The index of each piece of rows, with the index and positions of each piece of keys."""
+    return itertools.product(range(len(rows)), enumerate(block.positions()))
+
+
 def _forward(call: Call) -> tuple[Tensor, Tensor]:
     """The result, and the softmax's shift and total for the rows of this rank's pieces."""
     with _running(call) as (ring, tiling):
@@ -77,15 +83,15 @@ def _forward(call: Call) -> tuple[Tensor, Tensor]:
             _tiles.started(_zeros_as(call.query, [*query.shape[:-1], call.value.size(3)]))
             for (query,) in queries
         ]
-        block = Block(
-            ring, call.keys, ring.place, ring.to_pieces([call.key, call.value], call.keys)
-        )
-        for axis in ring.steps():
-            block.send_on(axis)
-            for i, (j, keys) in itertools.product(range(len(rows)), enumerate(block.positions())):
-                tiling.forward(rows[i], keys, queries[i] + block.pieces[j], sums[i])
-            block.wait()
-        del block, queries
+        pieces = ring.to_pieces([call.key, call.value], call.keys)
+        for lap in range(ring.laps):
+            block = Block.first(ring, call.keys, lap, pieces)
+            for axis in ring.steps():
+                block.send_on(axis)
+                for i, (j, keys) in _pairs(rows, block):
+                    tiling.forward(rows[i], keys, queries[i] + block.pieces[j], sums[i])
+                block.wait()
+        del block, pieces, queries
         for running in sums:
             _tiles.finish(running)
         (result,) = ring.to_shards([[each.weighted] for each in sums], call.rows, [call.query])
@@ -95,7 +101,6 @@ def _forward(call: Call) -> tuple[Tensor, Tensor]:
 def _backward(
     call: Call, gradient: Tensor, result: Tensor, denominators: Tensor, of_mask: bool
 ) -> list[Tensor]:
-    """The gradients of a block follow it round the ring one step behind, in float32 or wider."""
     masks = [call.mask] if of_mask and call.mask is not None else []
     with _running(call, of_mask) as (ring, tiling):
         rows = ring.pieces(call.rows, ring.place)
@@ -106,33 +111,49 @@ def _backward(
         softmaxes = [Softmax(x, *part.split(1, 3)) for x, part in zip(results, parts, strict=True)]
         of_queries = [_zeros_as(call.query, query.shape) for query in queries]
         of_masks = [_zeros_as(mask, mask.shape) for mask in masks]
-        block = Block(
-            ring, call.keys, ring.place, ring.to_pieces([call.key, call.value], call.keys)
-        )
 
-        def gradients_of_block() -> Block:
+        def gradients_of(block: Block) -> Block:
             found = [[_zeros_as(x, x.shape) for x in piece] for piece in block.pieces]
-            for i, (j, keys) in itertools.product(range(len(rows)), enumerate(block.positions())):
+            for i, (j, keys) in _pairs(rows, block):
                 operands = [queries[i], *block.pieces[j]]
                 totals = [of_queries[i], *found[j], *of_masks]
                 tiling.backward(rows[i], keys, operands, softmaxes[i], gradients[i], totals)
-            return Block(ring, call.keys, block.origin, found)
+            return dataclasses.replace(block, pieces=found)
 
-        behind = None
-        for axis in ring.steps():
-            block.send_on(axis)
-            behind = _accumulated(gradients_of_block(), behind)
-            block.wait()
-            behind.send_on(axis)
-        assert behind is not None
-        # The sums are complete, so the last hop can carry them rounded.
-        behind.pieces = [[x.to(call.key.dtype) for x in piece] for piece in behind.pieces]
-        behind.return_to_origin()
+        pieces = ring.to_pieces([call.key, call.value], call.keys)
+        laps = [
+            _lap_of_gradients(Block.first(ring, call.keys, lap, pieces), gradients_of)
+            for lap in range(ring.laps)
+        ]
+        pieces = [
+            [
+                joined([lap[j][k] for lap in laps], like)
+                for k, like in enumerate([call.key, call.value])
+            ]
+            for j in range(len(pieces))
+        ]
+        del laps
         return [
             *ring.to_shards([[x] for x in of_queries], call.rows, [call.query]),
-            *ring.to_shards(behind.pieces, call.keys, [call.key, call.value]),
+            *ring.to_shards(pieces, call.keys, [call.key, call.value]),
             *(total.to(mask.dtype) for total, mask in zip(of_masks, masks, strict=True)),
         ]
+
+
+def _lap_of_gradients(block: Block, gradients_of: Callable[[Block], Block]) -> list[list[Tensor]]:
+    """The sum over all ranks for `block`. It follows the block one step behind, in float32."""
+    behind = None
+    for axis in block.ring.steps():
+        block.send_on(axis)
+        behind = _accumulated(gradients_of(block), behind)
+        block.wait()
+        behind.send_on(axis)
+    assert behind is not None
+    # The sums are complete, so the last hop can carry them rounded.
+    dtype = block.pieces[0][0].dtype
+    behind.pieces = [[x.to(dtype) for x in piece] for piece in behind.pieces]
+    behind.return_to_origin()
+    return behind.pieces
 
 
 def _accumulated(own: Block, earlier: Block | None) -> Block:

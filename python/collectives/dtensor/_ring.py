@@ -7,6 +7,7 @@ and a late piece, and the same work in each step. That order is known as zigzag.
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
@@ -15,11 +16,18 @@ from torch.distributed.distributed_c10d import _resolve_process_group
 
 from collectives.dtensor import _shards
 
+# The keys go round in this many slices, one after another. More would save more memory for blocks
+# and their gradients, and cost more messages and smaller tiles.
+LAPS = 2
+
 
 def empty_as(x: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """A dense tensor with adjacent features, whose other dims lie in memory as those of `x` do."""
-    order = [*_shards.memory_order(x.stride()[:-1]), x.dim() - 1]
-    return torch.empty_permuted(shape, order, dtype=dtype, device=x.device)
+    return torch.empty_permuted(shape, _order(x), dtype=dtype, device=x.device)
+
+
+def _order(x: Tensor) -> list[int]:
+    return [*_shards.memory_order(x.stride()[:-1]), x.dim() - 1]
 
 
 class Ring:
@@ -33,6 +41,7 @@ class Ring:
         self.sizes = [group.size() for group in self.groups]
         self.place = [group.rank() for group in self.groups]
         self.zigzag = zigzag and bool(groups)
+        self.laps = LAPS if groups else 1
 
     def steps(self) -> list[int | None]:
         """For each step, the axis along which blocks then move on. None is for the last step."""
@@ -62,11 +71,11 @@ class Ring:
     def to_shards(
         self, pieces: Sequence[Sequence[Tensor]], length: int, layouts: Sequence[Tensor]
     ) -> list[Tensor]:
-        """The inverse. Each result has the dtype of one of `layouts`, and its order in memory."""
+        """The inverse. Each result is like one of `layouts`."""
         if self.zigzag:
             leaving = [x.to(like.dtype) for x, like in zip(pieces[1], layouts, strict=True)]
             pieces = [pieces[0], self._swapped(leaving, length, back=True)]
-        return [_joined(parts, like) for like, *parts in zip(layouts, *pieces, strict=True)]
+        return [joined(parts, like) for like, *parts in zip(layouts, *pieces, strict=True)]
 
     def _shard(self, length: int, place: Sequence[int]) -> range:
         span = range(length)
@@ -86,28 +95,40 @@ class Ring:
         return halves
 
 
+@dataclass
 class Block:
-    """Tensors that go round the ring. They are for the pieces of the rank at `origin`."""
+    """Tensors that go round the ring. They are for one lap's slice of the pieces at `origin`."""
 
-    def __init__(
-        self, ring: Ring, length: int, origin: Sequence[int], pieces: list[list[Tensor]]
-    ) -> None:
-        self.origin, self.pieces = list(origin), pieces
-        self._ring, self._length = ring, length
-        self._pending: tuple[list[int], _Transfer] | None = None
+    ring: Ring
+    length: int
+    lap: int
+    origin: list[int]
+    pieces: list[list[Tensor]]
+    _pending: "tuple[list[int], _Transfer] | None" = field(default=None, init=False)
 
-    def positions(self) -> list[range]:
-        return self._ring.pieces(self._length, self.origin)
+    @classmethod
+    def first(cls, ring: Ring, length: int, lap: int, pieces: list[list[Tensor]]) -> "Block":
+        """The one that starts here, given this rank's whole pieces."""
+        cuts = [_shards.split(range(piece[0].size(2)), ring.laps)[lap] for piece in pieces]
+        slices = [
+            [x[:, :, cut.start : cut.stop] for x in piece]
+            for cut, piece in zip(cuts, pieces, strict=True)
+        ]
+        return cls(ring, length, lap, ring.place, slices)
+
+    def positions(self, origin: Sequence[int] | None = None) -> list[range]:
+        pieces = self.ring.pieces(self.length, origin or self.origin)
+        return [_shards.split(piece, self.ring.laps)[self.lap] for piece in pieces]
 
     def send_on(self, axis: int | None, distance: int = 1) -> None:
         """Starts to trade the block for an earlier rank's. It may be read until wait()."""
         if axis is None:
             return
-        ring = self._ring
+        ring = self.ring
         rank, size = ring.place[axis], ring.sizes[axis]
         origin = list(self.origin)
         origin[axis] = (origin[axis] - distance) % size
-        lengths = [len(piece) for piece in ring.pieces(self._length, origin)]
+        lengths = [len(piece) for piece in self.positions(origin)]
         to, source = (rank + distance) % size, (rank - distance) % size
         self._pending = origin, _Transfer(ring.groups[axis], to, source, self.pieces, lengths)
 
@@ -117,7 +138,7 @@ class Block:
             self._pending = None
 
     def return_to_origin(self) -> None:
-        for axis, (rank, size) in enumerate(zip(self._ring.place, self._ring.sizes, strict=True)):
+        for axis, (rank, size) in enumerate(zip(self.ring.place, self.ring.sizes, strict=True)):
             if distance := (self.origin[axis] - rank) % size:
                 self.send_on(axis, distance)
                 self.wait()
@@ -158,12 +179,14 @@ def _halves(span: range) -> list[range]:
     return _shards.split(span, 2)
 
 
-def _joined(parts: Sequence[Tensor], like: Tensor) -> Tensor:
+def joined(parts: Sequence[Tensor], like: Tensor) -> Tensor:
+    """The parts, one after another. The result has the dtype and the order in memory of `like`."""
     lengths = [part.size(2) for part in parts]
     shape = *parts[0].shape[:2], sum(lengths), parts[0].size(3)
-    whole = empty_as(like, shape, like.dtype)
-    if len(parts) == 1 and (parts[0].dtype, parts[0].stride()) == (whole.dtype, whole.stride()):
+    strides = torch.empty_permuted(shape, _order(like), device="meta").stride()
+    if len(parts) == 1 and (parts[0].dtype, parts[0].stride()) == (like.dtype, strides):
         return parts[0]
+    whole = empty_as(like, shape, like.dtype)
     for target, part in zip(whole.split_with_sizes(lengths, 2), parts, strict=True):
         target.copy_(part)
     return whole
