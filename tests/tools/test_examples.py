@@ -46,6 +46,16 @@ def test_vision_transformer_trains_as_one_process_does(any_mpi):
         assert_same_losses(output, f"{kind} parallel, ", 1e-4)
 
 
+@pytest.mark.parametrize(
+    ("size", "options", "tolerance"),
+    [(4, ["--replicas", "2"], 1e-4), (2, ["--strategy", "ulysses", "--bfloat16"], 5e-3)],
+)
+def test_context_parallel_trains_as_one_process_does(any_mpi, size, options, tolerance):
+    example, env = ROOT / "examples" / "context_parallel.py", {"DENSECOLL_CPU": "auto"}
+    ended = any_mpi.run(size, example, *options, env=env, preload=SLOW_IMPORTS)
+    assert_same_losses(ended.check(), "", tolerance)
+
+
 def channels_last_on_the_device(rank, size):
     """Runs the example in a pool. Where it says cuda, it gets the lazy device."""
 

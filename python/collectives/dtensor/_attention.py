@@ -2,6 +2,7 @@
 
 from typing import Literal, get_args
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -35,7 +36,30 @@ def scaled_dot_product_attention(
     `attn_mask` is a DTensor or one of torch's causal biases. Dropout draws other numbers than one
     process would.
     """
-    check_strategy(strategy)
+    if strategy not in _STRATEGIES:
+        raise ValueError(
+            f'densecoll: strategy is {strategy!r}, but must be "gather", "ring" or "ulysses".'
+        )
+    mask = arguments.causal_bias(attn_mask) or attn_mask
+    result: DTensor = _attention(
+        query, key, value, mask, dropout_p, is_causal, scale, enable_gqa, strategy
+    )
+    return result
+
+
+# Dynamo cannot follow all that is done with placements. The later stages trace the operators.
+@torch.compiler.allow_in_graph
+def _attention(
+    query: DTensor,
+    key: DTensor,
+    value: DTensor,
+    attn_mask: Tensor | tuple[int, int, int] | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    strategy: Strategy,
+) -> DTensor:
     query = arguments.autocast(checked(query, "query"))
     key, value = arguments.operand(key, "key", query), arguments.operand(value, "value", query)
     shape = arguments.result_shape(query, key, value, enable_gqa)
@@ -80,13 +104,6 @@ def scaled_dot_product_attention(
         ring,
     )
     return _shards.assembled(local, work.mesh, work.placements, shape, order)
-
-
-def check_strategy(strategy: object) -> None:
-    if strategy not in _STRATEGIES:
-        raise ValueError(
-            f'densecoll: strategy is {strategy!r}, but must be "gather", "ring" or "ulysses".'
-        )
 
 
 def _refuse_to_assemble(mask: DTensor, work: Work) -> None:

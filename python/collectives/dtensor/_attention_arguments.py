@@ -66,25 +66,35 @@ def result_shape(query: DTensor, key: DTensor, value: DTensor, enable_gqa: bool)
     return [*batch, query.size(-2), value.size(-1)]
 
 
+def causal_bias(attn_mask: object) -> tuple[int, int, int] | None:
+    """For one of torch's causal biases, its two lengths and its diagonal."""
+    # Whoever has a CausalBias has imported that module.
+    bias = sys.modules.get("torch.nn.attention.bias")
+    if bias is None or not isinstance(attn_mask, bias.CausalBias):
+        return None
+    rows, keys = attn_mask.seq_len_q, attn_mask.seq_len_kv
+    return rows, keys, keys - rows if attn_mask.variant == bias.CausalVariant.LOWER_RIGHT else 0
+
+
 def masking(
-    attn_mask: Tensor | None, is_causal: bool, query: DTensor, scores: list[int]
+    attn_mask: Tensor | tuple[int, int, int] | None,
+    is_causal: bool,
+    query: DTensor,
+    scores: list[int],
 ) -> tuple[DTensor | None, int | None]:
     """The mask, or else the diagonal: the last key that the first row of the query may see."""
     if attn_mask is None:
         return None, 0 if is_causal else None
     if is_causal:
         raise ValueError("densecoll: pass attn_mask or is_causal=True, but not both.")
-    # That module imports torch's compiler, and whoever has a CausalBias has imported it.
-    bias = sys.modules.get("torch.nn.attention.bias")
-    if bias and isinstance(attn_mask, bias.CausalBias):
-        lengths = [attn_mask.seq_len_q, attn_mask.seq_len_kv]
+    if isinstance(attn_mask, tuple) and len(attn_mask) == 3:
+        *lengths, diagonal = attn_mask
         if lengths != scores[-2:]:
             raise ValueError(
                 f"densecoll: attn_mask is for the lengths {lengths}, but query and key have "
                 f"{scores[-2:]}."
             )
-        lower_right = attn_mask.variant == bias.CausalVariant.LOWER_RIGHT
-        return None, scores[-1] - scores[-2] if lower_right else 0
+        return None, diagonal
     mask = operand(attn_mask, "attn_mask", query)
     if mask.dtype not in (torch.bool, torch.float32, query.dtype):
         raise ValueError(

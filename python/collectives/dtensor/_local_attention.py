@@ -70,11 +70,9 @@ def attend(
         result, _ = torch.ops.densecoll.ring_attention(*call)
     elif not _takes_one_call(call):
         result, _ = torch.ops.densecoll.tiled_attention(*call)
-    elif dropout.probability:
+    else:
         with dropout.drawing(query.device):
             result = _one_call(call)
-    else:
-        result = _one_call(call)
     return result.reshape(shape)
 
 
@@ -86,8 +84,8 @@ def _for_kernels(x: Tensor, batch: Sequence[int]) -> Tensor:
 
 
 def _takes_one_call(call: Call) -> bool:
-    compiling = torch.compiler.is_compiling()
-    if call.kernel == "unfused" or (call.dropout and compiling):  # A graph cannot seed a generator.
+    traced = type(call.query) is not Tensor
+    if call.kernel == "unfused" or (call.dropout and traced):  # A graph cannot seed a generator.
         return False
     if call.mask is not None:
         # torch would convert a mask with rows, and give any mask a gradient as large as the scores.
@@ -95,7 +93,7 @@ def _takes_one_call(call: Call) -> bool:
     if call.diagonal is None or (call.diagonal == 0 and call.rows == call.keys):
         return True
     lower_right = call.diagonal > 0 and call.diagonal + call.rows == call.keys
-    return lower_right and call.query.is_cuda and not compiling
+    return lower_right and call.query.is_cuda and not traced
 
 
 def _one_call(call: Call) -> Tensor:
