@@ -9,6 +9,14 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+from support import dtensors, models
+from support.dtensors import every_placement, noise, spread
+from support.models import here
 from test_dtensor_attention import (
     BATCH,
     FEATURES,
@@ -22,14 +30,6 @@ from test_dtensor_attention import (
     qkv,
     reference,
 )
-from torch.distributed.device_mesh import DeviceMesh
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
-
-from support import dtensors, models
-from support.dtensors import every_placement, noise, spread
-from support.models import here
 
 pytestmark = pytest.mark.models(usually="shm-2,gloo-4")
 on_two_ranks = pytest.mark.models(usually="shm-2")
@@ -171,15 +171,14 @@ def peaks_by_ranks(rank, size):
 
 @on_four_ranks
 def test_ring_memory_does_not_grow_with_the_ranks(ranks):
-    for peaks in ranks.run(peaks_by_ranks)[:1]:
-        print(peaks)
-        for causal, part in itertools.product((False, True), range(2)):
-            ring, gather = (
-                {shape: peaks[strategy, causal, shape][part] for shape in [(3,), (4,), (2, 2)]}
-                for strategy in ("ring", "gather")
-            )
-            assert ring[4,] == pytest.approx(ring[2, 2]) and ring[4,] < ring[3,] + 0.1
-            assert gather[4,] > gather[3,] + 1.9  # A key and a value: the measure can see that.
+    peaks = ranks.run(peaks_by_ranks)[0]
+    for causal, with_backward in itertools.product((False, True), repeat=2):
+        ring, gather = (
+            [peaks[strategy, causal, shape][with_backward] for shape in [(3,), (4,), (2, 2)]]
+            for strategy in ("ring", "gather")
+        )
+        assert max(ring) < ring[0] + 0.1 and max(ring) < (13 if with_backward else 6)
+        assert gather[1] > gather[0] + 1.9  # One more key and value: the measure can see that.
 
 
 @contextlib.contextmanager
@@ -331,7 +330,7 @@ def compiled(rank, size, strategy, backend, recomputed):
     kept = got[1].detach().full_tensor() != 0
     assert 0.3 < kept.float().mean() < 0.7
     leaves = [x.clone().requires_grad_() for x in wholes]
-    causal, weights = block(*leaves[:2], leaves[2], leaves[3], reference, 0.0)
+    causal, _ = block(*leaves, reference, 0.0)
     weights = reference(*leaves[:2], wholes[2], leaves[3], enable_gqa=True)
     want = causal, (weights * kept * 2) @ leaves[2]
     got, want = (

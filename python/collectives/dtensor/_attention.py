@@ -48,7 +48,7 @@ def scaled_dot_product_attention(
 
 
 # Dynamo cannot follow all that is done with placements. The later stages trace the operators.
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _attention(
     query: DTensor,
     key: DTensor,

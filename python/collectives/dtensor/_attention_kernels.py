@@ -136,7 +136,7 @@ class _Unfused(Kernel):
 
 def _grouped(x: Tensor, groups: int) -> Tensor:
     """The rows of a group's heads, one after another."""
-    return x.unflatten(1, (groups, -1)).flatten(2, 3)
+    return x.reshape(x.size(0), groups, x.size(1) // groups * x.size(2), x.size(3))
 
 
 def _product(by_head: Tensor, by_group: Tensor) -> Tensor:
