@@ -7,14 +7,15 @@ Each keeps only its operands, its result and two numbers a row for backward.
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._library.effects import EffectType
 
+from collectives._api._ops import define_ordered
 from collectives.dtensor import _tiles
 from collectives.dtensor._attention_kernels import KERNELS, Softmax, wide
 from collectives.dtensor._dropout import Dropout
@@ -99,7 +100,7 @@ def _forward(call: Call) -> tuple[Tensor, Tensor]:
 
 
 def _backward(
-    call: Call, gradient: Tensor, result: Tensor, denominators: Tensor, of_mask: bool
+    call: Call, of_mask: bool, gradient: Tensor, result: Tensor, denominators: Tensor
 ) -> list[Tensor]:
     masks = [call.mask] if of_mask and call.mask is not None else []
     with _running(call, of_mask) as (ring, tiling):
@@ -190,34 +191,38 @@ def _refuse(ctx: Any, *gradients: Tensor) -> None:
 _library = torch.library.Library("densecoll", "FRAGMENT")
 
 
-def _define(name: str, communicates: bool) -> None:
-    forward, backward = f"densecoll::{name}", f"densecoll::{name}_backward"
+def _define_local(
+    schema: str, run: Callable[..., Any], traced: Callable[..., Any], tags: tuple[Any, ...]
+) -> None:
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"densecoll::{name}", traced, lib=_library)
 
+
+def _define_pair(name: str, define: Callable[..., None]) -> None:
     def gradients(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         operator = getattr(torch.ops.densecoll, f"{name}_backward")
         found = operator(ctx.needs_input_grad[3], gradient, *ctx.saved_tensors, *ctx.rest)
         return *found, *[None] * (len(Call._fields) - len(found))
 
-    def run_backward(of_mask: bool, *args: Any) -> list[Tensor]:
-        gradient, result, denominators, *rest = args
-        return _backward(Call(*rest), gradient, result, denominators, of_mask)
-
-    tags = torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides
-    saved = "bool of_mask, Tensor gradient, Tensor result, Tensor denominators"
-    _library.define(f"{name}({_CALL}) -> (Tensor, Tensor)", tags=tags)
-    _library.define(f"{name}_backward({saved}, {_CALL}) -> Tensor[]", tags=tags)
-    _library.impl(name, lambda *args: _forward(Call(*args)), "CompositeExplicitAutograd")
-    _library.impl(f"{name}_backward", run_backward, "CompositeExplicitAutograd")
-    torch.library.register_fake(forward, lambda *args: _traced_forward(Call(*args)), lib=_library)
-    torch.library.register_fake(
-        backward, lambda *args: _traced_backward(Call(*args[4:]), args[0]), lib=_library
+    tags = (torch.Tag.needs_exact_strides,)
+    define(
+        f"{name}({_CALL}) -> (Tensor, Tensor)",
+        lambda *args: _forward(Call(*args)),
+        lambda *args: _traced_forward(Call(*args)),
+        tags,
     )
-    torch.library.register_autograd(forward, gradients, setup_context=_save, lib=_library)
-    torch.library.register_autograd(backward, _refuse, lib=_library)
-    if communicates:
-        for qualified in (forward, backward):
-            _library._register_effectful_op(qualified, EffectType.ORDERED)
+    before = "bool of_mask, Tensor gradient, Tensor result, Tensor denominators"
+    define(
+        f"{name}_backward({before}, {_CALL}) -> Tensor[]",
+        lambda *args: _backward(Call(*args[4:]), *args[:4]),
+        lambda *args: _traced_backward(Call(*args[4:]), args[0]),
+        tags,
+    )
+    register = functools.partial(torch.library.register_autograd, lib=_library)
+    register(f"densecoll::{name}", gradients, setup_context=_save)
+    register(f"densecoll::{name}_backward", _refuse)
 
 
-_define("tiled_attention", communicates=False)
-_define("ring_attention", communicates=True)
+_define_pair("tiled_attention", _define_local)
+_define_pair("ring_attention", define_ordered)
