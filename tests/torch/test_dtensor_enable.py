@@ -116,8 +116,8 @@ def redistributing(rank, size):
     foreign = spread(whole, DeviceMesh.from_group(group, "cpu", mesh_dim_names=("gloo",)), [0])
     with collectives.dtensor.enable(), counting() as ours:
         assert torch.equal(foreign.unsqueeze(0).squeeze(0).full_tensor(), whole.cpu())
-        with pytest.raises(RuntimeError, match="redistributing to Partial"):
-            x.redistribute(placements=placements(["sum"]))
+        with pytest.raises(RuntimeError, match="Can not redistribute from"):
+            x.redistribute(placements=placements(["max"]))
     assert ours.call_count == 0
     dist.destroy_process_group(group)
 
@@ -169,9 +169,9 @@ def test_enable_nests_reaches_all_threads_and_is_undone(ranks):
 @models.computing()
 def going_backward(rank, size):
     mesh, (whole, _, gradient) = dtensors.meshes()[0], problem()
-    for reentrant in (False, True):
+    for reentrant, attention in [(False, "ring"), (True, "ulysses")]:
         x = spread(whole, mesh, [2]).requires_grad_()
-        with collectives.dtensor.enable():
+        with collectives.dtensor.enable(attention=attention):
             loss = checkpoint(model, x, use_reentrant=reentrant).sum()
         loss.backward()
         assert_close(x.grad.full_tensor(), gradient)

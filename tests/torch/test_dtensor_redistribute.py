@@ -219,8 +219,8 @@ def refusing(rank, size):
         redistribute(x, [0, 1])
     with pytest.raises(IndexError, match="x has 2 dimensions"):
         redistribute(x, [2])
-    with pytest.raises(ValueError, match="can stay partial, but not become so"):
-        redistribute(x, ["sum"])
+    with pytest.raises(RuntimeError, match="Can not redistribute from"):  # torch's own error.
+        redistribute(x, ["max"])
     local = whole if rank == 0 else x.to_local()
     bad = DTensor.from_local(local, mesh, x.placements, shape=x.shape, stride=x.stride())
     error, words = (ValueError, "shard on this rank") if rank == 0 else (dist.DistError, "rank 0")

@@ -3,15 +3,16 @@
 import contextlib
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch.distributed.tensor import DTensor, _api, _dispatch, _redistribute
 from torch.utils import checkpoint
 
 from collectives.dtensor import _stock_calls
+from collectives.dtensor._attention import Strategy
 
-_STRATEGIES = ("gather", "ring", "ulysses")
+_STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)
 
 # The state is the process's and not a thread's, since autograd runs backward on threads of its own.
 _lock = threading.Lock()
@@ -22,7 +23,7 @@ _undo = contextlib.ExitStack()
 class Enabled:
     """What enable() returns. Leaving its `with`, or `disable()`, undoes that call."""
 
-    def __init__(self, attention: str) -> None:
+    def __init__(self, attention: Strategy) -> None:
         self.attention = attention
 
     def __enter__(self) -> "Enabled":
@@ -44,7 +45,7 @@ class Enabled:
                 _undo.close()
 
 
-def enable(*, attention: str = "gather") -> Enabled:
+def enable(*, attention: Strategy = "gather") -> Enabled:
     """Makes torch's interpolate, attention, squeeze and redistribute take our paths on DTensors.
 
     It acts at once, on all threads, and until its `with` ends, if it has one. Calls nest.
@@ -57,7 +58,7 @@ def enable(*, attention: str = "gather") -> Enabled:
     return Enabled(attention).__enter__()
 
 
-def _strategy() -> str:
+def _strategy() -> Strategy:
     latest = _active[-1:]  # Another thread may have just disabled the last.
     return latest[0].attention if latest else _STRATEGIES[0]
 

@@ -45,16 +45,9 @@ def redistribute(x: DTensor, placements: Sequence[Placement]) -> DTensor:
             f"densecoll: placements has {len(placements)} entries, but needs one for each of the "
             f"{x.device_mesh.ndim} dimensions of the mesh of x."
         )
-    for before, after in zip(x.placements, placements, strict=True):
-        if isinstance(after, Shard) and not -x.dim() <= after.dim < x.dim():
-            raise IndexError(
-                f"densecoll: placements has {after!r}, but x has {x.dim()} dimensions."
-            )
-        if isinstance(after, Partial) and after != before:
-            raise ValueError(
-                f"densecoll: cannot redistribute from {before!r} to {after!r}. A tensor can stay "
-                "partial, but not become so."
-            )
+    for p in placements:
+        if isinstance(p, Shard) and not -x.dim() <= p.dim < x.dim():
+            raise IndexError(f"densecoll: placements has {p!r}, but x has {x.dim()} dimensions.")
     if not all(type(p) in (Shard, Replicate, Partial) for p in placements):
         return x.redistribute(placements=placements)
     words = [

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
 from collectives.dtensor import _redistribute
-from collectives.dtensor._attention import scaled_dot_product_attention
+from collectives.dtensor._attention import Strategy, scaled_dot_product_attention
 from collectives.dtensor._checks import runs_on_densecoll
 from collectives.dtensor._interpolate import interpolate
 from collectives.dtensor._squeeze import squeeze
@@ -45,7 +45,7 @@ def _squeeze(input: Any, *dims: Any, **kwargs: Any) -> Any:
 
 
 def _attention(
-    strategy: str,
+    strategy: Strategy,
     query: Any,
     key: Any,
     value: Any,
@@ -89,7 +89,7 @@ def _past_its_check(function: _Function) -> _Function:
     return copy
 
 
-def torch_function(strategy: Callable[[], str]) -> Any:
+def torch_function(strategy: Callable[[], Strategy]) -> Any:
     """A `__torch_function__` for DTensor, which has none. Plain tensors never reach it."""
 
     def dispatch(
