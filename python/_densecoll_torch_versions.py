@@ -118,6 +118,20 @@ def _save_when_compiled(operator: Any) -> None:
     torch.library.register_torch_dispatch(operator, checkpoint._CachingTorchDispatchMode, dispatch)
 
 
+def tracing_a_checkpoint() -> bool:
+    """While a graph is traced, whether this is inside an activation checkpoint.
+
+    In 2.13 and 2.14, a graph that has DTensors fails if it repeats a random operator in backward.
+    """
+    from torch.fx import traceback
+    from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+    from torch.utils.checkpoint import _CachingTorchDispatchMode
+
+    modes = _get_current_dispatch_mode_stack()
+    tagging = any(isinstance(mode, _CachingTorchDispatchMode) for mode in modes)
+    return tagging or "recompute" in traceback.current_meta
+
+
 def description_of_new_group() -> str | None:
     """The `group_desc` of the group that this thread is making. torch tells a backend of it only
     after the backend has been made.

@@ -299,7 +299,7 @@ def test_ring_refuses_a_second_derivative(ranks):
 
 
 @models.computing()
-def compiled(rank, size, strategy, backend, recomputed):
+def compiled(rank, size, strategy, recomputed):
     """With an identity for the values, the result is the weights, so it shows what was dropped."""
     mesh, length = dtensors.meshes()[-1], 7
     query, key, _ = qkv(2, (3, 1, 1), length, length, (length, length), torch.float32)
@@ -320,9 +320,8 @@ def compiled(rank, size, strategy, backend, recomputed):
     torch.compiler.reset()
     function = torch.compile(
         (lambda *x: checkpoint(block, *x, use_reentrant=False)) if recomputed else block,
-        backend=backend,
+        backend="aot_eager",
         fullgraph=True,
-        options=models.QUICK_INDUCTOR if backend == "inductor" else None,
     )
     shards = by_sequence(wholes[:3], mesh)
     shards.append(spread(wholes[3], mesh, ["R"] * mesh.ndim).requires_grad_())
@@ -344,4 +343,29 @@ def compiled(rank, size, strategy, backend, recomputed):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("recomputed", [False, True])
 def test_compiles_to_one_graph(ranks, strategy, recomputed):
-    ranks.run(compiled, strategy, "aot_eager", recomputed)
+    ranks.run(compiled, strategy, recomputed)
+
+
+@models.computing()
+def by_inductor(rank, size):
+    """The last rank has no rows, or no heads, so the ranks compile different graphs."""
+    from torch.nn.attention.bias import causal_lower_right
+
+    def block(bias, *operands):
+        return sum(attention(*operands, bias, strategy=strategy) for strategy in STRATEGIES)
+
+    wholes = [x.requires_grad_() for x in qkv(heads=(1, 1, 1), rows=1, keys=5)]
+    shards, bias = by_sequence(wholes, dtensors.meshes()[0]), causal_lower_right(1, 5)
+    torch.compiler.reset()
+    function = torch.compile(block, fullgraph=True, options=models.QUICK_INDUCTOR)
+    got, want = function(bias, *shards), 3 * reference(*wholes)
+    got, want = (
+        [result, *torch.autograd.grad(result, inputs, result.detach())]
+        for result, inputs in [(got, shards), (want, wholes)]
+    )
+    torch.testing.assert_close([x.full_tensor() for x in got], want)
+
+
+@on_two_ranks
+def test_inductor_with_empty_shards(ranks):
+    ranks.run(by_inductor)

@@ -10,6 +10,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement
 
 from collectives._api._functional import all_gather
+from collectives._api._ops import define_ordered
+
+# As an ordered operator, the draw is saved by a compiled activation checkpoint. Repeating it would
+# fail: see tracing_a_checkpoint().
+define_ordered(
+    "draw_seed() -> Tensor",
+    lambda: torch.randint(1 << 62, (1,), device="cpu"),
+    lambda: torch.empty(1, dtype=torch.int64, device="cpu"),
+)
 
 
 @dataclass(frozen=True)
@@ -30,7 +39,7 @@ class Dropout:
         """Takes one number from the CPU's generator, which activation checkpointing restores."""
         if probability == 0:
             return cls(0.0)
-        seed = torch.randint(1 << 62, (1,), device="cpu")
+        seed = torch.ops.densecoll.draw_seed()
         shard = 0
         for axis, placement in enumerate(placements):
             if placement.is_replicate():

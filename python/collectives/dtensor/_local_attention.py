@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from _densecoll_torch_versions import tracing_a_checkpoint
 from collectives.dtensor._attention_kernels import choose, with_heads
 from collectives.dtensor._attention_ops import Call
 from collectives.dtensor._dropout import Dropout
@@ -85,7 +86,8 @@ def _for_kernels(x: Tensor, batch: Sequence[int]) -> Tensor:
 
 def _takes_one_call(call: Call) -> bool:
     traced = type(call.query) is not Tensor
-    if call.kernel == "unfused" or (call.dropout and traced):  # A graph cannot seed a generator.
+    # A graph cannot seed a generator. And torch's kernels count as random even without dropout.
+    if call.kernel == "unfused" or (traced and (call.dropout or tracing_a_checkpoint())):
         return False
     if call.mask is not None:
         # torch would convert a mask with rows, and give any mask a gradient as large as the scores.
