@@ -52,7 +52,8 @@ class _GatherReplicas(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, sizes: list[int], group: Any) -> Tensor:
         ctx.part = dim, sum(sizes[: group.rank()]), x.size(dim)
-        return all_gather(x, dim, group=group, sizes=sizes)
+        whole: Tensor = all_gather(x, dim, group=group, sizes=sizes)
+        return whole
 
     @staticmethod
     @once_differentiable
