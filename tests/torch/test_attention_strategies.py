@@ -155,7 +155,7 @@ def test_ring_rounds_a_gradient_once(ranks):
 def peaks_by_ranks(rank, size):
     """In shards, which have the same size however many ranks there are."""
     rows, found = 128, {}
-    for mesh, strategy, causal in itertools.product(meshes(), ("ring", "gather"), (False, True)):
+    for mesh, strategy, causal in itertools.product(meshes(), STRATEGIES, (False, True)):
         length = rows * mesh.size()
         shards = by_sequence(qkv(4, (8, 8, 8), length, length, (16, 16), torch.float32), mesh)
         call = functools.partial(attention, *shards, is_causal=causal, strategy=strategy)
@@ -347,18 +347,20 @@ def test_compiles_to_one_graph(ranks, strategy, recomputed):
 
 
 @models.computing()
-def by_inductor(rank, size):
+def compiled_unevenly(rank, size, backend, strategies):
     """The last rank has no rows, or no heads, so the ranks compile different graphs."""
     from torch.nn.attention.bias import causal_lower_right
 
     def block(bias, *operands):
-        return sum(attention(*operands, bias, strategy=strategy) for strategy in STRATEGIES)
+        first, *rest = (attention(*operands, bias, strategy=strategy) for strategy in strategies)
+        return sum(rest, first)
 
     wholes = [x.requires_grad_() for x in qkv(heads=(1, 1, 1), rows=1, keys=5)]
     shards, bias = by_sequence(wholes, dtensors.meshes()[0]), causal_lower_right(1, 5)
     torch.compiler.reset()
-    function = torch.compile(block, fullgraph=True, options=models.QUICK_INDUCTOR)
-    got, want = function(bias, *shards), 3 * reference(*wholes)
+    options = models.QUICK_INDUCTOR if backend == "inductor" else None
+    function = torch.compile(block, backend=backend, fullgraph=True, options=options)
+    got, want = function(bias, *shards), len(strategies) * reference(*wholes)
     got, want = (
         [result, *torch.autograd.grad(result, inputs, result.detach())]
         for result, inputs in [(got, shards), (want, wholes)]
@@ -367,5 +369,9 @@ def by_inductor(rank, size):
 
 
 @on_two_ranks
-def test_inductor_with_empty_shards(ranks):
-    ranks.run(by_inductor)
+# Inductor has no kernel to build for a ring, and each would take seconds.
+@pytest.mark.parametrize(
+    ("backend", "strategies"), [("aot_eager", STRATEGIES), ("inductor", ["ring"])]
+)
+def test_compiles_with_empty_shards(ranks, backend, strategies):
+    ranks.run(compiled_unevenly, backend, strategies)
