@@ -1,7 +1,5 @@
 """Attention on DTensors, and the strategies by which rows meet the keys of other ranks."""
 
-from typing import Literal, get_args
-
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -13,8 +11,7 @@ from collectives.dtensor._checks import checked
 from collectives.dtensor._dropout import Dropout
 from collectives.dtensor._local_attention import Sequences, attend
 
-Strategy = Literal["gather", "ring", "ulysses"]
-_STRATEGIES = get_args(Strategy)
+_STRATEGIES = ("gather", "ring", "ulysses")
 
 
 def scaled_dot_product_attention(
@@ -27,7 +24,7 @@ def scaled_dot_product_attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-    strategy: Strategy = "gather",
+    strategy: str = "gather",
 ) -> DTensor:
     """`torch.nn.functional.scaled_dot_product_attention`, sharded by batch, heads or sequence.
 
@@ -58,7 +55,7 @@ def _attention(
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
-    strategy: Strategy,
+    strategy: str,
 ) -> DTensor:
     query = arguments.autocast(checked(query, "query"))
     key, value = arguments.operand(key, "key", query), arguments.operand(value, "value", query)
