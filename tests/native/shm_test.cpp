@@ -272,9 +272,9 @@ void counts_from_a_peer_are_checked(int64_t count) {
 void segments_are_sized_by_the_workspace() {
   for (int size = 1; size < 200; ++size) {
     const shm::SegmentLayout layout(size, 16 << 20);
-    // A ring takes memory only once its pair has exchanged a message.
+    // A ring takes memory only once its pair has exchanged a message, and padding never does.
     const int64_t rings = size <= 22 ? 0 : layout.ring_bytes() * size * size;
-    const int64_t padding = (3 * size + 2) * sysconf(_SC_PAGESIZE);
+    const int64_t padding = size <= 22 ? 0 : (3 * size + 2) * sysconf(_SC_PAGESIZE);
     CHECK(layout.bytes() - rings - padding <= 16 << 20 && layout.bytes() > 14 << 20);
   }
 }

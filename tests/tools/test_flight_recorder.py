@@ -100,10 +100,11 @@ def one_rank_is_stuck_elsewhere():
     dist.destroy_process_group()
 
 
-def test_torchfrtrace_names_the_missing_rank_of_a_stalled_job(tmp_path):
+@pytest.mark.parametrize("transport", ["shm", "gloo"])
+def test_torchfrtrace_names_the_missing_rank_of_a_stalled_job(tmp_path, transport):
     (tmp_path / "kept").mkdir()
     env = {"TORCH_FR_DUMP_TEMP_FILE": str(tmp_path / "new" / "trace_")}
-    launch.Plain().run(3, *launch.job(one_rank_is_stuck_elsewhere), env=env).check()
+    launch.Plain(transport).run(3, *launch.job(one_rank_is_stuck_elsewhere), env=env).check()
     tool = "from torch.distributed.flight_recorder.fr_trace import main; main()"
     said = subprocess.run(
         [sys.executable, "-c", tool, tmp_path / "kept"], capture_output=True, text=True, check=True

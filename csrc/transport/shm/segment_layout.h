@@ -87,7 +87,8 @@ class SegmentLayout {
     buffer_ = std::max(rounded_down((share - metadata_bytes()) / 4),
                        rounded_up(least_lane_bytes(ranks, /*shared=*/true)));
     ring_ = std::clamp<int64_t>(slot_bytes_within(messages / 4 / ranks, ranks), 1 << 10, 64 << 10);
-    slot_ = slot_bytes_within((messages * 3 / 4 - all_counters_bytes()) / ranks, kSlots);
+    const int64_t padding = std::min((3 * ranks + 2) * page_, messages / 4);
+    slot_ = slot_bytes_within((messages * 3 / 4 - all_counters_bytes() - padding) / ranks, kSlots);
   }
 
   int64_t bytes() const { return slot(ranks_, 0); }
