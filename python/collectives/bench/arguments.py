@@ -24,6 +24,7 @@ OPS = ["sum", "prod", "min", "max", "avg"]
 STDOUT = Path("-")
 PICTURES = [".png", ".svg", ".pdf"]
 PEERS = {"cpu": ["gloo", "mpi4py"], "cuda": ["nccl"]}
+LIBRARIES = {"cpu": ["deepspeed", "oneccl"], "cuda": []}  # Peers that `all` leaves out.
 NATIVE = "native"  # The contender that is densecoll with DENSECOLL_REDUCE=native.
 DIRECT = "direct"  # The contender that is collectives.all_reduce and the like, with out=.
 AVERAGES = ["first", "mean", "fastest", "slowest"]  # In the order of nccl-tests' -a.
@@ -139,8 +140,8 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     add(
         "--compare",
         default="",
-        help="also time gloo or mpi4py, or with --device cuda, nccl; and native, which `all` "
-        "leaves out: the sums with DENSECOLL_REDUCE=native",
+        help="also time gloo or mpi4py, or with --device cuda, nccl; and these, which `all` "
+        "leaves out: deepspeed, oneccl, and native, the sums with DENSECOLL_REDUCE=native",
     )
     add(
         "--json",
@@ -175,7 +176,8 @@ def _peers(args: argparse.Namespace, parser: argparse.ArgumentParser) -> list[st
     if not args.compare:
         return []
     # `all` leaves native out, since that cannot run over the default transport for CUDA tensors.
-    valid = PEERS[args.device] + [NATIVE] * (args.compare.strip().lower() != "all")
+    by_name = [*LIBRARIES[args.device], NATIVE]
+    valid = PEERS[args.device] + by_name * (args.compare.strip().lower() != "all")
     try:
         return names(valid)(args.compare)
     except argparse.ArgumentTypeError as error:
@@ -184,9 +186,10 @@ def _peers(args: argparse.Namespace, parser: argparse.ArgumentParser) -> list[st
 
 def _check_training(args: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
     compared = args.compare.lower()
-    if args.layout or args.list or args.plot or "mpi4py" in compared or NATIVE in compared:
+    others = ["mpi4py", *LIBRARIES["cpu"], NATIVE]
+    if args.layout or args.list or args.plot or any(name in compared for name in others):
         parser.error(
-            "--layout, --list, --plot, mpi4py and native are for collectives, not for training"
+            f"--layout, --list, --plot, {', '.join(others)} are for collectives, not for training"
         )
     if not all("float" in name for name in args.datatype):
         parser.error("-d must name floating types for training")

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from collectives import Info, Options, Route, info
 from collectives._transports import _libmpi
-from collectives.bench import contenders, measure, plot, sweep, tensors
+from collectives.bench import contenders, libraries, measure, plot, sweep, tensors
 from collectives.bench.arguments import DIRECT, NATIVE, Plan, is_native_sum
 from collectives.bench.contenders import Call
 from collectives.bench.measure import Run, over_ranks
@@ -204,6 +204,13 @@ def run(plan: Plan, device: torch.device, setup: dict[str, Any]) -> int:
     cases = [case for collective in plan.targets for case in _cases(plan, collective, shapes)]
     setup = shapes.described(setup, cases)
     peers = _peers(plan)
+    covered, versions, notes = libraries.start(plan, cases)
+    setup = setup | versions | {"notes": [*setup["notes"], *notes]}
+
+    def rows_of(case: Case) -> list[dict[str, Any]]:
+        others = {name: libraries.LIBRARIES[name].bind for name in covered if case in covered[name]}
+        return _rows(plan, case, device, peers | others)
+
     if NATIVE in plan.peers:
         routes = _native_routes(device)
         setup = setup | {"native_transport": (routes.cuda or routes.cpu).transport}
@@ -217,7 +224,7 @@ def run(plan: Plan, device: torch.device, setup: dict[str, Any]) -> int:
     wrong = report.run_cases(
         cases,
         lambda case: (case.collective, f"{case.layout} {'x'.join(map(str, case.shape))}"),
-        lambda case: _rows(plan, case, device, peers),
+        rows_of,
     )
     for line in _mean_bandwidths(report.rows):
         report.note(line)

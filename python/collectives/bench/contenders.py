@@ -81,7 +81,7 @@ def directly(call: Call, group: dist.ProcessGroup) -> Run:
     return functools.partial(function, call.input, *dims, **op, group=group, out=call.output)
 
 
-def _by_hand(call: Call, wire: torch.dtype, bind: Callable[[Call], Run]) -> Run:
+def by_hand(call: Call, wire: torch.dtype, bind: Callable[[Call], Run]) -> Run:
     """What a careful user writes around a library that needs contiguous tensors of type `wire`.
 
     Buffers are allocated once, and a tensor that needs none is not copied.
@@ -109,7 +109,7 @@ def _by_hand(call: Call, wire: torch.dtype, bind: Callable[[Call], Run]) -> Run:
 
 
 def through_stock_backend(call: Call, group: dist.ProcessGroup) -> Run:
-    return _by_hand(call, call.input.dtype, lambda staged: through_torch(staged, group))
+    return by_hand(call, call.input.dtype, lambda staged: through_torch(staged, group))
 
 
 def through_mpi4py(call: Call) -> Run:
@@ -146,4 +146,4 @@ def through_mpi4py(call: Call) -> Run:
 
     # MPI has no dependable arithmetic on half types.
     widens = call.op and call.input.dtype in (torch.float16, torch.bfloat16)
-    return _by_hand(call, torch.float32 if widens else call.input.dtype, bind)
+    return by_hand(call, torch.float32 if widens else call.input.dtype, bind)

@@ -8,7 +8,7 @@ from typing import Any
 from collectives.bench.report import write_whole
 
 _COLOURS = {"densecoll": "#0072b2", "gloo": "#d55e00", "mpi4py": "#009e73", "nccl": "#cc79a7"}
-_COLOURS |= {"native": "#e69f00", "direct": "#56b4e9"}
+_COLOURS |= {"native": "#e69f00", "direct": "#56b4e9", "deepspeed": "#000000", "oneccl": "#999999"}
 _DASHES = ["-", "--", ":", "-."]
 _MARKERS = "os^Dvx+*PXhp<>1"  # With the dashes, 60 looks.
 _VARIANT_KEYS = ["type", "layout", "redop", "root", "channels"]

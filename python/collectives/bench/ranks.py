@@ -21,6 +21,7 @@ from collectives.bench import (
     collective,
     dimension,
     job,
+    libraries,
     measure,
     noise,
     redistribute,
@@ -55,15 +56,11 @@ def _lack(plan: Plan, writes: bool) -> str | None:
     for flag, packages in needs.items():
         if not all(map(importlib.util.find_spec, packages)):
             return f"{flag} needs: pip install {' '.join(packages)}"
+    if lack := libraries.lack(plan):
+        return lack
     if plan.device == "cuda" and torch.cuda.device_count() == 0:
         return "--device cuda needs a GPU, and torch finds none."
     return unwritable(plan.json, plan.plot) if writes else None
-
-
-def _from_all(value: Any) -> list[Any]:
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
 
 
 def _setup(plan: Plan, device: torch.device) -> dict[str, Any]:
@@ -88,13 +85,13 @@ def _setup(plan: Plan, device: torch.device) -> dict[str, Any]:
         )
     dist.barrier()  # The ranks then sleep together, and so do not count as load.
     busiest: dict[str, Any] = max(
-        _from_all(noise.load()), key=lambda host: host["busy_cores"] / host["cores"]
+        sweep.from_all(noise.load()), key=lambda host: host["busy_cores"] / host["cores"]
     )
     return setup | busiest
 
 
 def _measure(plan: Plan) -> int:
-    for rank, lack in enumerate(_from_all(_lack(plan, writes=dist.get_rank() == 0))):
+    for rank, lack in enumerate(sweep.from_all(_lack(plan, writes=dist.get_rank() == 0))):
         if lack:
             raise sweep.Refused(f"densecoll: {f'on rank {rank}, ' if rank else ''}{lack}")
     device = measure.choose_device(plan.device, int(os.environ.get("LOCAL_RANK", dist.get_rank())))

@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,9 +14,34 @@ from collectives.bench import tensors
 from collectives.bench.arguments import Plan
 from collectives.bench.measure import over_ranks
 
+Result = TypeVar("Result")
+
 
 class Refused(ValueError):
     """A plan that cannot be run. Every rank raises it alike, so only the first prints it."""
+
+
+def from_all(value: Any) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def on_all_ranks(action: Callable[[], Result]) -> Result:
+    """The action's result. If it raises OSError on any rank, every rank raises Refused."""
+    failure = None
+    try:
+        result = action()
+    except OSError as error:
+        failure = str(error)
+    for rank, text in enumerate(from_all(failure)):
+        if text is not None:
+            raise Refused(f"{f'on rank {rank} ' if rank else ''}{text}")
+    return result
+
+
+def ranks_share_a_host() -> bool:
+    return len(collectives.info().hosts) <= 1
 
 
 def _free_memory(device: torch.device, alone: bool) -> float:

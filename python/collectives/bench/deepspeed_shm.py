@@ -1,0 +1,116 @@
+"""`--compare deepspeed`: the operator behind DeepSpeed's inference_all_reduce on CPUs.
+
+The operator is called directly. DeepSpeed's Python wrapper would hand some cases to the process
+group without a word, and the row would then time densecoll.
+"""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import math
+import os
+import platform
+import shutil
+import sys
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from collectives.bench import contenders
+from collectives.bench.contenders import Call
+from collectives.bench.measure import Run
+from collectives.bench.operands import Case
+from collectives.bench.sweep import Refused, on_all_ranks, ranks_share_a_host
+
+# The x86 extension that the kernel of each dtype needs. Other dtypes are returned unreduced.
+_NEEDS = {torch.float32: "avx2", torch.float16: "avx512bw", torch.bfloat16: "avx512bw"}
+_SEGMENTS = Path("/dev/shm")
+_SEGMENT_BYTES = 67 << 20  # For each rank.
+
+
+@functools.cache
+def _processor_has(extension: str) -> bool:
+    return platform.machine() != "x86_64" or extension in Path("/proc/cpuinfo").read_text().split()
+
+
+def lack() -> str | None:
+    return None if importlib.util.find_spec("deepspeed") else "needs: pip install deepspeed"
+
+
+def omission(case: Case) -> str | None:
+    if case.collective != "all_reduce" or case.op not in ("sum", "avg"):
+        return "its operator is an all_reduce that sums, so use all_reduce with -o sum or avg"
+    if case.dtype not in _NEEDS:
+        return "its operator sums only floats, so use -d float32, bfloat16 or float16"
+    if not _processor_has(needed := _NEEDS[case.dtype]):
+        if case.dtype == torch.float32:
+            return f"its kernels need a processor with {needed}"
+        return f"its half types need a processor with {needed}, so use -d float32 on this one"
+    if math.prod(case.shape) * case.dtype.itemsize >= 1 << 31:
+        return "its operator counts bytes in an int, so use sizes under 2G"
+    return None
+
+
+@contextlib.contextmanager
+def _environment(**values: str) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _load() -> Any:
+    """DeepSpeed's extension module, which DeepSpeed compiles on first use and then keeps."""
+    path = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
+    try:
+        # The build looks for ninja on the PATH.
+        with _environment(PATH=path, DS_ACCELERATOR="cpu"):
+            builders = importlib.import_module("deepspeed.ops.op_builder.cpu")
+            module = builders.ShareMemCommBuilder().load(verbose=False)
+    except Exception as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise OSError(
+            f"cannot load deepspeed_shm_comm ({type(error).__name__}: {cause}). It needs ninja and "
+            "a C++ compiler with OpenMP, and ds_report checks the installation"
+        ) from error
+    # Only the releases that probe the processor promise that float32 runs without AVX-512.
+    if not hasattr(module, "vector_kernel_level") and not _processor_has("avx512bw"):
+        raise OSError("needs avx512bw with this DeepSpeed. For float32, pip install -U deepspeed")
+    if shutil.disk_usage(_SEGMENTS).free < (needed := dist.get_world_size() * _SEGMENT_BYTES):
+        raise OSError(f"needs {needed >> 20} MiB free in {_SEGMENTS}. In Docker, raise --shm-size")
+    return module
+
+
+def start() -> str:
+    if not ranks_share_a_host():
+        raise Refused("needs all ranks on one host")
+    module = on_all_ranks(_load)
+    # DeepSpeed names its segments after MASTER_ADDR and MASTER_PORT, opens no connection to them,
+    # and never removes the files. A name that a former job had used would map that job's segments.
+    names = [uuid.uuid4().hex]
+    dist.broadcast_object_list(names)
+    size = dist.get_world_size()
+    try:
+        with _environment(LOCAL_SIZE=str(size), MASTER_ADDR="densecoll", MASTER_PORT=names[0]):
+            module.initialize(size, dist.get_rank())
+        dist.barrier()
+    finally:
+        for segment in _SEGMENTS.glob(f"deepspeed_*_{names[0]}_*"):
+            segment.unlink(missing_ok=True)
+    return str(sys.modules["deepspeed"].__version__)
+
+
+def bind(call: Call) -> Run:
+    operator = torch.ops.deepspeed.inference_all_reduce_.default
+    return contenders.by_hand(
+        call, call.input.dtype, lambda staged: functools.partial(operator, staged.output)
+    )
