@@ -12,7 +12,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 SOURCES := setup.py pyproject.toml CMakeLists.txt $(shell find cmake csrc -type f)
 PYTHON_SOURCES := $(shell find python -name '*.py')
-CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
+CXX_FILES := $(shell find csrc python tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
 .PHONY: demo test soak test-torch test-gpu test-cuda-build build mpis lint format clean
 .DELETE_ON_ERROR:

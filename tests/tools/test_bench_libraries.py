@@ -14,7 +14,7 @@ from collectives.bench import collective, deepspeed_shm, libraries, oneccl, plot
 from collectives.bench.operands import Case
 from collectives.cli import main
 from support import launch
-from test_bench import CPU, command, plan_of
+from test_bench import CPU, bench, command, plan_of
 
 
 def run_beside(name, size, tmp_path, *flags):
@@ -36,6 +36,15 @@ def test_oneccl(tmp_path):
     assert {row["collective"] for row in rows} == set(oneccl.COLLECTIVES)
     assert len(rows) == 8 * (3 * 5 + 3) + 1
     assert any("no oneccl row" in note for note in document["setup"]["notes"])
+
+
+def test_oneccl_shares_a_process_with_an_mpi(any_mpi, tmp_path):
+    if lack := oneccl.lack():
+        pytest.skip(f"--compare oneccl {lack}")
+    rows = bench(any_mpi, 2, tmp_path, "broadcast", "-e4K", "--compare", "oneccl,mpi4py")
+    assert {row["backend"]: row["wrong"] for row in rows} == dict.fromkeys(
+        ["densecoll", "mpi4py", "oneccl"], 0
+    )
 
 
 def test_deepspeed(tmp_path):

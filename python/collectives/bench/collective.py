@@ -204,6 +204,10 @@ def run(plan: Plan, device: torch.device, setup: dict[str, Any]) -> int:
     cases = [case for collective in plan.targets for case in _cases(plan, collective, shapes)]
     setup = shapes.described(setup, cases)
     peers = _peers(plan)
+    if NATIVE in plan.peers:
+        routes = _native_routes(device)
+        setup = setup | {"native_transport": (routes.cuda or routes.cpu).transport}
+    # After MPI has started, so that oneCCL can share its libraries.
     covered, versions, notes = libraries.start(plan, cases)
     setup = setup | versions | {"notes": [*setup["notes"], *notes]}
 
@@ -211,9 +215,6 @@ def run(plan: Plan, device: torch.device, setup: dict[str, Any]) -> int:
         others = {name: libraries.LIBRARIES[name].bind for name in covered if case in covered[name]}
         return _rows(plan, case, device, peers | others)
 
-    if NATIVE in plan.peers:
-        routes = _native_routes(device)
-        setup = setup | {"native_transport": (routes.cuda or routes.cpu).transport}
     mpi = _libmpi.already_loaded()  # Perhaps only now, by mpi4py.
     setup = setup | {"mpi": mpi and mpi.version}
     report = Report(_columns(plan), setup, plan.json, device, visible=dist.get_rank() == 0)

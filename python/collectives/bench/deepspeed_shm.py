@@ -70,9 +70,9 @@ def _environment(**values: str) -> Iterator[None]:
 
 def _load() -> Any:
     """DeepSpeed's extension module, which DeepSpeed compiles on first use and then keeps."""
-    path = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     try:
-        # The build looks for ninja on the PATH.
+        # ninja is taken from the PATH, and one version of it rebuilds what another has built.
         with _environment(PATH=path, DS_ACCELERATOR="cpu"):
             builders = importlib.import_module("deepspeed.ops.op_builder.cpu")
             module = builders.ShareMemCommBuilder().load(verbose=False)

@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import functools
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -35,6 +36,7 @@ _INSTALL = (
     "pip install --prefix DIR oneccl-cpu==2021.16.2 oneccl-cpu-devel==2021.16.2, "
     "and set CCL_ROOT=DIR"
 )
+_MAPS = Path("/proc/self/maps")
 
 
 class _Call(ctypes.Structure):
@@ -97,7 +99,12 @@ def _defaults() -> dict[str, str]:
         settings |= {"CCL_PROCESS_LAUNCHER": "none", "CCL_LOCAL_RANK": str(dist.get_rank())}
         settings |= {"CCL_LOCAL_SIZE": str(dist.get_world_size())}
     # oneCCL opens these by name, and the loader does not search a folder of pip's.
-    bundled = {"CCL_OFI_LIBRARY_PATH": "libfabric.so.1", "FI_PROVIDER_PATH": "libfabric"}
+    bundled = {}
+    if loaded := re.search(r"/.*/libfabric[^/]*\.so[.\d]*$", _MAPS.read_text(), re.MULTILINE):
+        # An MPI has brought its own. A second libfabric in the process corrupts the heap at exit.
+        settings["CCL_OFI_LIBRARY_PATH"] = loaded[0]
+    else:
+        bundled |= {"CCL_OFI_LIBRARY_PATH": "libfabric.so.1", "FI_PROVIDER_PATH": "libfabric"}
     if os.environ.get("CCL_ATL_TRANSPORT") == "mpi" and not _libmpi.already_loaded():
         bundled |= {"CCL_MPI_LIBRARY_PATH": "libmpi.so.12"}
     paths = {name: _root() / "lib" / file for name, file in bundled.items()}
