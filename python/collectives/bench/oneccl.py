@@ -95,11 +95,13 @@ def _defaults() -> dict[str, str]:
     # A worker thread would need a second core for each rank, which no other contender has.
     settings = {"CCL_ATL_TRANSPORT": "ofi", "CCL_WORKER_OFFLOAD": "0", "CCL_LOG_LEVEL": "error"}
     if ranks_share_a_host():
-        settings |= {"CCL_ATL_SHM": "1", "CCL_KVS_IFACE": "lo", "FI_TCP_IFACE": "lo"}
+        settings |= {"CCL_ATL_SHM": "1", "CCL_KVS_IFACE": "lo"}
+        # oneCCL opens a network provider beside shm, though ranks of one host do not use it.
+        settings |= {f"FI_{name}_IFACE": "lo" for name in ("TCP", "UDP", "SOCKETS")}
         settings |= {"CCL_PROCESS_LAUNCHER": "none", "CCL_LOCAL_RANK": str(dist.get_rank())}
         settings |= {"CCL_LOCAL_SIZE": str(dist.get_world_size())}
     # oneCCL opens these by name, and the loader does not search a folder of pip's.
-    bundled = {}
+    bundled: dict[str, str] = {}
     if loaded := re.search(r"/.*/libfabric[^/]*\.so[.\d]*$", _MAPS.read_text(), re.MULTILINE):
         # An MPI has brought its own. A second libfabric in the process corrupts the heap at exit.
         settings["CCL_OFI_LIBRARY_PATH"] = loaded[0]
