@@ -14,7 +14,7 @@ from collectives.bench import collective, deepspeed_shm, libraries, oneccl, plot
 from collectives.bench.operands import Case
 from collectives.cli import main
 from support import launch
-from test_bench import CPU, bench, command, plan_of
+from test_bench import CPU, QUICK, command, plan_of
 
 
 def run_beside(name, size, tmp_path, *flags):
@@ -41,7 +41,10 @@ def test_oneccl(tmp_path):
 def test_oneccl_shares_a_process_with_an_mpi(any_mpi, tmp_path):
     if lack := oneccl.lack():
         pytest.skip(f"--compare oneccl {lack}")
-    rows = bench(any_mpi, 2, tmp_path, "broadcast", "-e4K", "--compare", "oneccl,mpi4py")
+    path = tmp_path / "results.json"
+    flags = ["broadcast", "-e4K", *QUICK, "--compare", "oneccl,mpi4py", "--json", path]
+    any_mpi.run(2, "-m", "collectives", "bench", *flags).check()
+    rows = json.loads(path.read_text())["results"]
     assert {row["backend"]: row["wrong"] for row in rows} == dict.fromkeys(
         ["densecoll", "mpi4py", "oneccl"], 0
     )
