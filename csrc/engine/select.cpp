@@ -51,13 +51,19 @@ std::optional<Reduction> preferred_reduction(const Facts& facts, const Capabilit
 }
 
 // Over shared buffers, zero-copy saves a copy only if both sides are contiguous. It makes an
-// all_reduce slower, which soon overwrites what the peers have read.
+// all_reduce slower, which soon overwrites what the peers have read. In broadcast and gather, the
+// copy that it saves runs on a core that has nothing else to do, so only a setting forces it there.
 bool sends_uncopied(const Facts& facts, const Capabilities& capabilities) {
   const int64_t bytes = facts.longest * facts.width;
-  return !facts.unexportable && bytes >= capabilities.least_zero_copy &&
-         bytes <= capabilities.most_zero_copy &&
-         (!capabilities.shared_buffers ||
-          (facts.all(kContiguous) && facts.operation != Operation::kAllReduce));
+  if (facts.unexportable || bytes < capabilities.least_zero_copy ||
+      bytes > capabilities.most_zero_copy) {
+    return false;
+  }
+  const bool senders_idle =
+      facts.operation == Operation::kBroadcast || facts.operation == Operation::kGather;
+  return !capabilities.shared_buffers ||
+         (facts.all(kContiguous) && facts.operation != Operation::kAllReduce &&
+          (!senders_idle || capabilities.most_zero_copy == kAnySize));
 }
 
 bool fits_one_all_gather(const Facts& facts, const Capabilities& capabilities) {

@@ -173,6 +173,7 @@ void test_selection() {
     {kNccl, O::kAllReduce,      8, 256 * kMiB, kDense,   kNone,         A::kNative,         256 * kMiB, kUncopied},
 
     {kShm,  O::kBroadcast,      8, kMiB,       kMixed,   kNone,         A::kFlat,           900 * kKiB, kStages},
+    {kShm,  O::kBroadcast,      2, kMiB,       kDense,   kNone,         A::kFlat,           256 * kKiB, kStages},
     {kGloo, O::kBroadcast,      3, 8 * kMiB,   kDense,   kNone,         A::kFlat,           2 * kMiB,   kUncopied},
     {kGloo, O::kBroadcast,      4, 8 * kMiB,   kMixed,   kNone,         A::kTwoShot,        896 * kKiB, kUncopied},
     {kMpi,  O::kBroadcast,      4, 2 * kMiB,   kMixed,   kNone,         A::kNative,         2 * kMiB,   kUncopied},

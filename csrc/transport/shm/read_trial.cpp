@@ -8,7 +8,11 @@
 namespace densecoll::shm {
 namespace {
 
-constexpr int kRounds = 8;
+constexpr int kRounds = 4;
+// Together they outgrow a core's own cache, as the blocks that are worth reading do.
+constexpr int kChunks = 4;
+// The trial runs once, and ranks may later move to other cores. So reading has to win clearly.
+constexpr double kMargin = 1.25;
 
 // The nanoseconds that reading saved this process for each byte, once it has been timed.
 std::atomic<double> known_saving{NAN};  // Publishes nothing but itself.
@@ -30,27 +34,33 @@ double measure_saving(Connection& connection) {
   Traffic uncounted;
   Subgroup all(connection, uncounted);
   Lane& lane = all.lane(0);
-  const std::vector<std::byte> source(capabilities.contiguous_chunk_bytes);
+  std::vector<std::byte> source(kChunks * capabilities.contiguous_chunk_bytes);
   std::vector<std::byte> target(source.size());
   // The farthest rank, since neighbours are likelier to share a cache than most pairs are.
   const int distance = all.size / 2;
   const auto time_per_byte = [&](bool staged) {
-    const int64_t bytes = std::min(std::ssize(source), staged ? capabilities.lane_bytes : kAnySize);
+    const int64_t bytes =
+        std::min(capabilities.contiguous_chunk_bytes, staged ? capabilities.lane_bytes : kAnySize);
     Clock::duration best = Clock::duration::max();
     for (int round = 0; round < kRounds; ++round) {
+      // A program sends what it has just computed, which is in no other core's cache.
+      std::memset(source.data(), round, source.size());
+      connection.exchange_headers(0);
       const Clock::time_point start = Clock::now();
-      const void* const data =
-          staged ? std::memcpy(lane.acquire(bytes), source.data(), bytes) : source.data();
-      lane.send((all.rank + distance) % all.size, static_cast<const std::byte*>(data), bytes);
-      lane.receive((all.rank - distance + all.size) % all.size, target.data(), bytes);
-      lane.wait();
-      lane.release();
+      for (int64_t offset = 0; offset < kChunks * bytes; offset += bytes) {
+        const void* const data =
+            staged ? std::memcpy(lane.acquire(bytes), &source[offset], bytes) : &source[offset];
+        lane.send((all.rank + distance) % all.size, static_cast<const std::byte*>(data), bytes);
+        lane.receive((all.rank - distance + all.size) % all.size, &target[offset], bytes);
+        lane.wait();
+        lane.release();
+      }
       best = std::min(best, Clock::now() - start);
     }
-    return std::chrono::duration<double, std::nano>(best).count() / static_cast<double>(bytes);
+    return std::chrono::duration<double, std::nano>(best).count() / (kChunks * bytes);
   };
   const double staging = time_per_byte(true);
-  return staging - time_per_byte(false);
+  return staging - kMargin * time_per_byte(false);
 }
 
 }  // namespace
