@@ -14,7 +14,7 @@ SOURCES := setup.py pyproject.toml CMakeLists.txt $(shell find cmake csrc -type 
 PYTHON_SOURCES := $(shell find python -name '*.py')
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
-.PHONY: demo test soak test-torch test-gpu test-cuda-build build mpis lint format clean
+.PHONY: demo test soak test-torch test-neon test-gpu test-cuda-build build mpis lint format clean
 .DELETE_ON_ERROR:
 
 demo: build
@@ -26,6 +26,10 @@ test: build
 # Such as SOAK_ARGS="--operations 20000 --seed 7 --jobs shm-2,mpich-5".
 soak: build
 	PYTHONPATH=tests $(BIN)/python -m soak $(SOAK_ARGS)
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user. Where those are installed, `test` includes it.
+test-neon: build
+	$(BIN)/python -m pytest --full tests/native/test_instruction_sets.py -k neon $(PYTEST_ARGS)
 
 test-gpu:
 	PYTHON='$(PYTHON)' tests/on_gpu.sh $(PYTEST_ARGS)

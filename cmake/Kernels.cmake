@@ -10,11 +10,20 @@ target_compile_definitions(kernels PRIVATE DENSECOLL_LOOPS=kPortableLoops)
 # A fused multiply-add would round differently from one processor to the next.
 target_compile_options(kernels PRIVATE -ffp-contract=off)
 
+# Compiles the inner loops again, with the given flags. They are linked after the portable ones and
+# in the order of these calls, so a shared inline function is taken from the least demanding code.
+function(add_loops name table)
+  add_library(${name}_loops STATIC csrc/kernels/cpu/loops.cpp)
+  target_compile_definitions(${name}_loops PRIVATE DENSECOLL_LOOPS=${table})
+  target_compile_options(${name}_loops PRIVATE -ffp-contract=off ${ARGN})
+  target_link_libraries(kernels PRIVATE ${name}_loops)
+endfunction()
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_library(avx2_loops STATIC csrc/kernels/cpu/loops.cpp)
-  target_compile_definitions(avx2_loops PRIVATE DENSECOLL_LOOPS=kAvx2Loops)
-  target_compile_options(avx2_loops PRIVATE -ffp-contract=off -mavx2 -mf16c)
-  # Linked last, so that an inline function of the standard library is taken from portable code.
-  target_link_libraries(kernels PRIVATE avx2_loops)
-  target_compile_definitions(kernels PRIVATE DENSECOLL_HAS_AVX2)
+  add_loops(avx2 kAvx2Loops -mavx2 -mf16c)
+  add_loops(avx512 kAvx512Loops -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c)
+  target_compile_definitions(kernels PRIVATE DENSECOLL_HAS_AVX)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_loops(neon kNeonLoops -DDENSECOLL_NEON)
+  target_compile_definitions(kernels PRIVATE DENSECOLL_HAS_NEON)
 endif()

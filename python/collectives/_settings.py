@@ -82,7 +82,9 @@ class Options:
     workspace: int | str | None = _setting("16MiB", _workspace, shared=True)
     cuda_workspace: int | str | None = _setting("128MiB", _workspace, shared=True)
     host_id: int | str | None = _setting("", lambda value: str(value).strip(), shared=False)
-    isa: str | None = _setting("auto", _one_of("auto", "avx2", "portable"), shared=False)
+    isa: str | None = _setting(
+        "auto", _one_of("auto", "avx512", "avx2", "neon", "portable"), shared=False
+    )
     shm_read: str | None = _setting("auto", _one_of("auto", "on", "off"), shared=False)
     mpi_cuda: str | None = _setting("auto", _one_of("auto", "on", "off"), shared=False)
     libmpi: str | None = _setting("", _path, shared=False)

@@ -75,6 +75,7 @@ def test_aligned_planes(isa, dtype, channels):
         ((5003, 67), Layout((0, 1), (1, 1), (0, 3))),
         ((3, 100_003), Layout((0, 1), (1, 1), (0, 3))),
         ((700, 4096), Layout((1, 0), (2, 1), (0, 0))),
+        ((97, 85, 33, 64), Layout.dense(3, 2, 1, 0)),
     ],
 )
 def test_sizes_that_have_loops_of_their_own(isa, shape, layout):

@@ -2,6 +2,7 @@
 
 #include "kernel_cases.h"
 #include "kernels/cpu/cpu_kernels.h"
+#include "kernels/cpu/loops.h"
 #include "layout/panels.h"
 
 using namespace densecoll;
@@ -73,12 +74,103 @@ void panels_pair_each_element_with_its_own(const Kernels& kernels, Random random
   CHECK(memory == want);
 }
 
+// A tensor too large for the cache has loops of its own. Here the layout is the first of many like
+// it in such a tensor, and only that first one has memory.
+void moves_part_of_a_large_tensor(const Kernels& kernels, Layout layout, Random random) {
+  const int width = layout.width;
+  const std::vector<int64_t> offsets = layout.offsets();
+  const Range range = random.range_of(offsets.size());
+  if (range.empty()) return;
+  const int64_t skew = random.one_of({0, 1, 4, 16, 32, 48});
+  Bytes memory = random.bytes(skew + layout.extent());
+  layout.strides.insert(layout.strides.begin(), layout.extent() / width);
+  layout.sizes.insert(layout.sizes.begin(), cpu::kUncachedBytes);
+  const View view = layout.at(memory.data() + skew);
+
+  const Bytes first = random.bytes(range.size() * width), second = random.bytes(first.size());
+  Bytes packed = first;
+  Bytes want = memory;
+  if (width <= 8 && random.up_to(1)) {
+    const Scalar scalar = std::array{Scalar::kInt8, Scalar::kInt16, Scalar::kInt32,
+                                     Scalar::kInt64}[std::countr_zero<unsigned>(width)];
+    const std::byte* const sources[] = {first.data(), second.data()};
+    kernels.reduce({scalar, ReduceOp::kXor}, {sources, {}, 2}, view, range);
+    for (size_t i = 0; i < packed.size(); ++i) packed[i] ^= second[i];
+  } else {
+    kernels.unpack(first.data(), view, range);
+  }
+  for (int64_t i = 0; i < range.size(); ++i) {
+    std::memcpy(&want[skew + offsets[range.begin + i]], &packed[i * width], width);
+  }
+  CHECK(memory == want);
+
+  Bytes again(packed.size());
+  kernels.pack(view, range, again.data());
+  CHECK(again == packed);
+}
+
+void moves_parts_of_large_tensors(const Kernels& kernels) {
+  int seed = 0;
+  for (int width : {1, 2, 4, 8}) {
+    // Random layouts seldom span several tiles both ways, or have runs of several axes.
+    const Layout chosen[] = {
+        {width, {135, 531}, {1, 137}},
+        {width, {2, 256, 128}, {256 * 128, 1, 256}},
+        {width, {9, 61, 7, 19}, {1, 9, 9 * 61, 9 * 61 * 7}},
+        {width, {33, 5, 3, 4, 32}, {1, 33, 33 * 5, 33 * 5 * 3, 33 * 5 * 3 * 4 + 1}},
+    };
+    for (const Layout& layout : chosen) {
+      for (int i = 0; i < 4; ++i) moves_part_of_a_large_tensor(kernels, layout, Random(++seed));
+    }
+  }
+  while (seed < 400) {
+    Random random(++seed);
+    const Layout layout = random_layout(random, random.one_of({1, 2, 4, 8, 16}), false);
+    moves_part_of_a_large_tensor(kernels, layout, random);
+  }
+}
+
+bool is_nan(Scalar scalar, const std::byte* value) {
+  if (is_half(scalar)) return std::isnan(value_of(scalar, read<uint16_t>(value)));
+  if (scalar == Scalar::kFloat32) return std::isnan(read<float>(value));
+  return scalar == Scalar::kFloat64 && std::isnan(read<double>(value));
+}
+
+// Any bits are operands here, subnormals and NaNs included. Only a NaN's sign and payload may
+// differ.
+void reduces_as_portable(const Kernels& kernels, Reduction reduction, Random random) {
+  const int64_t count = 1024 + random.up_to(255);
+  const int64_t bytes = count * width(reduction.scalar);
+  const Bytes operands[] = {random.bytes(bytes), random.bytes(bytes), random.bytes(bytes)};
+  const std::byte* const data[] = {operands[0].data(), operands[1].data(), operands[2].data()};
+  const double factors[] = {0.3, -7, 1.5};
+  const auto result = [&](const Kernels& each) {
+    Bytes output(bytes);
+    each.reduce(reduction, {data, factors, 3},
+                View::flat(output.data(), width(reduction.scalar), count), {0, count});
+    return output;
+  };
+  const Bytes got = result(kernels), want = result(cpu_kernels("portable"));
+  const Scalar part = simplified(reduction).scalar;
+  for (int64_t at = 0; at < bytes; at += width(part)) {
+    CHECK(std::memcmp(&got[at], &want[at], width(part)) == 0 ||
+          (is_nan(part, &got[at]) && is_nan(part, &want[at])));
+  }
+}
+
 }  // namespace
 
-int main() {
-  for (const std::string& name : cpu_instruction_sets()) {
+// Tests the instruction sets that the arguments name, or else all that the processor runs.
+int main(int argc, char** argv) {
+  const std::vector<std::string> named(argv + 1, argv + argc);
+  for (const std::string& name : named.empty() ? cpu_instruction_sets() : named) {
     const Kernels& kernels = cpu_kernels(name);
+    int seeds = 0;
+    for (Reduction reduction : meaningful_reductions()) {
+      if (name != "portable") reduces_as_portable(kernels, reduction, Random(++seeds));
+    }
     copies_seeded_layouts(kernels);
+    moves_parts_of_large_tensors(kernels);
     converts_seeded_layouts(kernels);
     for (int seed = 0; seed < 150; ++seed)
       panels_pair_each_element_with_its_own(kernels, Random(seed));

@@ -12,11 +12,20 @@ import torch
 from support.launch import ROOT
 
 _ENV = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+ARM_COMPILER = "aarch64-linux-gnu-g++"
+_ARM = {
+    "CMAKE_SYSTEM_NAME": "Linux",
+    "CMAKE_SYSTEM_PROCESSOR": "aarch64",
+    "CMAKE_CXX_COMPILER": ARM_COMPILER,
+    "CMAKE_EXE_LINKER_FLAGS": "-static",
+    "DENSECOLL_WERROR": "ON",
+}
 
 
 @functools.cache
-def _configured(sanitizers):
-    name = f"tests-{sanitizers.replace(',', '-') or 'plain'}-torch{torch.__version__}"
+def _configured(sanitizers, arm):
+    kind = "arm" if arm else sanitizers.replace(",", "-") or "plain"
+    name = f"tests-{kind}-torch{torch.__version__}"
     build = ROOT / "build" / name
     defines = {
         "DENSECOLL_NATIVE_TESTS": "ON",
@@ -24,6 +33,7 @@ def _configured(sanitizers):
         "DENSECOLL_SANITIZERS": sanitizers,
         "TORCH_ROOT": Path(torch.__file__).parent,
         "Python_EXECUTABLE": sys.executable,
+        **(_ARM if arm else {}),
     }
     (build / "CMakeCache.txt").unlink(missing_ok=True)
     flags = [f"-D{name}={value}" for name, value in defines.items()]
@@ -32,12 +42,12 @@ def _configured(sanitizers):
 
 
 @functools.cache
-def built(target, sanitizers=""):
-    """The build folder that holds the target."""
+def built(target, sanitizers="", arm=False):
+    """The build folder that holds the target. With `arm`, the target is cross-compiled."""
     (ROOT / "build").mkdir(exist_ok=True)
-    with open(ROOT / "build" / f"tests-{sanitizers}.lock", "w") as lock:
+    with open(ROOT / "build" / f"tests-{'arm' if arm else sanitizers}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # pytest's workers share the folder.
-        build = _configured(sanitizers)
+        build = _configured(sanitizers, arm)
         subprocess.run(["cmake", "--build", build, "--target", target], env=_ENV, check=True)
     return build
 

@@ -60,7 +60,7 @@ CHOICES = {
     "cuda": "auto nccl mpi host",
     "agree": "auto always assume off",
     "reduce": "auto exact native",
-    "isa": "auto avx2 portable",
+    "isa": "auto avx512 avx2 neon portable",
     "shm_read": "auto on off",
     "mpi_cuda": "auto on off",
     "log": "off info debug",

@@ -3,27 +3,17 @@
 #include "kernels/cpu/gather.h"
 #include "kernels/cpu/loops.h"
 #include "kernels/cpu/simd.h"
+#include "kernels/cpu/tiled_transpose.h"
 #include "kernels/cpu/transpose.h"
 #include "layout/plan.h"
 
 namespace densecoll::cpu {
 namespace {
 
-// Copies with non-temporal stores, which saves reading each line before it is overwritten.
 void stream_run(const std::byte* from, std::byte* to, int64_t bytes) {
-#ifdef __AVX2__
-  if (bytes >= 4096) {
-    std::memcpy(to, from, kLineBytes);
-    int64_t done = -reinterpret_cast<uintptr_t>(to) % kLineBytes;
-    for (; done + kVectorBytes <= bytes; done += kVectorBytes) {
-      _mm256_stream_si256(reinterpret_cast<__m256i*>(to + done), load<__m256i>(from + done));
-    }
-    _mm_sfence();
-    std::memcpy(to + done, from + done, bytes - done);
-    return;
-  }
-#endif
-  std::memcpy(to, from, bytes);
+  if (!kStreams || bytes < 4096) return void(std::memcpy(to, from, bytes));
+  stream(from, to, bytes);
+  stream_fence();
 }
 
 void copy_run(const std::byte* from, std::byte* to, int64_t bytes) {
@@ -78,27 +68,44 @@ void copy_rows(const Plan& plan, const std::byte* from, std::byte* to) {
   copy_rows_by<1>(plan, from, to);
 }
 
+// Whether TiledTransposer is faster than transpose(), which skips the pass through a buffer.
+bool suits_tiles(const Plan& plan, Uncached uncached) {
+  const int64_t row_step = plan.inner.from, column_step = plan.next.to;
+  const bool compete_for_cache_sets = row_step % 512 == 0 && column_step % 512 == 0;
+  const bool both_scattered = std::min(row_step, column_step) >= 2048;
+  // Bytes take so many shuffles that non-temporal stores do not make up for the extra pass.
+  const bool gains_by_streaming = kStreams && uncached.to && plan.width > 1;
+  return compete_for_cache_sets || gains_by_streaming ||
+         (both_scattered && (uncached.from || uncached.to));
+}
+
 template <int Width>
-void copy_strided(const Plan& plan, const std::byte* from, std::byte* to) {
+void copy_strided(const Plan& plan, const std::byte* from, std::byte* to, Uncached uncached) {
   if constexpr (Width < kLaneBytes) {
-    if (plan.kind == Plan::Kind::kTranspose) return transpose<Width>(plan, from, to);
+    if (plan.kind == Plan::Kind::kTranspose) {
+      if (suits_tiles(plan, uncached)) {
+        const TiledTransposer<Width> tiled(plan);
+        if (tiled.fits()) return tiled.run(from, to, kStreams && uncached.to);
+      }
+      return transpose<Width>(plan, from, to);
+    }
   }
   gather<Width>(plan, from, to);
 }
 
-void copy(const Plan& plan, const std::byte* from, std::byte* to) {
+void copy(const Plan& plan, const std::byte* from, std::byte* to, Uncached uncached) {
   if (plan.kind == Plan::Kind::kRows) return copy_rows(plan, from, to);
   switch (plan.width) {
     case 1:
-      return copy_strided<1>(plan, from, to);
+      return copy_strided<1>(plan, from, to, uncached);
     case 2:
-      return copy_strided<2>(plan, from, to);
+      return copy_strided<2>(plan, from, to, uncached);
     case 4:
-      return copy_strided<4>(plan, from, to);
+      return copy_strided<4>(plan, from, to, uncached);
     case 8:
-      return copy_strided<8>(plan, from, to);
+      return copy_strided<8>(plan, from, to, uncached);
     default:
-      return copy_strided<16>(plan, from, to);
+      return copy_strided<16>(plan, from, to, uncached);
   }
 }
 

@@ -1,7 +1,9 @@
 #include "kernels/cpu/cpu_kernels.h"
 
-#ifdef DENSECOLL_HAS_AVX2
+#if defined(DENSECOLL_HAS_AVX)
 #include <cpuid.h>
+#elif defined(DENSECOLL_HAS_NEON)
+#include <sys/auxv.h>
 #endif
 
 #include <algorithm>
@@ -15,8 +17,14 @@ namespace {
 
 // A strided reduction or conversion goes through a tile this large, which stays in the L1 cache.
 constexpr int64_t kTileBytes = 16 << 10;
+// An output that is not in the cache needs longer runs than that tile holds.
+constexpr int64_t kLargeTileBytes = 64 << 10;
 // Below this, a call of a fold costs more than its work.
 constexpr int64_t kShortRunBytes = 256;
+
+bool is_uncached(const View& view) {
+  return view.count() * view.width() >= kUncachedBytes;
+}
 
 // for_each_plan(), also for a joined view. Each plan's range and offset are those in the whole
 // view.
@@ -61,9 +69,10 @@ class CpuKernels final : public Kernels {
       loops_.copy_run(from.data() + range.begin * width, to, range.size() * width);
       return;
     }
+    const Uncached uncached{is_uncached(from), range.size() * width >= kUncachedBytes};
     for_each_box(from, range, Direction::kPack, [&](const Plan& plan) {
       loops_.copy(plan, from.data() + plan.view_offset,
-                  to + (plan.range.begin - range.begin) * width);
+                  to + (plan.range.begin - range.begin) * width, uncached);
     });
   }
 
@@ -71,13 +80,13 @@ class CpuKernels final : public Kernels {
     if (range.empty()) return;
     const int64_t width = to.width();
     if (to.contiguous()) {
-      const auto copy = to.extent() >= kUncachedBytes ? loops_.stream_run : loops_.copy_run;
+      const auto copy = is_uncached(to) ? loops_.stream_run : loops_.copy_run;
       copy(from, to.data() + range.begin * width, range.size() * width);
       return;
     }
     for_each_box(to, range, Direction::kUnpack, [&](const Plan& plan) {
       loops_.copy(plan, from + (plan.range.begin - range.begin) * width,
-                  to.data() + plan.view_offset);
+                  to.data() + plan.view_offset, {.to = is_uncached(to)});
     });
   }
 
@@ -132,7 +141,7 @@ class CpuKernels final : public Kernels {
       if (plan.kind == Plan::Kind::kRows && is_long(plan.inner)) {
         reduce_rows(fold, sources, offset, plan, box);
       } else if (plan.kind != Plan::Kind::kRows && is_long(plan.next)) {
-        reduce_tiles(fold, sources, offset, plan, box);
+        reduce_tiles(fold, sources, offset, plan, box, is_uncached(to));
       } else {
         reduce_ranges(fold, sources, offset, to, plan.range);
       }
@@ -151,10 +160,11 @@ class CpuKernels final : public Kernels {
 
   // The sources run along `next` and the output along `inner`: a tile is long in both.
   void reduce_tiles(Fold fold, const Sources& sources, int64_t offset, const Plan& plan,
-                    std::byte* box) const {
-    alignas(64) std::byte tile[kTileBytes];
-    const int64_t rows = std::min<int64_t>(plan.inner.size, 32);
-    const int64_t pitch = kTileBytes / rows / 64 * 64;
+                    std::byte* box, bool uncached) const {
+    alignas(64) std::byte tile[kLargeTileBytes];
+    const int64_t rows =
+        std::min<int64_t>(plan.inner.size, uncached ? kShortRunBytes / plan.width : 32);
+    const int64_t pitch = (uncached ? kLargeTileBytes : kTileBytes) / rows / 64 * 64;
     const int64_t columns = pitch / plan.width;
     Plan part = plan;
     part.outer_count = 0;
@@ -168,7 +178,8 @@ class CpuKernels final : public Kernels {
             fold(sources, offset + from + (row + i) * plan.inner.from + column * plan.width,
                  tile + i * pitch, part.next.size * plan.width);
           }
-          loops_.copy(part, tile, box + to + row * plan.inner.to + column * plan.next.to);
+          loops_.copy(part, tile, box + to + row * plan.inner.to + column * plan.next.to,
+                      {.to = uncached});
         }
       }
     });
@@ -176,9 +187,10 @@ class CpuKernels final : public Kernels {
 
   void reduce_ranges(Fold fold, const Sources& sources, int64_t offset, const View& to,
                      Range range) const {
-    alignas(64) std::byte tile[kTileBytes];
-    const int64_t step = kTileBytes / to.width();
-    for (int64_t begin = range.begin; begin < range.end; begin += step, offset += kTileBytes) {
+    alignas(64) std::byte tile[kLargeTileBytes];
+    const int64_t tile_bytes = is_uncached(to) ? kLargeTileBytes : kTileBytes;
+    const int64_t step = tile_bytes / to.width();
+    for (int64_t begin = range.begin; begin < range.end; begin += step, offset += tile_bytes) {
       const Range part = Range{begin, begin + step}.clipped(range.end);
       fold(sources, offset, tile, part.size() * to.width());
       unpack(tile, to, part);
@@ -226,7 +238,7 @@ class CpuKernels final : public Kernels {
         part.inner.size = std::min(columns, plan.inner.size - column);
         for (int64_t row = 0; row < plan.next.size; row += rows) {
           part.next.size = std::min(rows, plan.next.size - row);
-          loops_.copy(part, box + from + row * plan.next.from + column * plan.inner.from, tile);
+          loops_.copy(part, box + from + row * plan.next.from + column * plan.inner.from, tile, {});
           for (int64_t i = 0; i < part.next.size; ++i) {
             converter(tile + i * pitch, to + (row + i) * plan.next.to + column * plan.width,
                       part.inner.size * plan.width);
@@ -258,13 +270,19 @@ const std::vector<InstructionSet>& instruction_sets() {
   // Never destroyed: a group's thread may still be working while the process exits.
   static const auto* const sets = [] {
     auto* found = new std::vector<InstructionSet>;
-#ifdef DENSECOLL_HAS_AVX2
-    // Clang's builtin does not know F16C.
+#if defined(DENSECOLL_HAS_AVX)
+    // The builtin also checks that the system saves the registers. Clang's does not know F16C.
     unsigned a, b, features, d;
     if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &features, &d) &&
         (features & bit_F16C)) {
+      if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+        found->push_back({"avx512", CpuKernels(kAvx512Loops)});
+      }
       found->push_back({"avx2", CpuKernels(kAvx2Loops)});
     }
+#elif defined(DENSECOLL_HAS_NEON)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMD) found->push_back({"neon", CpuKernels(kNeonLoops)});
 #endif
     found->push_back({"portable", CpuKernels(kPortableLoops)});
     return found;

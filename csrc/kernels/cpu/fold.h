@@ -1,7 +1,8 @@
 #pragma once
 
 // The loop of every reduction. A *format* says how kBytes of memory become a Wide value, which is
-// a vector or a scalar of Number, and how that is rounded back.
+// a vector or a scalar of Number, and how that is rounded back. A format that has kParts makes
+// two such values of its kBytes.
 
 #include "kernels/cpu/loops.h"
 #include "kernels/cpu/simd.h"
@@ -28,27 +29,42 @@ DENSECOLL_INLINE Wide combine(Wide a, Wide b) {
   }
 }
 
-// Folds Count values. It reads every source before it writes, so `to` may be one of them.
-template <class Format, ReduceOp Op, int Count, class Read, class Write>
-DENSECOLL_INLINE void fold_values(const Sources& sources, Read read, Write write) {
+template <class Format>
+constexpr bool kPaired = requires { Format::kParts; };
+
+// Folds Count times the format's kBytes, which `locate` finds for each source. It reads every
+// source before it writes, so `to` may be one of them.
+template <class Format, class To, ReduceOp Op, int Count, class Locate>
+DENSECOLL_INLINE void fold_values(const Sources& sources, Locate locate, std::byte* to) {
   using Number = typename Format::Number;
-  const auto operand = [&](size_t source, int i) {
-    const typename Format::Wide value = read(sources.data[source], i);
-    if constexpr (Op == ReduceOp::kPremulSum) {
-      return value * static_cast<Number>(sources.factors[source]);
+  constexpr int kValues = kPaired<Format> ? 2 * Count : Count;
+  const auto operand = [&](size_t source, const std::byte* from, int i) {
+    typename Format::Wide value;
+    if constexpr (kPaired<Format>) {
+      value = Format::widen(from + i / 2 * Format::kBytes, i % 2);
     } else {
-      return value;
+      value = Format::widen(from + i * Format::kBytes);
     }
+    if constexpr (Op == ReduceOp::kPremulSum) value *= static_cast<Number>(sources.factors[source]);
+    return value;
   };
-  typename Format::Wide totals[Count];
-  unrolled<Count>([&](int i) { totals[i] = operand(0, i); });
+  typename Format::Wide totals[kValues];
+  const std::byte* from = locate(sources.data[0]);
+  unrolled<kValues>([&](int i) { totals[i] = operand(0, from, i); });
   for (size_t source = 1; source < sources.data.size(); ++source) {
-    unrolled<Count>([&](int i) { totals[i] = combine<Op>(totals[i], operand(source, i)); });
+    from = locate(sources.data[source]);
+    unrolled<kValues>([&](int i) { totals[i] = combine<Op>(totals[i], operand(source, from, i)); });
+  }
+  // Multiplying by 1 / divisor would round differently.
+  if constexpr (Op == ReduceOp::kAvg) {
+    unrolled<kValues>([&](int i) { totals[i] /= static_cast<Number>(sources.divisor); });
   }
   unrolled<Count>([&](int i) {
-    // Multiplying by 1 / divisor would round differently.
-    if constexpr (Op == ReduceOp::kAvg) totals[i] /= static_cast<Number>(sources.divisor);
-    write(totals[i], i);
+    if constexpr (kPaired<To>) {
+      To::narrow(to + i * To::kBytes, totals[2 * i], totals[2 * i + 1]);
+    } else {
+      To::narrow(to + i * To::kBytes, totals[i]);
+    }
   });
 }
 
@@ -56,35 +72,33 @@ DENSECOLL_INLINE void fold_values(const Sources& sources, Read read, Write write
 template <class Format, class To, ReduceOp Op>
 __attribute__((flatten)) void fold(const Sources& shared, int64_t offset, std::byte* to,
                                    int64_t bytes) {
-  using Wide = typename Format::Wide;
   constexpr int64_t kBytes = To::kBytes;
   const auto in_sources = [](uint64_t bytes) {
     return Format::kBytes == kBytes ? bytes : bytes * Format::kBytes / kBytes;
   };
   const Sources sources = shared;  // Stores to `to` cannot alias a local.
   int64_t done = 0;
-  const auto read = [&](const std::byte* source, int i) {
-    return Format::widen(source + in_sources(offset + done) + i * Format::kBytes);
-  };
-  const auto write = [&](Wide value, int i) { To::narrow(to + done + i * kBytes, value); };
-  if constexpr (sizeof(Wide) > sizeof(typename Format::Number)) {
-    for (; done + 4 * kBytes <= bytes; done += 4 * kBytes) {
-      fold_values<Format, Op, 4>(sources, read, write);
+  const auto in_place = [&](const std::byte* source) { return source + in_sources(offset + done); };
+  constexpr bool kVector = sizeof(typename Format::Wide) > sizeof(typename Format::Number);
+  if constexpr (kVector) {
+    constexpr int kCount = kPaired<Format> ? 2 : 4;
+    for (; done + kCount * kBytes <= bytes; done += kCount * kBytes) {
+      fold_values<Format, To, Op, kCount>(sources, in_place, to + done);
     }
   }
-  for (; done + kBytes <= bytes; done += kBytes) fold_values<Format, Op, 1>(sources, read, write);
-  const size_t rest = static_cast<size_t>(bytes) % kBytes;
-  if (rest == 0) return;
-
+  // One loop takes the last whole values and the partial one, which keeps the code small.
   std::byte padded[kBytes > Format::kBytes ? kBytes : Format::kBytes] = {};
-  fold_values<Format, Op, 1>(
-      sources,
-      [&](const std::byte* source, int) {
-        std::memcpy(padded, source + in_sources(offset + done), in_sources(rest));
-        return Format::widen(padded);
-      },
-      [&](Wide value, int) { To::narrow(padded, value); });
-  std::memcpy(to + done, padded, rest);
+  for (; done < bytes; done += kBytes) {
+    const size_t rest = bytes - done;
+    const bool whole = !kVector || rest >= kBytes;
+    const auto locate = [&](const std::byte* source) -> const std::byte* {
+      if (whole) return in_place(source);
+      std::memcpy(padded, in_place(source), in_sources(rest));
+      return padded;
+    };
+    fold_values<Format, To, Op, 1>(sources, locate, whole ? to + done : padded);
+    if (!whole) std::memcpy(to + done, padded, rest);
+  }
 }
 
 // The fold for `op` if that is one of Ops, or null.

@@ -12,9 +12,15 @@ inline constexpr int64_t kUncachedBytes = 16 << 20;
 // on, which counts bytes of the result's type.
 using Fold = void (*)(const Sources& sources, int64_t offset, std::byte* to, int64_t bytes);
 
+// Which sides of a copy belong to a tensor that is too large for the cache.
+struct Uncached {
+  bool from = false;
+  bool to = false;
+};
+
 // The inner loops, which are compiled once per instruction set.
 struct Loops {
-  void (*copy)(const Plan& plan, const std::byte* from, std::byte* to);
+  void (*copy)(const Plan& plan, const std::byte* from, std::byte* to, Uncached uncached);
   void (*copy_run)(const std::byte* from, std::byte* to, int64_t bytes);
   void (*stream_run)(const std::byte* from, std::byte* to, int64_t bytes);  // Non-temporal.
   Fold (*vector_fold)(Reduction reduction);     // Null where scalar_fold() has it.
@@ -24,6 +30,8 @@ struct Loops {
 
 extern const Loops kPortableLoops;
 extern const Loops kAvx2Loops;
+extern const Loops kAvx512Loops;
+extern const Loops kNeonLoops;
 
 // Reductions with no vector form: fp8, integer AVG and complex PRODUCT.
 Fold scalar_fold(Reduction reduction);

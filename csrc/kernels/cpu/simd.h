@@ -1,35 +1,17 @@
 #pragma once
 
-// This header, and those that include it, are compiled once per instruction set. All they define
-// is in an unnamed namespace, so that the linker cannot swap one set's code for another's.
+// Vector operations that are the same source for every instruction set.
 
-#include <cstddef>
-#include <cstdint>
-#include <cstring>
 #include <type_traits>
 #include <utility>
 
-#ifdef __AVX2__
-#include <immintrin.h>
-#endif
-
-#define DENSECOLL_INLINE inline __attribute__((always_inline))
+#include "kernels/cpu/isa.h"
 
 namespace densecoll::cpu {
 namespace {
 
-#ifdef __AVX2__
-constexpr int kVectorBytes = 32;
-#else
-constexpr int kVectorBytes = 16;  // SSE2, NEON and VSX all have these.
-#endif
-constexpr int kLaneBytes = 16;
-constexpr int kLineBytes = 64;
+constexpr int kVectorBytes = kLanes * kLaneBytes;
 
-template <class T, int N>
-struct VectorOf {
-  typedef T type __attribute__((vector_size(N * sizeof(T))));
-};
 template <class T, int N = kVectorBytes / sizeof(T)>
 using Vector = typename VectorOf<T, N>::type;
 
@@ -38,18 +20,6 @@ using Word = std::conditional_t<
     Width == 1, uint8_t,
     std::conditional_t<Width == 2, uint16_t, std::conditional_t<Width == 4, uint32_t, uint64_t>>>;
 
-template <class T>
-DENSECOLL_INLINE T load(const std::byte* from) {
-  T value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
-}
-
-template <class T>
-DENSECOLL_INLINE void store(std::byte* to, T value) {
-  std::memcpy(to, &value, sizeof value);
-}
-
 // Calls body(0), ..., body(N - 1) with constant arguments, which keeps arrays in registers.
 template <int N, class Body>
 DENSECOLL_INLINE void unrolled(Body body) {
@@ -57,10 +27,6 @@ DENSECOLL_INLINE void unrolled(Body body) {
     (body(std::integral_constant<int, I>{}), ...);
   }(std::make_integer_sequence<int, N>{});
 }
-
-// A register of 16-byte lanes. Shuffles stay inside a lane, where every processor makes them cheap.
-template <int Lanes>
-using Register = Vector<uint64_t, 2 * Lanes>;
 
 // Alternates the elements of the low (Half 0) or the high half of each lane of a and b.
 template <int Width, int Half, class V>
@@ -80,25 +46,42 @@ DENSECOLL_INLINE V interleave(V a, V b) {
   }(std::make_integer_sequence<int, kCount>{});
 }
 
-// Fills a register from lanes that lie `gap` bytes apart.
+// Transposes the elements in each lane of N registers, by log2(N) perfect shuffles. Where a lane
+// has more than N elements, it ends up with several columns, one after another.
+template <int Width, class V, int N>
+DENSECOLL_INLINE void transpose_lanes(V (&tile)[N]) {
+  unrolled<__builtin_ctz(N)>([&](int) __attribute__((always_inline)) {
+    V mixed[N];
+    unrolled<N / 2>([&](int i) {
+      mixed[2 * i] = interleave<Width, 0>(tile[i], tile[i + N / 2]);
+      mixed[2 * i + 1] = interleave<Width, 1>(tile[i], tile[i + N / 2]);
+    });
+    unrolled<N>([&](int i) { tile[i] = mixed[i]; });
+  });
+}
+
+// These two take the widest register, or a single lane.
 template <int Lanes>
 DENSECOLL_INLINE Register<Lanes> load_lanes(const std::byte* from, [[maybe_unused]] int64_t gap) {
-#ifdef __AVX2__
-  if constexpr (Lanes == 2) {
-    return Register<2>(_mm256_set_m128i(load<__m128i>(from + gap), load<__m128i>(from)));
-  } else
-#endif
-    return load<Register<1>>(from);
+  if constexpr (Lanes == 1) {
+    return load<Lane>(from);
+  } else {
+    return gather_lanes(from, gap);
+  }
 }
 
 template <int Index, class V>
-DENSECOLL_INLINE Register<1> lane(V value) {
-#ifdef __AVX2__
-  if constexpr (sizeof(V) == 2 * kLaneBytes) {
-    return Register<1>(_mm256_extracti128_si256(__m256i(value), Index));
-  } else
-#endif
+DENSECOLL_INLINE Lane lane(V value) {
+  if constexpr (sizeof(V) == kLaneBytes) {
     return value;
+  } else {
+    return extract_lane<Index>(value);
+  }
+}
+
+// Adds as integers, since a prefetch may lie beyond the end of the memory.
+DENSECOLL_INLINE void prefetch(const std::byte* base, int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
 }
 
 // Copies from Bytes to 2 * Bytes bytes in two moves, which may overlap.
@@ -106,6 +89,25 @@ template <int Bytes>
 DENSECOLL_INLINE void copy_ends(const std::byte* from, std::byte* to, int64_t bytes) {
   std::memcpy(to, from, Bytes);
   std::memcpy(to + bytes - Bytes, from + bytes - Bytes, Bytes);
+}
+
+// Copies less than a cache line, without a call.
+DENSECOLL_INLINE void copy_short(const std::byte* from, std::byte* to, int64_t bytes) {
+  if (bytes >= 32) return copy_ends<32>(from, to, bytes);
+  if (bytes >= 16) return copy_ends<16>(from, to, bytes);
+  if (bytes >= 8) return copy_ends<8>(from, to, bytes);
+  if (bytes >= 4) return copy_ends<4>(from, to, bytes);
+  if (bytes >= 2) return copy_ends<2>(from, to, bytes);
+  if (bytes == 1) *to = *from;
+}
+
+// Copies at least a cache line, and writes the whole lines with non-temporal stores, which saves
+// reading them first. The caller ends with stream_fence().
+DENSECOLL_INLINE void stream(const std::byte* from, std::byte* to, int64_t bytes) {
+  int64_t done = -reinterpret_cast<uintptr_t>(to) % kLineBytes;
+  if (done > 0) copy_short(from, to, done);
+  for (; done + kLineBytes <= bytes; done += kLineBytes) stream_line(from + done, to + done);
+  if (done < bytes) copy_short(from + done, to + done, bytes - done);
 }
 
 }  // namespace

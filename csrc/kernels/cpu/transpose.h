@@ -36,56 +36,43 @@ class Transposer {
  private:
   using Tile = Register<Lanes>[kChannels];
 
-  // log2(n) perfect shuffles transpose n x n elements, in each lane.
-  static DENSECOLL_INLINE void transpose(Tile& tile) {
-    unrolled<__builtin_ctz(kChannels)>([&](int) __attribute__((always_inline)) {
-      Tile mixed;
-      unrolled<kChannels / 2>([&](int i) {
-        mixed[2 * i] = interleave<Width, 0>(tile[i], tile[i + kChannels / 2]);
-        mixed[2 * i + 1] = interleave<Width, 1>(tile[i], tile[i + kChannels / 2]);
-      });
-      unrolled<kChannels>([&](int i) { tile[i] = mixed[i]; });
+  // Loads kPixels pixels, interleaved, and pads each to N channels with zeros.
+  template <int N>
+  static DENSECOLL_INLINE void load_planar(Register<Lanes> (&tile)[N], const std::byte* from,
+                                           const Image& image, int64_t channels) {
+    unrolled<N>([&](int i) {
+      tile[i] =
+          i < channels ? load<Register<Lanes>>(from + i * image.channel_step) : Register<Lanes>{};
     });
+    transpose_lanes<Width>(tile);
   }
 
-  // Moves kPixels pixels of the first `channels` channels. `put` stores one interleaved lane.
-  template <class Put>
+  // Moves kPixels pixels of the first `channels` channels.
   static DENSECOLL_INLINE void move_tile(const std::byte* from, std::byte* to, const Image& image,
-                                         int64_t channels, Put put) {
+                                         int64_t channels) {
     Tile tile;
     if constexpr (ToPlanar) {
       unrolled<kChannels>([&](int i) {
         tile[i] = load_lanes<Lanes>(from + i * image.pixel_step, kChannels * image.pixel_step);
       });
-      transpose(tile);
+      transpose_lanes<Width>(tile);
       unrolled<kChannels>([&](int i) {
         if (i < channels) store(to + i * image.channel_step, tile[i]);
       });
     } else {
-      unrolled<kChannels>([&](int i) {
-        tile[i] =
-            i < channels ? load<Register<Lanes>>(from + i * image.channel_step) : Register<Lanes>{};
-      });
-      transpose(tile);
+      load_planar(tile, from, image, channels);
       unrolled<Lanes>([&](auto l) __attribute__((always_inline)) {
         unrolled<kChannels>([&](int i) {
-          put(to + (l * kChannels + i) * image.pixel_step, lane<decltype(l)::value>(tile[i]));
+          store(to + (l * kChannels + i) * image.pixel_step, lane<decltype(l)::value>(tile[i]));
         });
       });
     }
   }
 
-  static DENSECOLL_INLINE void put_lane(std::byte* to, Register<1> value) { store(to, value); }
-
   static DENSECOLL_INLINE int64_t offset(bool planar, const Image& image, int64_t pixel,
                                          int64_t channel) {
     return planar ? channel * image.channel_step + pixel * Width
                   : pixel * image.pixel_step + channel * Width;
-  }
-
-  // Takes an address as an integer, since a prefetch may lie beyond the end of the memory.
-  static DENSECOLL_INLINE void prefetch(const std::byte* base, int64_t offset) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
   }
 
   // Each block prefetches the next, on both sides: there are too many streams for the hardware to
@@ -123,10 +110,46 @@ class Transposer {
             });
             const int64_t pixel = std::min(p, image.pixels - kPixels);
             move_tile(from + offset(!ToPlanar, image, pixel, channel),
-                      to + offset(ToPlanar, image, pixel, channel), image, kChannels, put_lane);
+                      to + offset(ToPlanar, image, pixel, channel), image, kChannels);
           }
         }
       }
+    }
+  }
+
+  // Pixels with gaps between them are interleaved in a buffer, and go from there in two moves of
+  // Bytes each. Returns how many pixels it has moved.
+  template <int Bytes>
+  static DENSECOLL_INLINE int64_t to_spaced_pixels(const std::byte* from, std::byte* to,
+                                                   const Image& image) {
+    if constexpr (ToPlanar || Bytes < Width) {
+      return 0;
+    } else {
+      constexpr int kPadded = 2 * Bytes / Width;
+      constexpr int kBatch = 128;
+      alignas(kLineBytes) std::byte padded[kBatch * 2 * Bytes];
+      const int64_t pixels = image.pixels / kPixels * kPixels;
+      for (int64_t first = 0; first < pixels; first += kBatch) {
+        const int64_t count = std::min<int64_t>(kBatch, pixels - first);
+        for (int64_t p = 0; p < count; p += kPixels) {
+          Register<Lanes> tile[kPadded];
+          load_planar(tile, from + (first + p) * Width, image, image.channels);
+          unrolled<Lanes>([&](auto l) __attribute__((always_inline)) {
+            unrolled<kPadded>([&](int i) {
+              store(padded + p * 2 * Bytes + (l * kPadded + i) * kLaneBytes,
+                    lane<decltype(l)::value>(tile[i]));
+            });
+          });
+        }
+        for (int64_t p = 0; p < count; p += kChannels) {
+          prefetch(to, 2048);
+          unrolled<kChannels>([&](int i) {
+            copy_ends<Bytes>(padded + (p + i) * 2 * Bytes, to, image.channels * Width);
+            to += image.pixel_step;
+          });
+        }
+      }
+      return pixels;
     }
   }
 
@@ -137,26 +160,18 @@ class Transposer {
                                                     Image image) {
     const int64_t pixel_bytes = image.channels * Width;
     int64_t done = 0;
-    const auto tiles = [&](int64_t pixels, auto put) {
-      for (; done + kPixels <= pixels; done += kPixels) {
-        move_tile(from + offset(!ToPlanar, image, done, 0), to + offset(ToPlanar, image, done, 0),
-                  image, image.channels, put);
-      }
-    };
-    const auto exact = [&]<int Bytes>(std::integral_constant<int, Bytes>) {
-      tiles(image.pixels, [&](std::byte* at, Register<1> value) {
-        copy_ends<Bytes>(reinterpret_cast<const std::byte*>(&value), at, pixel_bytes);
-      });
-    };
     if (ToPlanar || image.pixel_step == pixel_bytes) {
       const int64_t spill = (kLaneBytes - pixel_bytes + image.pixel_step - 1) / image.pixel_step;
-      tiles(image.pixels - spill, put_lane);
+      for (; done + kPixels <= image.pixels - spill; done += kPixels) {
+        move_tile(from + offset(!ToPlanar, image, done, 0), to + offset(ToPlanar, image, done, 0),
+                  image, image.channels);
+      }
     } else if (pixel_bytes >= 8) {
-      exact(std::integral_constant<int, 8>{});
-    } else if (Width <= 4 && pixel_bytes >= 4) {
-      exact(std::integral_constant<int, 4>{});
-    } else if (Width <= 2 && pixel_bytes >= 2) {
-      exact(std::integral_constant<int, 2>{});
+      done = to_spaced_pixels<8>(from, to, image);
+    } else if (pixel_bytes >= 4) {
+      done = to_spaced_pixels<4>(from, to, image);
+    } else {
+      done = to_spaced_pixels<2>(from, to, image);
     }
     Axis pixels{image.pixels - done, Width, image.pixel_step};
     Axis channels{image.channels, image.channel_step, Width};
@@ -172,7 +187,7 @@ class Transposer {
 
 template <int Width, bool ToPlanar>
 void transpose_images(const Plan& plan, const std::byte* from, std::byte* to, const Image& image) {
-  using Widest = Transposer<Width, kVectorBytes / kLaneBytes, ToPlanar>;
+  using Widest = Transposer<Width, kLanes, ToPlanar>;
   const auto run =
       image.pixels >= Widest::kPixels ? Widest::run : Transposer<Width, 1, ToPlanar>::run;
   for_each_plane(plan, [&](int64_t f, int64_t t) { run(from + f, to + t, image); });

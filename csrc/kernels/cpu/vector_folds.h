@@ -1,9 +1,5 @@
 #pragma once
 
-#ifndef __F16C__
-#include <c10/util/Half.h>
-#endif
-
 #include "kernels/cpu/fold.h"
 
 namespace densecoll::cpu {
@@ -31,40 +27,39 @@ struct SixteenBit {
 };
 
 struct Float16 : SixteenBit {
-#ifdef __F16C__
-  static Wide widen(const std::byte* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
-  static void narrow(std::byte* to, Wide value) {
-    store(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
-  }
-#else
-  static Wide widen(const std::byte* from) {
-    Wide value;
-    for (int i = 0; i < kCount; ++i) value[i] = load<c10::Half>(from + 2 * i);
-    return value;
-  }
-  static void narrow(std::byte* to, Wide value) {
-    for (int i = 0; i < kCount; ++i) store(to + 2 * i, c10::Half(value[i]));
-  }
-#endif
+  static Wide widen(const std::byte* from) { return Wide(load_float16(from)); }
+  static void narrow(std::byte* to, Wide value) { store_float16(to, value); }
 };
 
 // The upper half of a float32.
 struct BFloat16 : SixteenBit {
   using Bits = Vector<uint32_t>;
-  using Halves = Vector<uint16_t, kCount>;
 
-  static Wide widen(const std::byte* from) {
-#ifdef __AVX2__
-    return Wide(Bits(_mm256_cvtepu16_epi32(load<__m128i>(from))) << 16);
-#else
-    return Wide(__builtin_convertvector(load<Halves>(from), Bits) << 16);
-#endif
-  }
+  static Wide widen(const std::byte* from) { return Wide(Bits(load_extended(from)) << 16); }
   static void narrow(std::byte* to, Wide value) {
+    store(to, __builtin_convertvector(rounded(value) >> 16, Vector<uint16_t, kCount>));
+  }
+  // The upper half of the result is the nearest value, with ties to even.
+  static Bits rounded(Wide value) {
     const Bits bits = Bits(value);
-    const Bits nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
-    const Bits rounded = value == value ? nearest_even : Bits{} + 0x7FC0;
-    store(to, __builtin_convertvector(rounded, Halves));
+    return value == value ? bits + 0x7FFF + ((bits >> 16) & 1) : Bits{} + 0x7FC00000;
+  }
+};
+
+// Between bfloat16 and itself, the order of the elements in a register is free. Taking the even and
+// the odd ones apart needs no shuffle.
+struct BFloat16Pairs {
+  using Number = float;
+  using Wide = Vector<float>;
+  using Bits = Vector<uint32_t>;
+  static constexpr int kBytes = sizeof(Bits);
+  static constexpr int kParts = 2;
+
+  static Wide widen(const std::byte* from, int part) {
+    return Wide(part == 0 ? load<Bits>(from) << 16 : load<Bits>(from) & 0xFFFF0000);
+  }
+  static void narrow(std::byte* to, Wide low, Wide high) {
+    store(to, BFloat16::rounded(low) >> 16 | (BFloat16::rounded(high) & 0xFFFF0000));
   }
 };
 
@@ -103,7 +98,7 @@ Fold vector_fold(Reduction reduction) {
     case Scalar::kFloat16:
       return floating_fold<Float16>(op);
     case Scalar::kBFloat16:
-      return floating_fold<BFloat16>(op);
+      return floating_fold<BFloat16Pairs>(op);
     case Scalar::kFloat32:
       return floating_fold<Native<float>>(op);
     case Scalar::kFloat64:
