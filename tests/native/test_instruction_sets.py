@@ -22,7 +22,7 @@ def test_neon_under_emulation(request):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="AVX is for x86-64")
 def test_avx_stays_inside_the_loops():
-    """The linker keeps one copy of an inline function, which must be one that any processor runs."""
+    """The linker keeps one copy of an inline function, which every processor has to run."""
     listing = subprocess.check_output(
         ["objdump", "-d", "--no-show-raw-insn", _C.__file__], text=True
     )

@@ -1,6 +1,6 @@
 #include "kernels/cpu/cpu_kernels.h"
 
-#if defined(DENSECOLL_HAS_AVX)
+#if defined(DENSECOLL_HAS_AVX2)
 #include <cpuid.h>
 #elif defined(DENSECOLL_HAS_NEON)
 #include <sys/auxv.h>
@@ -270,15 +270,17 @@ const std::vector<InstructionSet>& instruction_sets() {
   // Never destroyed: a group's thread may still be working while the process exits.
   static const auto* const sets = [] {
     auto* found = new std::vector<InstructionSet>;
-#if defined(DENSECOLL_HAS_AVX)
+#if defined(DENSECOLL_HAS_AVX2)
     // The builtin also checks that the system saves the registers. Clang's does not know F16C.
     unsigned a, b, features, d;
     if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &features, &d) &&
         (features & bit_F16C)) {
+#ifdef DENSECOLL_HAS_AVX512
       if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
         found->push_back({"avx512", CpuKernels(kAvx512Loops)});
       }
+#endif
       found->push_back({"avx2", CpuKernels(kAvx2Loops)});
     }
 #elif defined(DENSECOLL_HAS_NEON)

@@ -170,7 +170,7 @@ class Transposer {
       done = to_spaced_pixels<8>(from, to, image);
     } else if (pixel_bytes >= 4) {
       done = to_spaced_pixels<4>(from, to, image);
-    } else {
+    } else if (pixel_bytes >= 2) {
       done = to_spaced_pixels<2>(from, to, image);
     }
     Axis pixels{image.pixels - done, Width, image.pixel_step};
