@@ -32,8 +32,7 @@ def _configured(sanitizers, arm):
         "DENSECOLL_CUDA": "OFF",
         "DENSECOLL_SANITIZERS": sanitizers,
         "TORCH_ROOT": Path(torch.__file__).parent,
-        "Python_EXECUTABLE": sys.executable,
-        **(_ARM if arm else {}),
+        **(_ARM if arm else {"Python_EXECUTABLE": sys.executable}),
     }
     (build / "CMakeCache.txt").unlink(missing_ok=True)
     flags = [f"-D{name}={value}" for name, value in defines.items()]

@@ -159,7 +159,7 @@ DENSECOLL_INLINE void stream_line(const std::byte* from, std::byte* to) {
 constexpr bool kStreams = false;
 
 DENSECOLL_INLINE VectorOf<float, 4>::type load_float16(const std::byte* from) {
-  VectorOf<float, 4>::type floats;
+  VectorOf<float, 4>::type floats = {};
   for (int i = 0; i < 4; ++i) floats[i] = load<c10::Half>(from + 2 * i);
   return floats;
 }
