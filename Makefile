@@ -14,7 +14,8 @@ SOURCES := setup.py pyproject.toml CMakeLists.txt $(shell find cmake csrc -type 
 PYTHON_SOURCES := $(shell find python -name '*.py')
 CXX_FILES := $(shell find csrc python tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
-.PHONY: demo test soak test-frameworks test-torch test-gpu test-cuda-build build mpis lint format clean
+.PHONY: demo test soak test-frameworks test-torch test-neon \
+	test-gpu test-cuda-build build mpis lint format clean
 .DELETE_ON_ERROR:
 
 demo: build
@@ -53,6 +54,10 @@ PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 	echo "import site; site.addsitedir('$$($(BIN)/python $(PACKAGES))')" \
 		> "$$($(@D)/bin/python $(PACKAGES))/shared.pth"
 	touch $@
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user. Where those are installed, `test` includes it.
+test-neon: build
+	$(BIN)/python -m pytest --full tests/native/test_instruction_sets.py -k neon $(PYTEST_ARGS)
 
 test-gpu:
 	PYTHON='$(PYTHON)' tests/on_gpu.sh $(PYTEST_ARGS)
