@@ -23,6 +23,14 @@ class ThreadedKernels final : public Kernels {
     divide(from, range,
            [&](Range part, int64_t done) { serial_.pack(from, part, to + done * from.width()); });
   }
+  void pack_all(std::span<const Piece> pieces) const override {
+    for (const Piece& piece : pieces) {
+      divide(*piece.view, piece.range, [&](Range part, int64_t done) {
+        std::byte* const to = piece.packed + done * piece.view->width();
+        serial_.pack_all({{{piece.view, part, to, piece.for_peer}}});
+      });
+    }
+  }
   void unpack(const std::byte* from, const View& to, Range range) const override {
     divide(to, range,
            [&](Range part, int64_t done) { serial_.unpack(from + done * to.width(), to, part); });

@@ -20,6 +20,7 @@ struct Piece {
   const View* view;
   Range range;
   std::byte* packed;
+  bool for_peer = false;  // Another process reads the packed form next, from shared memory.
 };
 
 // The data movements of one device. Each covers a range of a view's wire order, whose packed form

@@ -130,6 +130,19 @@ void moves_parts_of_large_tensors(const Kernels& kernels) {
   }
 }
 
+// The non-temporal stores cover whole cache lines, so both ends fall anywhere within one.
+void packs_for_a_peer(const Kernels& kernels, Random random) {
+  Bytes memory = random.bytes(100'000);
+  const View view = View::flat(memory.data(), 2, memory.size() / 2);
+  const Range range{random.up_to(64), view.count() - random.up_to(30'000)};
+  const int64_t skew = random.up_to(64);
+  Bytes packed = random.bytes(memory.size() + 128);
+  Bytes want = packed;
+  std::memcpy(&want[skew], &memory[2 * range.begin], 2 * range.size());
+  kernels.pack_all({{{&view, range, &packed[skew], /*for_peer=*/true}}});
+  CHECK(packed == want);
+}
+
 bool is_nan(Scalar scalar, const std::byte* value) {
   if (is_half(scalar)) return std::isnan(value_of(scalar, read<uint16_t>(value)));
   if (scalar == Scalar::kFloat32) return std::isnan(read<float>(value));
@@ -171,6 +184,7 @@ int main(int argc, char** argv) {
     }
     copies_seeded_layouts(kernels);
     moves_parts_of_large_tensors(kernels);
+    for (int seed = 0; seed < 20; ++seed) packs_for_a_peer(kernels, Random(seed));
     converts_seeded_layouts(kernels);
     for (int seed = 0; seed < 150; ++seed)
       panels_pair_each_element_with_its_own(kernels, Random(seed));

@@ -82,11 +82,14 @@ void gather_pairwise(const Collective& c) {
         std::byte* mine = c.uncopied(c.call.single, range);
         if (!mine) {
           mine = c.buffer_for(lane, own, range);
-          c.pack(c.call.single, range, mine);
+          c.pack_outgoing(c.call.single, range, mine);
         }
         c.start_gather(lane, mine, c.call.blocks, range);
         lane.launch();
-        if (!c.call.in_place) c.unpack(mine, own, range);
+        if (c.call.in_place) return;
+        // The input is still in the cache, which the buffer may have bypassed.
+        const std::byte* const input = c.call.single.contiguous_data(range);
+        c.unpack(input ? input : mine, own, range);
       },
       [&](Lane& lane, Range range) { c.finish_gather(lane, c.call.blocks, range); });
 }

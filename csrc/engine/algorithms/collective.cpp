@@ -70,6 +70,12 @@ void Collective::pack(const Block& block, Range chunk, std::byte* to) const {
   kernels.pack(block.view, block.locate(chunk), to);
 }
 
+void Collective::pack_outgoing(const Block& block, Range chunk, std::byte* to) const {
+  if (!capabilities().shared_buffers) return pack(block, chunk, to);
+  count(block, chunk);
+  pack_pieces({{{&block.view, block.locate(chunk), to, /*for_peer=*/true}}}, block);
+}
+
 void Collective::unpack(const std::byte* from, const Block& block, Range chunk) const {
   count(block, chunk);
   if (block.converts()) {
@@ -92,7 +98,8 @@ void Collective::add_piece(std::vector<Piece>& pieces, const Block& block, Range
                            const std::byte* packed) const {
   count(block, chunk);
   if (packed == block.contiguous_data(chunk)) return;
-  pieces.push_back({&block.view, block.locate(chunk), const_cast<std::byte*>(packed)});
+  pieces.push_back({&block.view, block.locate(chunk), const_cast<std::byte*>(packed),
+                    capabilities().shared_buffers});
 }
 
 void Collective::reduce_sources(std::span<const std::byte* const> sources, const Block& block,
@@ -110,7 +117,7 @@ std::byte* Collective::buffer_for(Lane& lane, const Block& block, Range chunk) c
 
 std::byte* Collective::packed(Lane& lane, const Block& block, Range chunk) const {
   std::byte* const data = buffer_for(lane, block, chunk);
-  if (data != block.contiguous_data(chunk)) pack(block, chunk, data);
+  if (data != block.contiguous_data(chunk)) pack_outgoing(block, chunk, data);
   return data;
 }
 

@@ -83,6 +83,8 @@ class Collective {
   // ---- Kernels, on a chunk of a block.
 
   void pack(const Block& block, Range chunk, std::byte* to) const;
+  // pack() into a buffer that is then sent.
+  void pack_outgoing(const Block& block, Range chunk, std::byte* to) const;
   // Does nothing if `from` is the block's own memory.
   void unpack(const std::byte* from, const Block& block, Range chunk) const;
   // Packs or unpacks a chunk of every block but that of `except`, at packed(peer), in one launch.

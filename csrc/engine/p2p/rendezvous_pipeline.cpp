@@ -82,7 +82,11 @@ void RendezvousPipeline::send_next(int slot) {
   if (range.end < block.count()) outgoing_.push_back(message);
   Chunk& chunk = sending_[slot] = {message, range, slot};
   Transfer placed = place(chunk, slot);
-  if (placed.staged) message->stager->pack(block.view, range, chunk.data);
+  if (connection_.limits_for(message->peer).shared_slots) {
+    message->stager->pack_for_peer(block.view, range, chunk.data);
+  } else if (placed.staged) {
+    message->stager->pack(block.view, range, chunk.data);
+  }
   if (!block.view.contiguous()) message->stager->traffic->packed += placed.bytes;
   if (!shares_slots(*message)) connection_.start(kFirstSendSlot + slot, {&placed, 1});
   send_queue_.post(message->peer, {.kind = PacketHeader::Kind::kChunk,

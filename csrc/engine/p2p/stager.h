@@ -17,6 +17,10 @@ class Stager {
   // memory.
   virtual void pack(const View& from, Range range, std::byte* to) = 0;
   virtual void unpack(const std::byte* from, const View& to, Range range) = 0;
+  // pack() into a shared slot, which the receiver reads where it lies.
+  virtual void pack_for_peer(const View& from, Range range, std::byte* to) {
+    pack(from, range, to);
+  }
   // 2 * kSlots slots that the transport can reach, for a connection without shared slots.
   virtual std::byte* staging() = 0;
   // Makes the device current on this thread while the result lives, as a CUDA-aware MPI needs.
@@ -40,6 +44,9 @@ class HostStager final : public Stager {
 
   void pack(const View& from, Range range, std::byte* to) override {
     kernels_.pack(from, range, to);
+  }
+  void pack_for_peer(const View& from, Range range, std::byte* to) override {
+    kernels_.pack_all({{{&from, range, to, /*for_peer=*/true}}});
   }
   void unpack(const std::byte* from, const View& to, Range range) override {
     kernels_.unpack(from, to, range);

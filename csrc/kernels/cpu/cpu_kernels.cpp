@@ -21,6 +21,9 @@ constexpr int64_t kTileBytes = 16 << 10;
 constexpr int64_t kLargeTileBytes = 64 << 10;
 // Below this, a call of a fold costs more than its work.
 constexpr int64_t kShortRunBytes = 256;
+// A run this long is written for a peer with non-temporal stores. Ordinary ones first take each
+// line back from that peer's cache, which is several times slower if the two share none.
+constexpr int64_t kStreamedForPeerBytes = 32 << 10;
 
 bool is_uncached(const View& view) {
   return view.count() * view.width() >= kUncachedBytes;
@@ -76,6 +79,17 @@ class CpuKernels final : public Kernels {
     });
   }
 
+  void pack_all(std::span<const Piece> pieces) const override {
+    for (const auto& [view, range, packed, for_peer] : pieces) {
+      const int64_t bytes = range.size() * view->width();
+      if (for_peer && view->contiguous() && bytes >= kStreamedForPeerBytes) {
+        loops_.stream_run(view->data() + range.begin * view->width(), packed, bytes);
+      } else {
+        pack(*view, range, packed);
+      }
+    }
+  }
+
   void unpack(const std::byte* from, const View& to, Range range) const override {
     if (range.empty()) return;
     const int64_t width = to.width();
@@ -97,7 +111,7 @@ class CpuKernels final : public Kernels {
   }
 
   void pack_converted(Scalar half, std::span<const Piece> pieces) const override {
-    for (const auto& [view, range, packed] : pieces) {
+    for (const auto& [view, range, packed, _] : pieces) {
       const bool widens = view->width() == width(half);
       const auto find = widens ? loops_.widening_fold : loops_.narrowing_fold;
       if (!range.empty()) convert(*view, range, {find({half}), widens, packed});

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "kernels/cpu/cpu_kernels.h"
 #include "transport/subgroup.h"
 
 namespace densecoll::shm {
@@ -36,6 +37,8 @@ double measure_saving(Connection& connection) {
   Lane& lane = all.lane(0);
   std::vector<std::byte> source(kChunks * capabilities.contiguous_chunk_bytes);
   std::vector<std::byte> target(source.size());
+  const View view = View::flat(source.data(), 1, source.size());
+  const Kernels& kernels = cpu_kernels(cpu_instruction_sets().front());
   // The farthest rank, since neighbours are likelier to share a cache than most pairs are.
   const int distance = all.size / 2;
   const auto time_per_byte = [&](bool staged) {
@@ -48,9 +51,10 @@ double measure_saving(Connection& connection) {
       connection.exchange_headers(0);
       const Clock::time_point start = Clock::now();
       for (int64_t offset = 0; offset < kChunks * bytes; offset += bytes) {
-        const void* const data =
-            staged ? std::memcpy(lane.acquire(bytes), &source[offset], bytes) : &source[offset];
-        lane.send((all.rank + distance) % all.size, static_cast<const std::byte*>(data), bytes);
+        std::byte* const data = staged ? lane.acquire(bytes) : &source[offset];
+        if (staged)
+          kernels.pack_all({{{&view, {offset, offset + bytes}, data, /*for_peer=*/true}}});
+        lane.send((all.rank + distance) % all.size, data, bytes);
         lane.receive((all.rank - distance + all.size) % all.size, &target[offset], bytes);
         lane.wait();
         lane.release();
