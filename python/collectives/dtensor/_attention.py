@@ -1,5 +1,7 @@
 """Attention on DTensors, and the strategies by which rows meet the keys of other ranks."""
 
+from typing import Literal, get_args
+
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -11,7 +13,8 @@ from collectives.dtensor._checks import checked
 from collectives.dtensor._dropout import Dropout
 from collectives.dtensor._local_attention import Sequences, attend
 
-_STRATEGIES = ("gather", "ring", "ulysses")
+Strategy = Literal["gather", "ring", "ulysses"]
+_STRATEGIES = get_args(Strategy)
 
 
 def scaled_dot_product_attention(
@@ -24,7 +27,7 @@ def scaled_dot_product_attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-    strategy: str = "gather",
+    strategy: Strategy = "gather",
 ) -> DTensor:
     """`torch.nn.functional.scaled_dot_product_attention`, sharded by batch, heads or sequence.
 
@@ -55,7 +58,7 @@ def _attention(
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
-    strategy: str,
+    strategy: Strategy,
 ) -> DTensor:
     query = arguments.autocast(checked(query, "query"))
     key, value = arguments.operand(key, "key", query), arguments.operand(value, "value", query)
