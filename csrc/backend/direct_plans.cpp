@@ -8,8 +8,9 @@ constexpr size_t kPlansPerThread = 16;
 // The latest is last.
 thread_local std::vector<std::unique_ptr<DirectPlan>> kept_plans;
 
+// Unlike const_data_ptr(), data_ptr() gives a copy-on-write tensor its own memory.
 uintptr_t address_of(const at::Tensor& tensor) {
-  return reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
+  return reinterpret_cast<uintptr_t>(tensor.data_ptr());
 }
 
 bool is_half_type(at::ScalarType type) {

@@ -83,6 +83,15 @@ def a_plan_waives_no_check(rank, size):
         assert torch.equal(all_reduce(x, out=x), ramp_sum(range(size), 10))
 
 
+def a_lazy_clone_gets_its_own_memory(rank, size):
+    x, total = ramp(rank, 64), ramp_sum(range(size), 64)
+    for _ in range(2):
+        clone, out = torch._lazy_clone(x), torch._lazy_clone(x)
+        assert torch.equal(all_reduce(clone, out=clone), total)
+        assert torch.equal(all_reduce(x, out=out), total)
+        assert torch.equal(x, ramp(rank, 64))
+
+
 def keeps_its_place_behind_asynchronous_calls(rank, size):
     x, out = ramp(rank, 1000), torch.empty(1000)
     for delay in (0, 0.1):
@@ -117,6 +126,7 @@ def keeps_the_timeout(rank, size):
     "scenario",
     [
         a_plan_waives_no_check,
+        a_lazy_clone_gets_its_own_memory,
         keeps_its_place_behind_asynchronous_calls,
         is_profiled_without_the_dispatcher,
         keeps_the_timeout,
