@@ -3,6 +3,7 @@
 #include "base/threads.h"
 #include "bindings/bindings.h"
 #include "engine/group.h"
+#include "kernels/cpu/cpu_kernels.h"
 #include "transport/cluster/cluster_connection.h"
 #include "transport/gloo/gloo_connection.h"
 #include "transport/mpi/departures.h"
@@ -69,7 +70,12 @@ void bind_shm(py::module_& module) {
       .def_property_readonly("descriptor", &Segment::descriptor);
   py::class_<ShmConnection, HostConnection, std::shared_ptr<ShmConnection>>(module, "ShmConnection")
       .def(py::init<std::shared_ptr<Segment>, const SegmentLayout&, int, std::vector<int>>())
-      .def("connect", &ShmConnection::connect, WithoutGil());
+      .def(
+          "connect",
+          [](ShmConnection& self, shm::Reads wanted, const std::string& isa, Timeout timeout) {
+            return self.connect(wanted, cpu_kernels(isa), timeout);
+          },
+          WithoutGil());
 }
 
 }  // namespace

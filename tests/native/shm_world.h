@@ -59,7 +59,7 @@ struct World {
     std::vector<int> ranks(size);
     std::iota(ranks.begin(), ranks.end(), 0);
     auto connection = std::make_shared<shm::ShmConnection>(segment, layout, rank, ranks);
-    connection->connect(reads, 120s);
+    connection->connect(reads, kKernels, 120s);
     return connection;
   }
   void on_each_rank(auto body) const {

@@ -3,13 +3,13 @@
 #include <cmath>
 #include <cstring>
 
-#include "kernels/cpu/cpu_kernels.h"
 #include "transport/subgroup.h"
 
 namespace densecoll::shm {
 namespace {
 
 constexpr int kRounds = 4;
+constexpr int kWidth = sizeof(float);
 // Together they outgrow a core's own cache, as the blocks that are worth reading do.
 constexpr int kChunks = 4;
 // The trial runs once, and ranks may later move to other cores. So reading has to win clearly.
@@ -30,15 +30,14 @@ double sum_over_ranks(Connection& connection, double mine) {
   return total;
 }
 
-double measure_saving(Connection& connection) {
+double measure_saving(Connection& connection, const Kernels& kernels) {
   const Capabilities& capabilities = connection.capabilities();
   Traffic uncounted;
   Subgroup all(connection, uncounted);
   Lane& lane = all.lane(0);
   std::vector<std::byte> source(kChunks * capabilities.contiguous_chunk_bytes);
   std::vector<std::byte> target(source.size());
-  const View view = View::flat(source.data(), 1, source.size());
-  const Kernels& kernels = cpu_kernels(cpu_instruction_sets().front());
+  const View view = View::flat(source.data(), kWidth, source.size() / kWidth);
   // The farthest rank, since neighbours are likelier to share a cache than most pairs are.
   const int distance = all.size / 2;
   const auto time_per_byte = [&](bool staged) {
@@ -52,8 +51,8 @@ double measure_saving(Connection& connection) {
       const Clock::time_point start = Clock::now();
       for (int64_t offset = 0; offset < kChunks * bytes; offset += bytes) {
         std::byte* const data = staged ? lane.acquire(bytes) : &source[offset];
-        if (staged)
-          kernels.pack_all({{{&view, {offset, offset + bytes}, data, /*for_peer=*/true}}});
+        const Range range{offset / kWidth, (offset + bytes) / kWidth};
+        if (staged) kernels.pack_all({{{&view, range, data, /*for_peer=*/true}}});
         lane.send((all.rank + distance) % all.size, data, bytes);
         lane.receive((all.rank - distance + all.size) % all.size, &target[offset], bytes);
         lane.wait();
@@ -70,7 +69,7 @@ double measure_saving(Connection& connection) {
 }  // namespace
 
 // Buffers that are smaller than a chunk slow staging down, so such a group shares no result.
-bool reading_is_faster(HostConnection& connection, Timeout timeout) {
+bool reading_is_faster(HostConnection& connection, const Kernels& kernels, Timeout timeout) {
   const Capabilities& capabilities = connection.capabilities();
   const bool is_typical = capabilities.lane_bytes >= capabilities.contiguous_chunk_bytes;
   Cancellation cancellation;
@@ -78,7 +77,7 @@ bool reading_is_faster(HostConnection& connection, Timeout timeout) {
   connection.begin(context);
   double total = sum_over_ranks(connection, is_typical ? known_saving.load() : NAN);
   if (std::isnan(total)) {
-    const double saving = measure_saving(connection);
+    const double saving = measure_saving(connection, kernels);
     if (is_typical) known_saving = saving;
     total = sum_over_ranks(connection, saving);
   }

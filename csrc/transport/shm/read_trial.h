@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/kernels.h"
 #include "transport/host_connection.h"
 
 namespace densecoll::shm {
@@ -10,6 +11,6 @@ namespace densecoll::shm {
 //
 // The function is collective, runs while a group is made, and gives the same answer on all ranks.
 // The ranks time both ways, unless each has done so for an earlier group.
-bool reading_is_faster(HostConnection& connection, Timeout timeout);
+bool reading_is_faster(HostConnection& connection, const Kernels& kernels, Timeout timeout);
 
 }  // namespace densecoll::shm

@@ -71,7 +71,7 @@ ShmConnection::ShmConnection(std::shared_ptr<const Segment> segment, const Segme
   for (Channel lane : {0, 1}) begin_turn(lane);
 }
 
-Reads ShmConnection::connect(Reads wanted, Timeout timeout) {
+Reads ShmConnection::connect(Reads wanted, const Kernels& kernels, Timeout timeout) {
   synchronize(timeout);
   const bool permitted = peers_.identify(wanted != Reads::kNever && size() > 1);
   next_header()[0] =
@@ -83,7 +83,7 @@ Reads ShmConnection::connect(Reads wanted, Timeout timeout) {
   }
   if (reads == Reads::kAlways) capabilities_.most_zero_copy = kAnySize;
   if (reads != Reads::kIfFaster) return reads;
-  if (!reading_is_faster(*this, timeout)) return Reads::kSlower;
+  if (!reading_is_faster(*this, kernels, timeout)) return Reads::kSlower;
   capabilities_.most_zero_copy = kUncachedBlock - 1;
   return reads;
 }

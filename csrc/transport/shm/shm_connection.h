@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/kernels.h"
 #include "transport/host_connection.h"
 #include "transport/shm/packet_rings.h"
 
@@ -23,8 +24,8 @@ class ShmConnection final : public HostConnection {
   static Capabilities capabilities_for(const Topology& topology, const SegmentLayout& layout);
 
   // All ranks call this before any other function. The most cautious rank decides, and kIfFaster
-  // becomes kSlower unless reading measures faster.
-  Reads connect(Reads wanted, Timeout timeout);
+  // becomes kSlower unless reading measures faster than staging with the kernels.
+  Reads connect(Reads wanted, const Kernels& kernels, Timeout timeout);
 
   void exchange_headers(int64_t) override;
   std::byte* acquire(Channel channel, int64_t bytes) override;

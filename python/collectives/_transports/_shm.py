@@ -12,7 +12,7 @@ import struct
 from typing import Any
 
 from collectives._bootstrap._members import Connected, Members, Unavailable
-from collectives._extension import _C
+from collectives._extension import _C, instruction_set
 
 _TOKEN_BYTES = 16
 _READS = {
@@ -45,8 +45,9 @@ def connect_within_hosts(members: Members, settings: dict[str, Any]) -> Connecte
                 _C.ShmConnection(side.segment(), layout, ranks.index(members.rank), ranks)
             )
         )
+    wanted, isa = getattr(_C.Reads, settings["shm_read"]), instruction_set(settings["isa"])
     try:
-        reads = made[0].connect(getattr(_C.Reads, settings["shm_read"]), members.timeout)
+        reads = made[0].connect(wanted, isa, members.timeout)
     except RuntimeError as error:
         raise members.error(str(error)) from None
     return Connected(made[0], _READS[reads.name] if len(ranks) > 1 else "")
