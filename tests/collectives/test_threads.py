@@ -35,6 +35,18 @@ def test_a_rank_shares_its_cores_with_those_that_may_run_on_them(own, others, sh
         assert _cores.spare() == share
 
 
+def spare_after_a_subgroup(rank, size):
+    with mock.patch.object(_cores, "_fewest", None):  # As if the default group were gloo's.
+        group, _ = dist.new_subgroups(1)
+        dist.destroy_process_group(group)
+        return _cores.spare()
+
+
+@pytest.mark.pools("shm")
+def test_a_subgroup_does_not_take_the_cores_of_the_other_ranks(peers):
+    assert peers.run(spare_after_a_subgroup) == [1] * peers.size
+
+
 @contextlib.contextmanager
 def cores(count):
     """Three threads leave uneven parts."""
@@ -68,8 +80,11 @@ def test_threads_change_no_result(ranks):
     ranks.run(same_results_on_three_threads)
 
 
-def threads_started(rank, size, count, async_op):
-    """OpenMP gives each calling thread a team of its own, so a new thread shows what it starts."""
+def starts_a_team(rank, size, count, async_op):
+    """OpenMP gives each calling thread a team of its own, which takes two more threads.
+
+    The group's own thread may start too.
+    """
     x = torch.ones(1 << 20)
     with cores(count), ThreadPoolExecutor(1) as pool:
         group = dist.new_group()
@@ -83,12 +98,12 @@ def threads_started(rank, size, count, async_op):
 
         started = pool.submit(call).result()
     dist.destroy_process_group(group)
-    return started
+    return started >= 2
 
 
 @pytest.mark.pools("shm")
 @pytest.mark.parametrize(
-    ("count", "async_op", "more"), [(3, False, 2), (2, False, 0), (3, True, 0)]
+    ("count", "async_op", "team"), [(3, False, True), (2, False, False), (3, True, False)]
 )
-def test_only_a_blocking_call_with_spare_cores_uses_threads(peers, count, async_op, more):
-    assert peers.run(threads_started, count, async_op) == [more] * peers.size
+def test_only_a_blocking_call_with_spare_cores_uses_threads(peers, count, async_op, team):
+    assert peers.run(starts_a_team, count, async_op) == [team] * peers.size
