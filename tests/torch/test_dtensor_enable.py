@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import copy
 import functools
+import os
 from unittest import mock
 
 import pytest
@@ -89,7 +90,7 @@ def redistributing(rank, size):
 
     mesh, whole = dtensors.meshes()[0], noise(5, 7).t()
     x, rows, columns = spread(whole, mesh, [0]), placements([0]), placements([1])
-    half = {"forward_dtype": torch.float16}
+    y, half = spread(whole, mesh, [1]), {"forward_dtype": torch.float16}
 
     def through_from_local():
         leaf = noise(2, size).requires_grad_()
@@ -103,6 +104,7 @@ def redistributing(rank, size):
         (1, lambda: x.redistribute(placements=columns, **half).to_local()),
         (1, lambda: x.redistribute(placements=columns, async_op=True).to_local() + 0),
         (0, lambda: x.redistribute(placements=placements(["R"]), async_op=True).to_local() + 0),
+        (1, lambda: y.redistribute(placements=placements(["R"]), async_op=True).to_local() + 0),
         (1, through_from_local),
     ]:
         want = call()
@@ -128,6 +130,7 @@ def test_redistributions_are_ours_where_they_can_be(peers):
 
 @models.computing()
 def switching(rank, size):
+    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheDetails
     from torch.distributed.tensor import DTensor, _api, _dispatch, _redistribute
 
     from collectives.dtensor import _stock_calls
@@ -135,10 +138,10 @@ def switching(rank, size):
     enable, x = collectives.dtensor.enable, spread(noise(1, 4, 3), dtensors.meshes()[0], [1])
     module = torch.utils.checkpoint
     owners = [DTensor, _api, _dispatch, _redistribute, module._CheckpointFrame]
+    owners += [module.CheckpointFunction, AOTAutogradCacheDetails]
 
     def state():
-        names = [dict(vars(owner)) for owner in (*owners, module.CheckpointFunction)]
-        return names, torch.compiler.config.cache_key_tag
+        return [dict(vars(owner)) for owner in owners]
 
     def strategy():
         with mock.patch.object(_stock_calls, "scaled_dot_product_attention") as ours:
@@ -256,3 +259,68 @@ def compiling(rank, size):
 
 def test_stock_calls_compile_into_one_graph(ranks):
     ranks.run(compiling)
+
+
+@models.computing()
+def compiling_in_turn(rank, size, cache):
+    """The graph does not communicate, and so is cached. Each rank has another causal diagonal."""
+    mesh, whole = dtensors.meshes()[0], noise(1, 2, 4 * size, 8)
+    query, keys = spread(whole, mesh, [2]), spread(whole, mesh, ["R"])
+
+    def causal(query, keys):
+        return F.scaled_dot_product_attention(query, keys, keys, is_causal=True)
+
+    torch.compiler.reset()
+    compiled = torch.compile(causal, fullgraph=True, options=models.QUICK_INDUCTOR)
+    with collectives.dtensor.enable(), mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache):
+        for turn in range(size):
+            if turn == rank:
+                got = compiled(query, keys)
+            dist.barrier()
+    assert_close(got.full_tensor(), causal(whole, whole))
+
+
+def test_no_rank_loads_the_cached_graph_of_another(peers, tmp_path):
+    peers.run(compiling_in_turn, str(tmp_path))
+
+
+@models.computing()
+def differentiating_twice(rank, size):
+    mesh, whole, weight = dtensors.meshes()[0], noise(2, 4, 4, 4), noise(2, 4, 8, 8)
+
+    def penalty_gradient(x, weight):
+        loss = (F.interpolate(x.requires_grad_(), scale_factor=2.0) * weight).pow(2).sum()
+        (first,) = torch.autograd.grad(loss, x, create_graph=True)
+        return torch.autograd.grad((first * x).sum(), x)[0]
+
+    want = penalty_gradient(whole.clone(), weight)
+    with collectives.dtensor.enable():
+        for of_x, of_weight in ("R", "R"), ("R", 1), (0, 1), (2, 1):
+            got = penalty_gradient(spread(whole, mesh, [of_x]), spread(weight, mesh, [of_weight]))
+            assert_close(got.full_tensor(), want)
+        for dim, attention in (1, "gather"), (2, "gather"), (2, "ring"), (2, "ulysses"):
+            x = spread(whole, mesh, [dim]).requires_grad_()
+            with collectives.dtensor.enable(attention=attention):
+                loss = F.scaled_dot_product_attention(x, x, x).sum()
+            with pytest.raises(RuntimeError, match="derivative"):
+                (first,) = torch.autograd.grad(loss, x, create_graph=True)
+                torch.autograd.grad((first * x).sum(), x)
+
+
+def test_a_second_derivative_is_right_or_refused(peers):
+    peers.run(differentiating_twice)
+
+
+@models.computing()
+def masking(rank, size):
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    mesh, whole = dtensors.meshes()[0], noise(1, size, 4 * size, 4 * size)
+    x = spread(whole, mesh, [1])
+    with collectives.dtensor.enable(), sdpa_kernel(SDPBackend.MATH):
+        got = F.scaled_dot_product_attention(x, x, x, spread(whole, mesh, [3]))
+    assert_close(got.full_tensor(), F.scaled_dot_product_attention(whole, whole, whole, whole))
+
+
+def test_torch_keeps_attention_whose_mask_has_to_be_gathered(peers):
+    peers.run(masking)

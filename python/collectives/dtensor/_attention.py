@@ -111,7 +111,7 @@ def _refuse_to_assemble(mask: DTensor, work: Work) -> None:
         return
     axes = [axis for back in (1, 2) for axis in _shards.axes_of(mask.placements, mask.dim() - back)]
     if any(axis in axes for axis in work.missing(mask, len(work.shape) - 1)):
-        raise ValueError(
+        raise arguments.UnsupportedMask(
             f"densecoll: attn_mask has the placements {mask.placements}, and gathering it would "
             "build a whole mask. Shard its rows as query's are, and leave its columns whole."
         )

@@ -76,6 +76,10 @@ def causal_bias(attn_mask: object) -> tuple[int, int, int] | None:
     return rows, keys, keys - rows if attn_mask.variant == bias.CausalVariant.LOWER_RIGHT else 0
 
 
+class UnsupportedMask(ValueError):
+    """A mask that torch's own attention may take. All ranks raise this alike."""
+
+
 def masking(
     attn_mask: Tensor | tuple[int, int, int] | None,
     is_causal: bool,
@@ -86,7 +90,7 @@ def masking(
     if attn_mask is None:
         return None, 0 if is_causal else None
     if is_causal:
-        raise ValueError("densecoll: pass attn_mask or is_causal=True, but not both.")
+        raise UnsupportedMask("densecoll: pass attn_mask or is_causal=True, but not both.")
     if isinstance(attn_mask, tuple) and len(attn_mask) == 3:
         *lengths, diagonal = attn_mask
         if lengths != scores[-2:]:

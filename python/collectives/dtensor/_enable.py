@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, get_args
 
-import torch
+import torch.distributed as dist
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheDetails
 from torch.distributed.tensor import DTensor, _api, _dispatch, _redistribute
 from torch.utils import checkpoint
 
@@ -75,10 +76,21 @@ def _install() -> None:
     for module in (_api, _dispatch, _redistribute):
         _replace(module, name, _stock_calls.redistribute_local_tensor(getattr(module, name)))
     _follow_checkpoints()
-    # The compiler's caches know a graph by the stock calls in it, whichever path those took.
-    config = torch.compiler.config
-    _undo.callback(setattr, config, "cache_key_tag", config.cache_key_tag)
-    config.cache_key_tag += "+densecoll"
+    _extend_cache_keys()
+
+
+def _extend_cache_keys() -> None:
+    """AOTAutograd's cache knows a graph by the stock calls in it, and the ranks share that cache.
+
+    What we trace for such a call depends on the rank and on the strategy.
+    """
+    start = AOTAutogradCacheDetails.__init__
+
+    def start_extended(details: Any, *args: Any, **kwargs: Any) -> None:
+        start(details, *args, **kwargs)
+        details.densecoll = (dist.get_rank() if dist.is_initialized() else 0), _strategy()
+
+    _replace(AOTAutogradCacheDetails, "__init__", start_extended)
 
 
 def _as_now(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -39,13 +39,15 @@ def interpolate(
     planes = F.interpolate(
         planes, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
     )
-    return _shards.assembled(
+    result = _shards.assembled(
         planes.expand(*local.shape[:2], *planes.shape[2:]),
         x.device_mesh,
         placements,
         [*x.shape[:2], *planes.shape[2:]],
         [0, *spatial, 1] if channels_last else [0, 1, *spatial],
     )
+    # This moves only the gradient. from_local() would too, but would drop its second derivative.
+    return redistributed(result, placements)
 
 
 torch.compiler.allow_in_graph(interpolate)

@@ -13,6 +13,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
 from collectives.dtensor import _redistribute
 from collectives.dtensor._attention import Strategy, scaled_dot_product_attention
+from collectives.dtensor._attention_arguments import UnsupportedMask
 from collectives.dtensor._checks import runs_on_densecoll
 from collectives.dtensor._interpolate import interpolate
 from collectives.dtensor._squeeze import squeeze
@@ -60,9 +61,12 @@ def _attention(
     reordered = torch.ops.aten._scaled_dot_product_flash_attention.default in handlers
     if reordered or not all(map(_is_supported, operands)):
         return NotImplemented
-    return scaled_dot_product_attention(
-        query, key, value, attn_mask, *args, **kwargs, strategy=strategy
-    )
+    try:
+        return scaled_dot_product_attention(
+            query, key, value, attn_mask, *args, **kwargs, strategy=strategy
+        )
+    except UnsupportedMask:
+        return NotImplemented
 
 
 _SQUEEZES = (torch.squeeze, Tensor.squeeze)
@@ -120,10 +124,12 @@ def torch_function(strategy: Callable[[], Strategy]) -> Any:
 
 
 def _takes(source: Sequence[Placement], target: Sequence[Placement], async_op: bool) -> bool:
-    """With `async_op` torch overlaps a collective with compute, unless it is Shard to Shard."""
+    """With `async_op` torch overlaps a collective with compute, but copies for an inner dim."""
     return not async_op or any(
-        isinstance(before, Shard) and isinstance(after, Shard) and before != after
-        for before, after in zip(source, target, strict=False)
+        isinstance(p, Shard) and p.dim > 0
+        for change in zip(source, target, strict=False)
+        if change[0] != change[1]
+        for p in change
     )
 
 
