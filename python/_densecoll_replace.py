@@ -169,8 +169,8 @@ def _record_type(group: Any, backend: str, replaced: dict[str, str]) -> None:
 
 
 def _is_served(group: dist.ProcessGroup | None, device: torch.device | None = None) -> bool:
-    """Whether replacement is on, and the group has densecoll for that device or for any."""
-    if not _names or "collectives._extension" not in sys.modules:
+    """Whether the group has densecoll for that device, or for any."""
+    if "collectives._extension" not in sys.modules:
         return False
     from collectives._api._info import backend_of
 

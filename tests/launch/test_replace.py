@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn.functional
 from torch.distributed import distributed_c10d as c10d
 
 import _densecoll_replace
@@ -97,6 +98,9 @@ def asks_for_each_name():
     check_sum(mixed)
     collectives.replace([])
     assert backend_for("cpu", dist.new_group()) == "gloo"
+    x = torch.ones(2, requires_grad=True)  # A group that exists keeps all that it had.
+    torch.distributed.nn.functional._all_gather_base(torch.empty(4), x, over_gloo).sum().backward()
+    assert x.grad.tolist() == [2, 2]
     dist.destroy_process_group()
 
 
