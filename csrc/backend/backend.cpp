@@ -301,7 +301,9 @@ uint64_t Backend::announce_refusal(Operation operation, c10::Device device,
   Call call = new_call(operation, device);
   call.refused = true;
   call.timeout = timeout.value_or(call.timeout);
-  return route_for(device, {}).refuse(std::move(call));
+  Route& route = route_for(device, {});
+  observe(call, route, {}, {})("refused", kAnySource);
+  return route.refuse(std::move(call));
 }
 
 Failure Backend::fate(int peer) const {

@@ -14,6 +14,7 @@ struct FlightRecorder {
   std::vector<FlightRecord> ring = std::vector<FlightRecord>(std::max(
       c10d::getCvarInt({"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"}, 2000), 0));
   uint64_t last_id = 0;
+  uint64_t greatest_overwritten = 0;
 
   static FlightRecorder& get() {
     static FlightRecorder* current = [] {
@@ -45,6 +46,7 @@ uint64_t begin_flight_record(c10::function_ref<void(FlightRecord&)> describe) {
   if (recorder.ring.empty()) return 0;
   const std::lock_guard lock(recorder.mutex);
   FlightRecord& record = recorder.slot(++recorder.last_id);
+  recorder.greatest_overwritten = std::max(recorder.greatest_overwritten, record.sequence);
   describe(record);
   record.id = recorder.last_id;
   record.thread = pthread_self();
@@ -69,13 +71,13 @@ void end_flight_record(uint64_t id, bool failed, int sender) {
   }
 }
 
-std::vector<FlightRecord> flight_records() {
+FlightRecords flight_records() {
   FlightRecorder& recorder = FlightRecorder::get();
   const std::lock_guard lock(recorder.mutex);
-  std::vector<FlightRecord> records;
+  FlightRecords records{{}, recorder.greatest_overwritten};
   const uint64_t count = std::min<uint64_t>(recorder.last_id, recorder.ring.size());
   for (uint64_t id = recorder.last_id - count + 1; id <= recorder.last_id; ++id) {
-    records.push_back(recorder.slot(id));
+    records.kept.push_back(recorder.slot(id));
   }
   return records;
 }

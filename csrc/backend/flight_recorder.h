@@ -48,6 +48,11 @@ struct FlightRecord {
   int64_t ended_ns = 0;
 };
 
+struct FlightRecords {
+  std::vector<FlightRecord> kept;
+  uint64_t greatest_overwritten;  // The greatest sequence number of the others, or 0.
+};
+
 // The latest calls of the process, as many as TORCH_FR_BUFFER_SIZE says. torch's own recorder is
 // private to libtorch, and walks the Python stack for each call. Any thread may call these.
 //
@@ -56,6 +61,6 @@ struct FlightRecord {
 uint64_t begin_flight_record(c10::function_ref<void(FlightRecord&)> describe);
 // `sender` is used only for a receive from any rank.
 void end_flight_record(uint64_t id, bool failed, int sender);
-std::vector<FlightRecord> flight_records();
+FlightRecords flight_records();
 
 }  // namespace densecoll

@@ -37,9 +37,10 @@ void bind_monitor(py::module_& module) {
   py::class_<Backend::Watch, std::shared_ptr<Backend::Watch>>(module, "Watch")
       .def("look", &Backend::Watch::look, WithoutGil());
   module.def("flight_records", [] {
-    py::list records;
-    for (const FlightRecord& record : flight_records()) records.append(as_dict(record));
-    return records;
+    const FlightRecords records = flight_records();
+    py::list kept;
+    for (const FlightRecord& record : records.kept) kept.append(as_dict(record));
+    return std::pair(kept, records.greatest_overwritten);
   });
   module.def("log_line", &log_line);
   module.def("ranks_in_words", [](const std::vector<int>& ranks) { return in_words(ranks); });

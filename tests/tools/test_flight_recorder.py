@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -34,7 +35,7 @@ def recorded(rank, size):
     assert len(entries_of(group, json.loads(_dump_fr_trace_json()))) == len(entries)
     assert "entries" not in pickle.loads(_dump_fr_trace(includeCollectives=False))
     active = entries_of(group, pickle.loads(_dump_fr_trace(onlyActive=True)))
-    assert active == [entry for entry in entries if not entry["retired"]]
+    assert active == []
     dist.destroy_process_group(group)
     keys = "profiling_name collective_seq_id input_sizes output_sizes input_dtypes state"
     return [tuple(entry[key] for key in keys.split()) for entry in entries]
@@ -48,6 +49,21 @@ def test_every_transport_records_its_calls(peers):
         ("nccl:all_gather", 2, [[2]], [[peers.size, 2]], ["Half"], done),
         ("nccl:broadcast", 3, [[1]], [[1]], ["Float"], "scheduled"),
     ]
+
+
+def after_a_refusal(rank, size):
+    group = dist.new_group()
+    with pytest.raises(dist.DistBackendError):
+        dist.all_reduce(torch.ones(4) if rank else torch.ones(1).expand(4), group=group)
+    dist.all_reduce(torch.ones(4), group=group)
+    entries = entries_of(group, pickle.loads(_dump_fr_trace()))
+    dist.destroy_process_group(group)
+    return [(entry["collective_seq_id"], entry["retired"]) for entry in entries]
+
+
+@pytest.mark.pools("shm")
+def test_a_refused_call_is_recorded_and_retired_on_all_ranks(peers):
+    assert peers.run(after_a_refusal) == [[(1, True), (2, True)]] * peers.size
 
 
 def pending_message(rank, size):
@@ -72,11 +88,29 @@ def test_a_message_is_recorded_while_it_waits_and_numbered_alike_at_both_ends(pe
     ]
 
 
+def keep_the_dumps(size, store):
+    dumps = [Path(f"{os.environ['TORCH_FR_DUMP_TEMP_FILE']}{r}") for r in range(size)]
+    eventually(lambda: all(map(Path.exists, dumps)))
+    for dump in dumps:
+        (dump.parents[1] / "kept" / dump.name).write_bytes(dump.read_bytes())
+    store.set("dumped", "1")
+
+
 def one_rank_is_stuck_elsewhere():
-    """After calls of every kind, the last rank waits outside densecoll until all have dumped."""
+    """After calls of every kind, the last rank waits in the store until all have dumped.
+
+    Rank 1 is the middle stage of a pipeline, and so makes more calls than the others.
+    """
     programs.start(pg_options=Options(warn_after=1))
     rank, size = dist.get_rank(), dist.get_world_size()
     x, pair = ramp(rank, 2 * size, 3), dist.new_group([0, 2], pg_options=Options(warn_after="off"))
+    for step in range(40):
+        if rank > 0:
+            dist.recv(x, rank - 1)
+        if rank < size - 1:
+            dist.send(x, rank + 1)
+        if step % 4 == 0:
+            dist.all_reduce(x)
     collectives.all_gather(x[: rank + 1], sizes=list(range(1, size + 1)))
     collectives.reduce_scatter(x.bfloat16(), dtype=torch.float32)
     collectives.all_to_all(x[: rank + 1], 0, 0, split_sizes="auto", concat_sizes="auto")
@@ -92,18 +126,19 @@ def one_rank_is_stuck_elsewhere():
     if rank != 1:
         dist.broadcast(x, 0, pair)
     if rank == size - 1:
-        dumps = [Path(f"{os.environ['TORCH_FR_DUMP_TEMP_FILE']}{r}") for r in range(size)]
-        eventually(lambda: all(map(Path.exists, dumps)))
-        for dump in dumps:
-            (dump.parents[1] / "kept" / dump.name).write_bytes(dump.read_bytes())
+        store = dist.distributed_c10d._get_default_store()
+        threading.Thread(target=keep_the_dumps, args=[size, store.clone()]).start()
+        store.wait(["dumped"])
     dist.all_reduce(ramp(rank, 7, 11))
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("transport", ["shm", "gloo"])
-def test_torchfrtrace_names_the_missing_rank_of_a_stalled_job(tmp_path, transport):
+@pytest.mark.parametrize(("transport", "entries"), [("shm", 2000), ("gloo", 80), ("shm", 30)])
+def test_torchfrtrace_names_the_missing_rank_of_a_stalled_job(tmp_path, transport, entries):
+    """With 80 entries only rank 1 has overwritten some, and with 30 all ranks have."""
     (tmp_path / "kept").mkdir()
     env = {"TORCH_FR_DUMP_TEMP_FILE": str(tmp_path / "new" / "trace_")}
+    env["TORCH_FR_BUFFER_SIZE"] = str(entries)
     launch.Plain(transport).run(3, *launch.job(one_rank_is_stuck_elsewhere), env=env).check()
     tool = "from torch.distributed.flight_recorder.fr_trace import main; main()"
     said = subprocess.run(

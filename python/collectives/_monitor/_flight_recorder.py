@@ -23,6 +23,7 @@ from collectives._extension import _C
 _Entry = dict[str, Any]
 _Shapes = list[list[int]]
 
+_UNFINISHED = 10**18
 _LISTS = {
     "all_gather": "ALLGATHER_coalesced",
     "reduce_scatter": "REDUCE_SCATTER_coalesced",
@@ -85,7 +86,8 @@ def _add_to(
     stacks = {} if with_stacks is False else sys._current_frames()
     threads = {thread.ident: thread.name for thread in threading.enumerate()}
     entries = []
-    for record in _C.flight_records():
+    records, greatest_overwritten = _C.flight_records()
+    for record in records:
         name, description, ranks = _group_of(record)
         entry = _entry_of(record, ranks)
         entry["process_group"], entry["pg_id"] = (name, description), zlib.crc32(name.encode())
@@ -105,8 +107,48 @@ def _add_to(
         if not (only_active and entry["retired"]):
             entries.append(entry)
     if with_entries is not False and entries:
-        entries += trace.get("entries", [])
-        trace["entries"] = sorted(entries, key=lambda entry: entry["time_created_ns"])
+        stock = trace.get("entries", [])
+        # Of torch's own entries, as many are overwritten as precede the first.
+        greatest_overwritten = max(greatest_overwritten, stock[0]["record_id"] if stock else 0)
+        entries = sorted(entries + stock, key=lambda entry: entry["time_created_ns"])
+        for entry in entries:
+            entry["record_id"] = _record_id_of(entry)
+        if greatest_overwritten and not only_active:
+            entries.insert(0, _marker(trace, records[0], greatest_overwritten + 1))
+        else:
+            entries[0]["record_id"] = 0
+        trace["entries"] = entries
+
+
+def _record_id_of(entry: _Entry) -> int:
+    """torchfrtrace drops the entries whose record_id is below that of any dump's first entry.
+
+    Ranks may make different numbers of calls, so a count of the rank's own would drop a call on
+    some ranks only. A call's sequence number is the same on all. Unfinished calls always stay.
+    """
+    number: int = entry["collective_seq_id"]
+    if entry.get("backend") == "densecoll" and entry["is_p2p"]:
+        number //= 2
+    return (
+        number
+        if entry["state"] == "completed" or entry.get("is_on_stream")
+        else _UNFINISHED + number
+    )
+
+
+def _marker(trace: dict[str, Any], oldest: _Entry, record_id: int) -> _Entry:
+    """A first entry that sets where the comparison starts: a barrier of this rank alone."""
+    rank = oldest["group"].global_rank
+    name, description = f"overwritten/{rank}", "older calls were overwritten"
+    trace["pg_config"][name] = {"name": name, "desc": description, "ranks": str([rank])}
+    barrier = oldest | {"operation": "barrier", "sequence": 1, "state": "completed"}
+    return _entry_of(barrier, [rank]) | {
+        "record_id": record_id,
+        "process_group": (name, description),
+        "pg_id": zlib.crc32(name.encode()),
+        "thread_name": "",
+        "frames": [],
+    }
 
 
 def _is_message(record: _Entry) -> bool:
@@ -140,20 +182,20 @@ def _entry_of(record: _Entry, ranks: list[int]) -> _Entry:
         name, inputs, outputs = _collective_of(record, len(ranks))
     completed = record["state"] == "completed"
     return {
-        "record_id": record["id"] - 1,
         "thread_id": str(record["thread"]),
         "collective_seq_id": sequence,
         "p2p_seq_id": sequence if is_message else 0,
         "op_id": record["id"],
         "is_p2p": is_message,
         "backend": "densecoll",
+        "is_on_stream": record["state"] == "on stream",
         "profiling_name": f"nccl:{name}",
         "input_sizes": inputs,
         "input_dtypes": [record["dtype"]],
         "output_sizes": outputs,
         "output_dtypes": [record["dtype"]],
         "state": "completed" if completed else "scheduled",
-        "retired": completed or record["state"] == "on stream",
+        "retired": record["state"] != "pending",
         "time_created_ns": record["created_ns"],
         "time_discovered_started_ns": None,
         "time_discovered_completed_ns": record["ended_ns"] if completed else None,

@@ -5,14 +5,14 @@ has waited for some seconds says so in the group's store, and the warning names 
 """
 
 import contextlib
+import operator
 import os
 import threading
 import time
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch.distributed import Store
 
@@ -28,6 +28,33 @@ _STORE_PATIENCE_S = 2.0
 _DUMP_REQUESTS = "dump requests"
 
 
+class _StoreClient:
+    """Calls a store, whose host may be the very rank that is stuck or gone."""
+
+    def __init__(self, store: Store) -> None:
+        self._programs = store
+        # A TCPStore's client serves one call at a time, and the program may be stuck in one.
+        self._own: Store | None = None
+        self._thread: threading.Thread | None = None
+
+    def ask(self, question: Callable[[Any], _T]) -> _T | None:
+        """None if the store fails, is slow, or has not answered the last question yet."""
+        if self._thread and self._thread.is_alive():
+            return None
+        answers: list[_T] = []
+
+        def run() -> None:
+            with contextlib.suppress(Exception):
+                self._own = self._own or self._programs.clone()  # type: ignore[attr-defined]
+                answers.append(question(self._own))
+
+        self._thread = threading.Thread(target=run, name="densecoll-store", daemon=True)
+        with contextlib.suppress(RuntimeError):
+            self._thread.start()
+            self._thread.join(_STORE_PATIENCE_S)
+        return answers[0] if answers else None
+
+
 @dataclass
 class _Wait:
     began: float
@@ -41,7 +68,7 @@ class Watched:
     """A group, as the thread sees it. The group's backend owns it."""
 
     label: _C.GroupLabel
-    store: Store
+    store: _StoreClient
     warn_after: float
     watch: _C.Watch
     timeout: float = 0
@@ -69,7 +96,7 @@ class Watched:
         self.timeout, now = seen[0].total_seconds(), time.monotonic()
         for key in self.waits.keys() - {wait.key for wait in seen[1]}:
             if self.waits.pop(key).is_announced:
-                _ask(self.store.delete_key, key)
+                self.store.ask(operator.methodcaller("delete_key", key))
         for wait in seen[1]:
             self._follow(wait, self.waits.setdefault(wait.key, _Wait(now)), now, default)
         return True
@@ -79,7 +106,7 @@ class Watched:
         announces_after = min(self.warn_after / 4, _LONGEST_UNANNOUNCED_S)
         if wait.is_collective and waited >= announces_after and not state.is_announced:
             state.is_announced = True
-            _ask(self.store.append, wait.key, f"{self.label.rank} ")  # type: ignore[attr-defined]
+            self.store.ask(lambda store: store.append(wait.key, f"{self.label.rank} "))
         if waited >= self.warn_after and not state.is_reported:
             state.is_reported = True
             whom = self._blame(wait.key) if wait.is_collective else ""
@@ -88,12 +115,12 @@ class Watched:
             )
         if waited >= self.dump_after and not state.is_dumped:
             state.is_dumped = True
-            if _ask(default.store.add, _DUMP_REQUESTS, 1) is None:
+            if default.store.ask(lambda store: store.add(_DUMP_REQUESTS, 1)) is None:
                 default.dump()
 
     def _blame(self, key: str) -> str:
         # Another rank deletes the key when its own wait ends, and get() would then block.
-        present = _ask(lambda: self.store.check([key]) and self.store.get(key))
+        present = self.store.ask(lambda store: store.check([key]) and store.get(key))
         if not present:
             return ", and the store does not say for which ranks"
         waiting = set(map(int, present.split()))
@@ -102,7 +129,7 @@ class Watched:
 
     def dump_if_requested(self) -> None:
         """A rank that is stuck outside densecoll must dump too, and learns that from the store."""
-        requests = _ask(self.store.add, _DUMP_REQUESTS, 0) or 0
+        requests = self.store.ask(lambda store: store.add(_DUMP_REQUESTS, 0)) or 0
         if requests > self.dump_requests:
             self.dump_requests = requests
             self.dump()
@@ -110,23 +137,6 @@ class Watched:
     def dump(self) -> None:
         if prefix := _flight_recorder.dump_prefix():
             _flight_recorder.write_dump(prefix, self.label.global_rank)
-
-
-def _ask(method: Callable[..., _T], *arguments: object) -> _T | None:
-    """Calls the store, whose host may be the very rank that is stuck or gone."""
-    answer: Future[_T] = Future()
-
-    def run() -> None:
-        try:
-            answer.set_result(method(*arguments))
-        except Exception as error:
-            answer.set_exception(error)
-
-    try:
-        threading.Thread(target=run, name="densecoll-store", daemon=True).start()
-        return answer.result(_STORE_PATIENCE_S)
-    except Exception:
-        return None
 
 
 class _Watchdog:
@@ -183,7 +193,7 @@ os.register_at_fork(after_in_child=_watchdog.__init__)  # type: ignore[misc]
 def watch(backend: _C.Backend, members: Members) -> None:
     if members.warn_after == float("inf") and not _flight_recorder.dump_prefix():
         return
-    store = members.store_for("waits")
+    store = _StoreClient(members.store_for("waits"))
     members.watched = Watched(members.label, store, members.warn_after, backend.watch())
     _watchdog.add(members.watched)
 
