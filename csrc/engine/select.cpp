@@ -171,7 +171,8 @@ class Selector {
     const bool reads_in_place = can_.shared_buffers && !chosen_.sends_uncopied;
     const int buffers = (zero_copy() ? 0 : packed) + (reads_in_place ? 0 : received);
     const int64_t best = facts_.all(kContiguous) ? can_.contiguous_chunk_bytes : can_.chunk_bytes;
-    return aligned_down(buffers > 0 ? std::min(can_.lane_bytes / buffers, best) : best) /
+    return aligned_down(buffers > 0 ? std::min(can_.lane_bytes / buffers, best)
+                                    : can_.chunk_bytes) /
            facts_.width;
   }
   // The elements in a chunk, for a native call on one buffer of `buffers` chunks, with `results`

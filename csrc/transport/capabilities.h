@@ -78,7 +78,8 @@ struct Capabilities {
   std::string_view name;
   int64_t lane_bytes = 0;   // What each lane can acquire: least_lane_bytes() or more.
   int64_t chunk_bytes = 0;  // The best size for a transfer.
-  int64_t contiguous_chunk_bytes = chunk_bytes;  // The best size when no rank has to pack.
+  int64_t contiguous_chunk_bytes =
+      chunk_bytes;  // The best size for staging, when no rank has to pack.
   // The range of block sizes, in bytes, that are worth sending from a tensor's own memory.
   int64_t least_zero_copy = 0;
   int64_t most_zero_copy = kAnySize;
