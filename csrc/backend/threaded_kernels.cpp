@@ -10,8 +10,8 @@
 namespace densecoll {
 namespace {
 
-// A thread takes about 10 us to copy this much, which is several times what starting it costs.
-constexpr int64_t kLeastBytesPerThread = 128 << 10;
+// Copying this much within a core's cache takes as long as handing it to another thread.
+constexpr int64_t kLeastBytesPerThread = 64 << 10;
 // Parts are multiples of this many elements, so that they start on cache lines as the whole does.
 constexpr int64_t kPartStep = 1 << 10;
 
