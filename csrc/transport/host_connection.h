@@ -44,6 +44,10 @@ class HostConnection : public Connection {
   // wait(). A receive is started only for a chunk that has been sent, and with shared slots, on the
   // sender's channel.
   virtual bool test(Channel slot) = 0;
+  // Whether a message of this size is worth copying from the peer's own memory with read().
+  virtual bool can_read(int /*peer*/, int64_t /*bytes*/) const { return false; }
+  // Throws if the peer has died or given up, since its memory may then hold anything.
+  virtual void read(int /*peer*/, uint64_t /*address*/, std::span<std::byte> /*into*/) {}
   // For a transport that would lose a packet if this process ended at once: the number of packets
   // that it has been given, and how many of those have been delivered.
   uint64_t packets_posted() const { return carrier_->packets_posted_; }

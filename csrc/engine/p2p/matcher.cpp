@@ -25,14 +25,16 @@ Header tensor_of(const Call& call, bool with_layout) {
   return header;
 }
 
-// Both ends call this with the same two headers, and so choose the same order.
-void take_wire_order(Call& call, const Header& sent, const Header& expected) {
-  if (sent.count == 0) return;
+// Both ends call this with the same two headers, and so choose the same order. Returns whether both
+// tensors are contiguous in it.
+bool take_wire_order(Call& call, const Header& sent, const Header& expected) {
+  if (sent.count == 0) return false;
+  if (sent.logical_traits & expected.logical_traits & kContiguous) return true;
   Header mine{};
   WireOrder order(call, 0, mine);
   order.consider(sent);
   order.consider(expected);
-  std::move(order).apply(call);
+  return std::move(order).apply(call) & kContiguous;
 }
 
 bool fit(const Header& sent, const Header& expected) {
@@ -139,6 +141,7 @@ void Matcher::start_send(const MessagePtr& send) {
     return void(undelivered_.emplace_back(connection_.packets_posted(), send));
   }
   head.header = tensor_of(send->call, /*with_layout=*/true);
+  if (can_read(*send)) head.amount = reinterpret_cast<intptr_t>(send->block().view.data());
   requested_[send->id] = send;
   send_queue_.post(send->peer, head);
 }
@@ -149,6 +152,7 @@ void Matcher::dispatch_packet(int sender) {
     case Kind::kRequestToSend:
       return on_arrival(sender);
     case Kind::kClearToSend:
+    case Kind::kRead:
     case Kind::kMismatch:
     case Kind::kDecline:
       return on_reply(sender);
@@ -207,11 +211,42 @@ void Matcher::accept(const MessagePtr& receive, const Arrival& arrival) {
     if (!block.view.contiguous()) receive->stager->traffic->packed += bytes;
     return end(receive);
   }
-  take_wire_order(receive->call, sent, reply.header);
+  const bool contiguous = take_wire_order(receive->call, sent, reply.header);
   reply.kind = Kind::kClearToSend;
   reply.amount = receive->chunk = pipeline_.most_per_chunk(*receive);
+  if (contiguous && can_read(*receive)) {
+    return readable_.push_back({receive, static_cast<uint64_t>(arrival.head.amount), reply});
+  }
   send_queue_.post(arrival.sender, reply);
   pipeline_.add(receive);
+}
+
+// The two ends of a message give the same answer.
+bool Matcher::can_read(const Message& message) const {
+  const Block& block = message.block();
+  return !message.call.on_gpu && message.peer != rank_ &&
+         connection_.can_read(message.peer, block.bytes(block.range));
+}
+
+// Through slots, the two ends each make one copy, at the same time. That is the faster way for one
+// message. A rank that sends too would make both copies, so it reads.
+bool Matcher::move_chunks() {
+  const bool moved = pipeline_.advance();
+  if (readable_.empty()) return moved;
+  const auto [receive, address, clear_to_send] = std::move(readable_.front());
+  readable_.pop_front();
+  if (requested_.empty()) {
+    send_queue_.post(receive->peer, clear_to_send);
+    pipeline_.add(receive);
+    return true;
+  }
+  const Block& block = receive->block();
+  const int64_t bytes = block.bytes(block.range);
+  connection_.read(receive->peer, address, {block.view.data(), static_cast<size_t>(bytes)});
+  receive->stager->traffic->passed_through += bytes;
+  send_queue_.post(receive->peer, {.kind = Kind::kRead, .id = receive->id});
+  end(receive);
+  return true;
 }
 
 void Matcher::on_reply(int receiver) {
@@ -220,6 +255,10 @@ void Matcher::on_reply(int receiver) {
   if (!found || found.mapped()->peer != receiver) throw_corrupt(receiver);
   const MessagePtr& send = found.mapped();
   if (reply.kind == Kind::kDecline) return end(send, has_left(receiver));
+  if (reply.kind == Kind::kRead) {
+    send->stager->traffic->passed_through += send->block().bytes(send->block().range);
+    return end(send);
+  }
   const Header sent = tensor_of(send->call, /*with_layout=*/true);
   if (!fit(sent, reply.header))
     return end(send, explain_dropped(rank_, sent, receiver, reply.header));

@@ -12,8 +12,8 @@ namespace densecoll {
 
 // Matches this rank's sends and receives with those of its peers, and drives them to completion. A
 // small message is sent eagerly. Any other goes by rendezvous: request-to-send, clear-to-send, and
-// then chunks. Between two ranks, messages with one tag match in the order of the calls. One thread
-// at a time may use it.
+// then chunks, unless the receiver reads the sender's tensor itself. Between two ranks, messages
+// with one tag match in the order of the calls. One thread at a time may use it.
 //
 // If a function throws, point-to-point has failed for the group, and only fail_all() may follow.
 class Matcher {
@@ -24,7 +24,7 @@ class Matcher {
   void add(const MessagePtr& message);
   // These two never block, and return whether anything happened.
   bool exchange_packets();
-  bool move_chunks() { return pipeline_.advance(); }
+  bool move_chunks();
   // Looks for timeouts and for peers that have gone. To be called every kInspection or so.
   void inspect(Clock::time_point now);
   static constexpr std::chrono::milliseconds kInspection{50};
@@ -47,6 +47,12 @@ class Matcher {
     PacketHeader head;
     SendQueue::Bytes packet;  // Holds the data of an eager message.
   };
+  // A matched receive that can either read the sender's tensor, or ask for chunks.
+  struct Readable {
+    MessagePtr receive;
+    uint64_t address;
+    PacketHeader clear_to_send;
+  };
   // Why a peer is gone, and when this rank learnt of it.
   struct Fate {
     std::string words;
@@ -60,6 +66,7 @@ class Matcher {
   void on_reply(int receiver);
   void match(const MessagePtr& receive, Arrival& arrival);
   void accept(const MessagePtr& receive, const Arrival& arrival);
+  bool can_read(const Message& message) const;
   Failure why_cannot_complete(const Message& message, Clock::time_point now);
   Failure why_peer_is_gone(int peer, bool has_started, Clock::time_point now);
   void end(const MessagePtr& message, Failure failure = {});
@@ -80,6 +87,7 @@ class Matcher {
   std::list<Arrival> unexpected_;
   // Matched receives whose tensors the GPU is still using.
   std::list<std::pair<MessagePtr, Arrival>> unready_;
+  std::deque<Readable> readable_;
   Arrival latest_{};  // The packet being dispatched. Its buffer is reused.
   uint64_t sends_ = 0;
 

@@ -13,8 +13,9 @@ namespace densecoll {
 struct PacketHeader {
   enum class Kind : uint8_t {
     kEager,          // A small message, whose data follows.
-    kRequestToSend,  // Any other message. Its data waits until a receive has matched it.
+    kRequestToSend,  // Any other message. `amount` is its address, if it can be read there.
     kClearToSend,    // `amount` is the most elements that the receiver takes in a chunk.
+    kRead,           // The receiver has read the message from the sender's memory.
     kMismatch,       // The receive has another size or dtype.
     kDecline,        // The receiver has closed the group with no receive for it.
     kChunk,          // `amount` elements are in the sender's slot, or on their way.

@@ -113,6 +113,14 @@ void ClusterConnection::start(Channel channel, std::span<Transfer> transfers) {
   network_->start(channel, transfers);
 }
 
+bool ClusterConnection::can_read(int peer, int64_t bytes) const {
+  return is_local(peer) && shm_->can_read(topology_.local_rank(peer), bytes);
+}
+
+void ClusterConnection::read(int peer, uint64_t address, std::span<std::byte> into) {
+  shm_->read(topology_.local_rank(peer), address, into);
+}
+
 // The control channel does not repeat a failure that another rank has announced. But the ranks of
 // this host may be waiting for this one in shared memory, and hear of it sooner there.
 void ClusterConnection::leave(Service service, const std::string& reason) noexcept {
@@ -121,11 +129,16 @@ void ClusterConnection::leave(Service service, const std::string& reason) noexce
     control().tell(*shm_, {kAllServices, first_incomplete(), reason});
     has_told_host_ = true;
   }
+  // A rank that is reading a message from this one's memory must know before that is reused.
+  if (service == kMessages && !reason.empty() && !has_told_host_ && !has_announced_failure_) {
+    control().tell(*shm_, {kMessages, 0, reason});
+  }
 }
 
 void ClusterConnection::announce(const Notice& notice) noexcept {
   shm_->announce(notice);
   if (notice.first_incomplete != 0) has_told_host_ = true;
+  if (!notice.reason.empty()) has_announced_failure_ = true;
   network_->announce(notice);
 }
 

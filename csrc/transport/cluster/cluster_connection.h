@@ -33,6 +33,8 @@ class ClusterConnection final : public HostConnection {
 
   void start_threads(Service service) override { network_->start_threads(service); }
   bool test(Channel slot) override { return network_->test(slot); }
+  bool can_read(int peer, int64_t bytes) const override;
+  void read(int peer, uint64_t address, std::span<std::byte> into) override;
   void leave(Service service, const std::string& reason) noexcept override;
 
  private:
@@ -53,6 +55,7 @@ class ClusterConnection final : public HostConnection {
   const std::shared_ptr<HostConnection> network_;
   // The host's ranks have had this rank's last notice. Publishes nothing but itself.
   std::atomic<bool> has_told_host_{false};
+  std::atomic<bool> has_announced_failure_{false};  // Publishes nothing but itself.
 };
 
 }  // namespace densecoll

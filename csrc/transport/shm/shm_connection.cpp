@@ -81,6 +81,7 @@ Reads ShmConnection::connect(Reads wanted, const Kernels& kernels, Timeout timeo
   for (int peer = 0; peer < size(); ++peer) {
     reads = std::min(reads, static_cast<Reads>(*header_from(peer)));
   }
+  reads_messages_ = reads >= Reads::kIfFaster;
   if (reads == Reads::kAlways) capabilities_.most_zero_copy = kAnySize;
   if (reads != Reads::kIfFaster) return reads;
   if (!reading_is_faster(*this, kernels, timeout)) return Reads::kSlower;
@@ -200,9 +201,27 @@ bool ShmConnection::collect(Channel lane, Transfer& receive) {
   if (code == 0) return true;
   if (code == ESRCH) throw_death_of(peer);
   check_notices();
-  throw std::runtime_error("cannot read the memory of rank " +
-                           std::to_string(peers_.group_ranks[peer]) + ": " +
-                           std::generic_category().message(code) + ". Set DENSECOLL_SHM_READ=off.");
+  throw std::runtime_error(explain_read(peer, code));
+}
+
+bool ShmConnection::can_read(int, int64_t bytes) const {
+  return reads_messages_ && bytes >= kLeastRead && bytes < kUncachedBlock;
+}
+
+// A rank that gives up sends its notice before it reuses its memory. The atomic addition keeps the
+// copy ahead of the check for notices, on any processor.
+void ShmConnection::read(int peer, uint64_t address, std::span<std::byte> into) {
+  const int code = peers_.read(peer, address, into.data(), into.size());
+  if (peers_.group().notices.fetch_add(0) != 0) {
+    if (const Failure failure = control().failure()) throw std::runtime_error(*failure);
+  }
+  if (code == ESRCH) throw std::runtime_error(was_killed(peers_.group_ranks[peer]));
+  if (code != 0) throw std::runtime_error(explain_read(peer, code));
+}
+
+std::string ShmConnection::explain_read(int peer, int code) const {
+  return "cannot read the memory of rank " + std::to_string(peers_.group_ranks[peer]) + ": " +
+         std::generic_category().message(code) + ". Set DENSECOLL_SHM_READ=off.";
 }
 
 void ShmConnection::release(Channel channel) {

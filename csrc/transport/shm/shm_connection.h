@@ -33,6 +33,8 @@ class ShmConnection final : public HostConnection {
   void wait(Channel lane, std::span<Transfer> transfers) override;
   void release(Channel lane) override;
   bool test(Channel) override { return true; }
+  bool can_read(int peer, int64_t bytes) const override;
+  void read(int peer, uint64_t address, std::span<std::byte> into) override;
 
  private:
   struct LaneState {
@@ -74,6 +76,7 @@ class ShmConnection final : public HostConnection {
     return static_cast<HostConnection*>(whole_)->message_limits().polled;
   }
   void check_notices();
+  std::string explain_read(int peer, int code) const;
   [[noreturn]] void throw_death_of(int peer);
 
   const Topology topology_;
@@ -82,6 +85,7 @@ class ShmConnection final : public HostConnection {
   PacketRings rings_{peers_};
   LaneState lanes_[2];
   uint64_t exchanges_ = 0;  // Of headers, so far.
+  bool reads_messages_ = false;
   bool has_slots_ = false;  // Their pages are committed.
 };
 
