@@ -117,6 +117,8 @@ Call& DirectPlan::bound_to(const DirectCall& direct) {
   call_.outgoing = outgoing_;
   call_.single = single_;
   call_.strided_whole = strided_whole_;
+  call_.shares.clear();
+  call_.input_shares.clear();
   for (Block& block : call_.blocks) block.view.move_by(blocks_are_input ? input : output);
   for (Block& block : call_.outgoing) block.view.move_by(input);
   call_.single.view.move_by(blocks_are_input ? output : input);

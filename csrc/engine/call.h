@@ -131,6 +131,10 @@ struct Call {
   std::vector<Block> blocks;
   std::vector<Block> outgoing;
   Block single;
+  // An all_reduce's block and `single` again, if the agreement gave each rank's share its own
+  // order.
+  std::vector<Block> shares;
+  std::vector<Block> input_shares;
   Manifest manifest;
   std::shared_ptr<const DeclaredShape> declared;  // Null if only the counts have to match.
   bool in_place = false;  // This rank's own block is already where it belongs.

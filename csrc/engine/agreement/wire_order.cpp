@@ -14,6 +14,8 @@ namespace {
 constexpr int64_t kTooFarApart = 16 << 10;
 // A view with no more elements than this is fast in any wire order, so the header omits its order.
 constexpr int64_t kMostUnreported = kTooFarApart;
+// Shares of this many indices or more may differ by one.
+constexpr int64_t kLeastUnevenShare = 8;
 
 uint8_t traits_of(std::span<const Block> blocks, const Block& single, bool in_place) {
   uint8_t traits = kAdjacent | kStrided | (single.is_packed() ? kContiguous : 0);
@@ -94,6 +96,8 @@ void match_shapes(Call& call, int rank) {
 void StorageOrders::consider(const Header& theirs) {
   add(theirs.block_order, /*by_blocks=*/true);
   add(theirs.other_order, /*by_blocks=*/false);
+  if (theirs.block_order > kLogicalOrder) permuted_blocks_[ranks_] = theirs.block_order;
+  ++ranks_;
 }
 
 void StorageOrders::add(OrderCode code, bool by_blocks) {
@@ -104,7 +108,13 @@ void StorageOrders::add(OrderCode code, bool by_blocks) {
   known->by_blocks = known->by_blocks || by_blocks;
 }
 
-std::vector<int> StorageOrders::favoured_order(const View& view) const {
+std::vector<int> StorageOrders::favoured_order(const View& view, std::optional<int> owner) const {
+  if (owner) {
+    const auto found = permuted_blocks_.find(*owner);
+    const OrderCode code = found == permuted_blocks_.end() ? kLogicalOrder : found->second;
+    if (std::vector<int> order = decode_order(code, view.dims().size()); !order.empty())
+      return order;
+  }
   for (Held held : permuted_) {
     const std::vector<int> order = decode_order(held.code, view.dims().size());
     if (held.by_blocks && !order.empty() && worth_favouring(view, order)) return order;
@@ -113,10 +123,10 @@ std::vector<int> StorageOrders::favoured_order(const View& view) const {
 }
 
 bool StorageOrders::arrange(Block& block, std::span<const int> shared, const Call& call,
-                            int64_t chunk_bytes) const {
+                            int64_t chunk_bytes, std::optional<int> owner) const {
   const View& view = block.view;
   const std::vector<int> wire =
-      shared.empty() ? favoured_order(view) : std::vector(shared.begin(), shared.end());
+      shared.empty() ? favoured_order(view, owner) : std::vector(shared.begin(), shared.end());
   const WireChunk chunk{chunk_bytes, call.dtype.width};
   std::vector<int> worst;
   int64_t longest_reach = chunk_bytes;
@@ -135,6 +145,41 @@ bool StorageOrders::arrange(Block& block, std::span<const int> shared, const Cal
   block =
       block.reordered(worst.empty() ? view.permuted(wire) : in_panels(view, wire, worst, chunk));
   return departs;
+}
+
+StorageOrders StorageOrders::without_first_of(size_t dims) const {
+  const auto shorten = [&](OrderCode& code) {
+    std::vector<int> order = decode_order(code, dims);
+    std::erase(order, 0);
+    for (int& d : order) --d;
+    code = encode_order(order);
+  };
+  StorageOrders shorter = *this;
+  for (Held& held : shorter.permuted_) shorten(held.code);
+  for (auto& [rank, code] : shorter.permuted_blocks_) shorten(code);
+  return shorter;
+}
+
+std::vector<Block> StorageOrders::shares_of(const Block& block, const Call& call,
+                                            int64_t chunk_bytes) const {
+  const View& view = block.view;
+  const Dim first = view.dims().front();
+  const auto starts_with_first = [&](Held held) {
+    const std::vector<int> order = decode_order(held.code, view.dims().size());
+    return !order.empty() && order.front() == 0;
+  };
+  const bool even = first.size % ranks_ == 0 || first.size >= kLeastUnevenShare * ranks_;
+  if (!even || !std::ranges::all_of(permuted_, starts_with_first)) return {};
+  // A view drops a dimension of size 1.
+  const StorageOrders& orders = first.size > ranks_ ? *this : without_first_of(view.dims().size());
+  std::vector<Block> shares;
+  std::vector<Dim> dims = view.dims();
+  for (int64_t rank = 0, begin = 0; rank < ranks_; ++rank, begin += dims[0].size) {
+    dims[0].size = first.size / ranks_ + (rank < first.size % ranks_);
+    shares.push_back(block.reordered(View(view.data() + begin * first.stride, view.width(), dims)));
+    orders.arrange(shares.back(), {}, call, chunk_bytes, rank);
+  }
+  return shares;
 }
 
 WireOrder::WireOrder(const Call& call, int rank, Header& mine) : mine_(mine), rank_(rank) {
@@ -180,13 +225,19 @@ uint8_t WireOrder::apply(Call& call, int64_t chunk_bytes) && {
     }
     return traits;
   }
-  bool departs = false;
+  const bool by_owner = !same_orders_ && !call.on_gpu;
+  if (by_owner && call.operation == Operation::kAllReduce) {
+    call.shares = held_.shares_of(call.blocks.front(), call, chunk_bytes);
+    if (call.has_single()) call.input_shares = held_.shares_of(call.single, call, chunk_bytes);
+  }
+  bool departs = !call.shares.empty();
   for (int peer = 0; peer < std::ssize(call.blocks); ++peer) {
     Block& block = call.blocks[peer];
     const std::vector<int> shared = same_orders_ ? block.view.storage_order() : std::vector<int>();
-    departs |= held_.arrange(block, shared, call, chunk_bytes);
+    const auto owner = by_owner && call.splits() ? std::optional(peer) : std::nullopt;
+    departs |= held_.arrange(block, shared, call, chunk_bytes, owner);
     if (call.has_single() && peer == call.single_block(rank_))
-      held_.arrange(call.single, shared, call, chunk_bytes);
+      held_.arrange(call.single, shared, call, chunk_bytes, owner);
   }
   return departs ? 0 : traits;  // The headers give no traits for any other order.
 }

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -28,9 +30,13 @@ class StorageOrders {
 
   // Puts a whole block in its wire order. `shared` is the storage order that all ranks have for the
   // block, or is empty. The block's own strides play no part in the choice. Returns whether the
-  // order is neither that shared one nor logical order.
-  bool arrange(Block& block, std::span<const int> shared, const Call& call,
-               int64_t chunk_bytes) const;
+  // order is neither that shared one nor logical order. A block that one rank gathers from or
+  // reduces to has that rank as its `owner`.
+  bool arrange(Block& block, std::span<const int> shared, const Call& call, int64_t chunk_bytes,
+               std::optional<int> owner = std::nullopt) const;
+  // An all_reduce's tensor as a share for each rank, cut along the first dimension and arranged for
+  // its owner. The result is empty unless the shares would be about equal, and whole in each order.
+  std::vector<Block> shares_of(const Block& block, const Call& call, int64_t chunk_bytes) const;
 
  private:
   struct Held {
@@ -39,9 +45,13 @@ class StorageOrders {
   };
 
   void add(OrderCode code, bool by_blocks);
-  std::vector<int> favoured_order(const View& view) const;
+  std::vector<int> favoured_order(const View& view, std::optional<int> owner) const;
+  // The same orders, for views that lack the first of so many dimensions.
+  StorageOrders without_first_of(size_t dims) const;
 
   std::vector<Held> permuted_;
+  std::map<int, OrderCode> permuted_blocks_;  // By rank.
+  int ranks_ = 0;
   bool logical_ = false;  // Some large view is stored in logical order.
 };
 
@@ -49,6 +59,8 @@ class StorageOrders {
 // hold the same shapes. Then any order is correct, and the first of these is taken:
 //
 // - the storage order, if all ranks' blocks share one. Then no rank transposes them.
+// - on the CPU, the storage order of the rank that owns the block, or the share of an all_reduce.
+//   Then the ranks divide the transposing between them.
 // - the storage order of a rank on which logical order would be slow.
 //
 // If a chunk of that order would still hold only short runs of some view on the CPU, the order is

@@ -48,9 +48,10 @@ void reduce_one_shot(const Collective& c) {
 
 // Each rank reduces a share, in rank order, and sends the result to all.
 void reduce_two_shot(const Collective& c) {
-  const std::vector<Block> outputs = c.shares_of(c.call.blocks.front());
+  const bool are_cut = !c.call.shares.empty();
+  const std::vector<Block> outputs = are_cut ? c.call.shares : c.shares_of(c.call.blocks.front());
   const std::vector<Block> apart =
-      c.call.has_single() ? c.shares_of(c.call.single) : std::vector<Block>();
+      are_cut || !c.call.has_single() ? c.call.input_shares : c.shares_of(c.call.single);
   const std::span<const Block> inputs = apart.empty() ? outputs : apart;
   const Block& own = outputs[c.rank];
   c.pipeline(
