@@ -141,6 +141,11 @@ void packs_for_a_peer(const Kernels& kernels, Random random) {
   std::memcpy(&want[skew], &memory[2 * range.begin], 2 * range.size());
   kernels.pack_all({{{&view, range, &packed[skew], /*for_peer=*/true}}});
   CHECK(packed == want);
+
+  const View transposed(memory.data(), 2, {{250, 2}, {200, 500}});
+  kernels.pack(transposed, range, &want[skew]);
+  kernels.pack_all({{{&transposed, range, &packed[skew], /*for_peer=*/true}}});
+  CHECK(packed == want);
 }
 
 bool is_nan(Scalar scalar, const std::byte* value) {

@@ -216,8 +216,9 @@ void Collective::start_scatter(Lane& lane, std::span<const Block> blocks, Range 
 
 void Collective::finish_scatter(Lane& lane, const Block& own, Range chunk, const Block& to,
                                 Range to_chunk) const {
-  const std::byte* const mine =
-      own.is_packed() ? own.contiguous_data(chunk) : packed(lane, own, chunk);
+  std::byte* const mine =
+      own.is_packed() ? own.contiguous_data(chunk) : lane.acquire(own.bytes(chunk));
+  if (!own.is_packed()) pack(own, chunk, mine);
   reduce([&](int peer) { return peer == rank ? mine : lane.received(peer); }, to, to_chunk);
 }
 

@@ -21,7 +21,7 @@ constexpr int64_t kTileBytes = 16 << 10;
 constexpr int64_t kLargeTileBytes = 64 << 10;
 // Below this, a call of a fold costs more than its work.
 constexpr int64_t kShortRunBytes = 256;
-// A run this long is written for a peer with non-temporal stores. Ordinary ones first take each
+// This much is written for a peer with non-temporal stores. Ordinary ones first take each
 // line back from that peer's cache, which is several times slower if the two share none.
 constexpr int64_t kStreamedForPeerBytes = 32 << 10;
 
@@ -66,27 +66,12 @@ class CpuKernels final : public Kernels {
   explicit CpuKernels(const Loops& loops) : loops_(loops) {}
 
   void pack(const View& from, Range range, std::byte* to) const override {
-    if (range.empty()) return;
-    const int64_t width = from.width();
-    if (from.contiguous()) {
-      loops_.copy_run(from.data() + range.begin * width, to, range.size() * width);
-      return;
-    }
-    const Uncached uncached{is_uncached(from), range.size() * width >= kUncachedBytes};
-    for_each_box(from, range, Direction::kPack, [&](const Plan& plan) {
-      loops_.copy(plan, from.data() + plan.view_offset,
-                  to + (plan.range.begin - range.begin) * width, uncached);
-    });
+    pack(from, range, to, /*streamed=*/false);
   }
 
   void pack_all(std::span<const Piece> pieces) const override {
     for (const auto& [view, range, packed, for_peer] : pieces) {
-      const int64_t bytes = range.size() * view->width();
-      if (for_peer && view->contiguous() && bytes >= kStreamedForPeerBytes) {
-        loops_.stream_run(view->data() + range.begin * view->width(), packed, bytes);
-      } else {
-        pack(*view, range, packed);
-      }
+      pack(*view, range, packed, for_peer && range.size() * view->width() >= kStreamedForPeerBytes);
     }
   }
 
@@ -135,6 +120,20 @@ class CpuKernels final : public Kernels {
   }
 
  private:
+  void pack(const View& from, Range range, std::byte* to, bool streamed) const {
+    if (range.empty()) return;
+    const int64_t width = from.width();
+    if (from.contiguous()) {
+      const auto copy = streamed ? loops_.stream_run : loops_.copy_run;
+      return copy(from.data() + range.begin * width, to, range.size() * width);
+    }
+    const Uncached uncached{is_uncached(from), streamed || range.size() * width >= kUncachedBytes};
+    for_each_box(from, range, Direction::kPack, [&](const Plan& plan) {
+      loops_.copy(plan, from.data() + plan.view_offset,
+                  to + (plan.range.begin - range.begin) * width, uncached);
+    });
+  }
+
   Fold find_fold(Reduction reduction) const {
     const Fold fold = loops_.vector_fold(reduction);
     return fold ? fold : scalar_fold(reduction);
