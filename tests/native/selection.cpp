@@ -138,7 +138,7 @@ void test_selection() {
   const Row rows[] = {
     // on   operation        ranks  block      traits    flags          algorithm           chunk       ways
     {kShm,  O::kAllGather,      4, 64 * kKiB,  kDense,   kNone,         A::kPairwise,       256 * kKiB, kStages},
-    {kShm,  O::kAllGather,      4, kMiB,       kDense,   kNone,         A::kPairwise,       256 * kKiB, kUncopied},
+    {kShm,  O::kAllGather,      4, kMiB,       kDense,   kNone,         A::kPairwise,       kMiB,       kUncopied},
     {kShm,  O::kAllGather,      4, 16 * kMiB,  kDense,   kNone,         A::kPairwise,       256 * kKiB, kStages},
     {kShm,  O::kAllGather,      4, kMiB,       kMixed,   kNone,         A::kPairwise,       900 * kKiB, kStages},
     {kGloo, O::kAllGather,      4, 8 * kMiB,   kMixed,   kNone,         A::kPairwise,      1792 * kKiB, kUncopied},
