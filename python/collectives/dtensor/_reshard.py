@@ -69,8 +69,10 @@ class _Call:
 def _step(call: _Call, x: Tensor, out: Tensor, axis: int, before: int, after: int) -> None:
     group = _resolve_process_group(call.groups[axis])  # type: ignore[arg-type]
 
-    def parts(whole: Tensor, dim: int) -> list[int]:
-        return _extents(split(range(whole.size(dim)), call.sizes[axis]))
+    def parts(whole: Tensor, dim: int) -> list[int] | None:
+        """None for equal parts, which allow a direct call."""
+        length, ranks = whole.size(dim), call.sizes[axis]
+        return _extents(split(range(length), ranks)) if length % ranks else None
 
     if before == PARTIAL:
         op = getattr(dist.ReduceOp, call.op)
