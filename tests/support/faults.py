@@ -58,18 +58,20 @@ def stopped_inside_a_transfer():
 
 
 def stopped_while_the_root_awaits_its_read():
-    """The root waits for rank 2 to read its tensor, and rank 1 waits for the root."""
+    """The root waits for rank 2 to read its tensor, and rank 1 waits for the root.
+
+    The tensor is so long that rank 2 stops well before its end. Its later pages are never touched.
+    """
     rank, pids = start(), _everyones_pid()
-    group, tensor = dist.new_group(pg_options=Options(shm_read="on")), torch.ones(1 << 24)
+    group, tensor = dist.new_group(pg_options=Options(shm_read="on")), torch.empty(1 << 28)
     group.set_timeout(datetime.timedelta(seconds=1))
+    tensor[0] = rank
+    work = dist.broadcast(tensor, 0, group, async_op=True)
     if rank == 2:
-        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGSTOP]).start()
-
-    def repeat():
-        while True:
-            dist.broadcast(tensor, 0, group)
-
-    _report(repeat)
+        while tensor[0] == rank and not work.is_completed():
+            time.sleep(0.001)
+        os.kill(os.getpid(), signal.SIGSTOP)
+    _report(work.wait)
     os.kill(pids[2], signal.SIGCONT)
     dist.barrier()
 
