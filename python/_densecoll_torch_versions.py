@@ -187,3 +187,30 @@ def description_of_new_group() -> str | None:
             return None if description == "undefined" else description
         frame = frame.f_back
     return None
+
+
+def fsdp_copy_in() -> Any:
+    """The operator with which FSDP2 copies gradients into the input of a reduce-scatter."""
+    return torch.ops.fsdp.chunk_cat_mixed_dtype if _MINOR >= 15 else torch.ops.fsdp.chunk_cat
+
+
+class _ToLocal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Any, grad_placements: Any) -> Any:
+        ctx.spec, ctx.placements = x._spec, grad_placements
+        return x.to_local().view_as(x._local_tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:  # type: ignore[override]
+        from torch.distributed.tensor import DTensor, _utils
+
+        mesh, shape = ctx.spec.mesh, ctx.spec.shape
+        strides = tuple(_utils.compute_global_tensor_info(gradient, mesh, ctx.spec.placements)[1])
+        return DTensor.from_local(gradient, mesh, ctx.placements, shape=shape, stride=strides), None
+
+
+def to_local(x: Any, grad_placements: Any) -> torch.Tensor:
+    """DTensor.to_local(). In older versions, its backward silently drops a second derivative."""
+    if _MINOR >= 13:
+        return x.to_local(grad_placements=grad_placements)  # type: ignore[no-any-return]
+    return _ToLocal.apply(x, grad_placements)  # type: ignore[no-untyped-call, no-any-return]

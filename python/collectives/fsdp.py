@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
+from _densecoll_torch_versions import fsdp_copy_in
 from collectives._api._arguments import HALF_TYPES, reduction
 from collectives._api._functional import reduce_scatter
 from collectives._api._info import backend_of
@@ -92,7 +93,7 @@ class _StagingView(Tensor):
             and not kwargs
         ):
             return cls.of(args[0].staging, args[0].template.view(*args[1:]))
-        if func is torch.ops.fsdp.chunk_cat and isinstance(out := kwargs.get("out"), cls):
+        if func is fsdp_copy_in() and isinstance(out := kwargs.get("out"), cls):
             found = {gradient.dtype for gradient in args[0]}
             if out.staging.memory is None and len(found) == 1 and found <= set(HALF_TYPES):
                 (dtype,) = found

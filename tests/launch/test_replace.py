@@ -211,8 +211,9 @@ def asks_for_nccl(backend):
         dist.monitored_barrier(side)
         dist.barrier(side)
         assert create.call_count == 1 and collectives.info(side).cuda is None
-    with mock.patch("torch.distributed.device_mesh.new_group", side_effect=AssertionError):
+    with mock.patch("torch.distributed.device_mesh.new_group", wraps=dist.new_group) as new_group:
         split = dist.DeviceMesh(kind, [[0], [1]]).get_group(0)
+    assert not new_group.called or torch.__version__ < "2.13"  # Those split only on a real GPU.
     for group in (dist.group.WORLD, split, dist.new_group(), dist.new_group(backend="nccl")):
         check_sum(group, device.mirrored(dist.all_reduce))
         assert collectives.info(group).cuda.transport == group.name() == "nccl"

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from _densecoll_torch_versions import to_local
 from collectives.dtensor import _shards
 from collectives.dtensor._checks import checked
 from collectives.dtensor._redistribute import redistributed
@@ -32,7 +33,7 @@ def interpolate(
     spatial = range(2, x.dim())
     channels_last = x.dim() > 3 and not x.is_contiguous() and x.stride(1) == 1
     placements = tuple(p if type(p) is Shard and p.dim < 2 else Replicate() for p in x.placements)
-    local = (x if placements == x.placements else redistributed(x, placements)).to_local()
+    local = to_local(x if placements == x.placements else redistributed(x, placements), placements)
     # torch refuses a shard with no channels. A plane of zeros stands in, so that this rank too
     # checks the arguments, learns the size and takes part in backward.
     planes = local if local.numel() else local.sum((0, 1), keepdim=True, dtype=local.dtype)

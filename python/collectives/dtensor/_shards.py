@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from _densecoll_torch_versions import to_local
 from collectives._api._functional import all_gather
 
 
@@ -72,7 +73,7 @@ def gathered(x: DTensor, axes: Collection[int], divided: Collection[int] = ()) -
         p if isinstance(p, Shard) else Partial() if axis in divided else Replicate()
         for axis, p in enumerate(x.placements)
     ]
-    local = x.to_local(grad_placements=gradients)
+    local = to_local(x, gradients)
     for axis in sorted(axes, reverse=True):
         placement = x.placements[axis]
         assert isinstance(placement, Shard)
