@@ -201,7 +201,7 @@ class _ToLocal(torch.autograd.Function):
         return x.to_local().view_as(x._local_tensor)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         from torch.distributed.tensor import DTensor, _utils
 
         mesh, shape = ctx.spec.mesh, ctx.spec.shape
