@@ -315,4 +315,5 @@ def beside_torchs_nccl():
 
 
 def test_densecoll_for_the_cpu_beside_torchs_nccl(device_env):
-    launch.Plain().run(2, *launch.job(beside_torchs_nccl), env=device_env).check()
+    env = {**device_env, "TORCH_DIST_USE_NCCL2": "0"}  # The class for which there is a stand-in.
+    launch.Plain().run(2, *launch.job(beside_torchs_nccl), env=env).check()

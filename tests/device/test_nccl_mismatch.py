@@ -232,12 +232,12 @@ def lawful_differences(rank, size):
         dist.all_gather_single(on_gpu(8 * size), on_gpu(8), group)
     dist.all_reduce(on_gpu(4, 2).t() if rank else on_gpu(8), group=group, async_op=rank == 1)
     dist.all_reduce(on_gpu(4), dist._make_nccl_premul_sum(rank + 1.0), group)
-    # Single messages and batches have a communicator each, and so keep no common order.
-    if rank == 0:
+    # Before torch 2.15, single messages and batches have a communicator each, and no common order.
+    if rank == 0 and torch.__version__ < "2.15":
         dist.irecv(on_gpu(3), 1, group)
         dist.batch_isend_irecv([dist.P2POp(dist.irecv, on_gpu(5), 1, group)])
     dist.barrier(group)
-    if rank == 1:
+    if rank == 1 and torch.__version__ < "2.15":
         dist.batch_isend_irecv([dist.P2POp(dist.isend, on_gpu(5), 0, group)])
         dist.isend(on_gpu(3), 0, group)
     dist.barrier(group)

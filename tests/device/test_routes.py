@@ -242,6 +242,8 @@ def test_torchs_own_nccl_is_what_gets_made():
     members = mock.Mock(rank=0, size=1, global_ranks=[0], timeout=dist.default_pg_timeout)
     members.label.id, members.store_for = "test", lambda _: dist.HashStore()
     if not torch.cuda.is_available():
+        if torch.__version__ >= "2.15":
+            pytest.skip("this torch's NCCL backend aborts the process where there is no driver")
         with pytest.raises(Exception, match=r"no GPUs found|NVIDIA driver|CUDA driver|CUDA device"):
             _nccl.create(members, torch.device("cuda", 0), None)
         return

@@ -29,7 +29,9 @@ def bench(mpi, size, tmp_path, *flags):
     output = mpi.run(size, *program, preload=launch.SLOW_IMPORTS).check()
     document = json.loads(path.read_text())
     assert document["version"] == 1
-    assert len([line for line in output.splitlines() if line[0] != "#"]) == len(document["results"])
+    # With torch 2.15, nanobind reports leaks as a forked rank exits.
+    rows = [line for line in output.splitlines() if not line.startswith(("#", "nanobind:", " - "))]
+    assert len(rows) == len(document["results"])
     return document["results"]
 
 
