@@ -30,7 +30,7 @@ def bench(mpi, size, tmp_path, *flags):
     document = json.loads(path.read_text())
     assert document["version"] == 1
     # With torch 2.15, nanobind reports leaks as a forked rank exits.
-    rows = [line for line in output.splitlines() if not line.startswith(("#", "nanobind:", " - "))]
+    rows = [line for line in output.splitlines() if not re.match("#| - |.*nanobind", line)]
     assert len(rows) == len(document["results"])
     return document["results"]
 
