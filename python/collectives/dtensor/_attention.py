@@ -14,7 +14,7 @@ from collectives.dtensor._dropout import Dropout
 from collectives.dtensor._local_attention import Sequences, attend
 
 Strategy = Literal["gather", "ring", "ulysses"]
-_STRATEGIES = get_args(Strategy)
+STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)
 
 
 def scaled_dot_product_attention(
@@ -36,7 +36,7 @@ def scaled_dot_product_attention(
     `attn_mask` is a DTensor or one of torch's causal biases. Dropout draws other numbers than one
     process would.
     """
-    if strategy not in _STRATEGIES:
+    if strategy not in STRATEGIES:
         raise ValueError(
             f'densecoll: strategy is {strategy!r}, but must be "gather", "ring" or "ulysses".'
         )

@@ -3,17 +3,14 @@
 import contextlib
 import threading
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any
 
 import torch.distributed as dist
-from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheDetails
 from torch.distributed.tensor import DTensor, _api, _dispatch, _redistribute
 from torch.utils import checkpoint
 
 from collectives.dtensor import _stock_calls
-from collectives.dtensor._attention import Strategy
-
-_STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)
+from collectives.dtensor._attention import STRATEGIES, Strategy
 
 # The state is the process's and not a thread's, since autograd runs backward on threads of its own.
 _lock = threading.Lock()
@@ -52,16 +49,16 @@ def enable(*, attention: Strategy = "gather") -> Enabled:
     It acts at once, on all threads, and until its `with` ends, if it has one. Calls nest.
     `attention` is the `strategy` of scaled_dot_product_attention(), and the latest call's counts.
     """
-    if attention not in _STRATEGIES:
+    if attention not in STRATEGIES:
         raise ValueError(
-            f"densecoll: attention is {attention!r}, but must be one of {', '.join(_STRATEGIES)}."
+            f"densecoll: attention is {attention!r}, but must be one of {', '.join(STRATEGIES)}."
         )
     return Enabled(attention).__enter__()
 
 
 def _strategy() -> Strategy:
     latest = _active[-1:]  # Another thread may have just disabled the last.
-    return latest[0].attention if latest else _STRATEGIES[0]
+    return latest[0].attention if latest else STRATEGIES[0]
 
 
 def _replace(owner: Any, name: str, value: Any) -> None:
@@ -84,6 +81,9 @@ def _extend_cache_keys() -> None:
 
     What we trace for such a call depends on the rank and on the strategy.
     """
+    # This loads part of inductor, which a program that never calls enable() does not need.
+    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheDetails
+
     start = AOTAutogradCacheDetails.__init__
 
     def start_extended(details: Any, *args: Any, **kwargs: Any) -> None:
