@@ -34,9 +34,6 @@ target_link_libraries(core PUBLIC layout Threads::Threads ${CMAKE_DL_LIBS})
 
 if(DENSECOLL_NATIVE_TESTS)
   add_subdirectory(tests/native)
-  if(NOT DENSECOLL_SANITIZERS AND NOT CMAKE_CROSSCOMPILING)
-    add_subdirectory(tests/lazy)
-  endif()
   return()
 endif()
 

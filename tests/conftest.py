@@ -1,12 +1,13 @@
 import os
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from support import launch, native
-from support.pool import Pool
+from support import launch
 
 sys.path += map(str, launch.FOLDERS)  # Test modules import each other, as they do on a rank.
 
@@ -36,7 +37,7 @@ ROUTES = {
         "mpi",
         {"DENSECOLL_CPU": "shm", "DENSECOLL_CUDA": "mpi", "DENSECOLL_MPI_CUDA": "off"},
     ),
-    "aware": ("mpi", {"DENSECOLL_CUDA": "mpi", "DENSECOLL_MPI_CUDA": "on"}),
+    "aware": ("mpi", {"DENSECOLL_CUDA": "mpi", "DENSECOLL_MPI_CUDA": "on", "MOCKGPU_UNIFIED": "1"}),
 }
 ALL_POOLS = [
     (name, size)
@@ -58,13 +59,36 @@ def pytest_addoption(parser):
     )
     parser.addoption("--pools", default=USUAL_POOLS, help="such as shm-2,mpich-3, or all")
     parser.addoption(
-        "--device", default="lazy", choices=["lazy", "cuda"], help="for the pools that have one"
+        "--device",
+        default="cpu",
+        choices=["cpu", "cuda"],
+        help="cuda adds the tests that need a GPU, which under tests/mockgpu/run is the mock",
     )
 
 
 def pytest_configure(config):
+    assert "support.device" not in sys.modules, "it has read TEST_DEVICE too early"
     if config.getoption("--device") == "cuda":
         os.environ["TEST_DEVICE"] = "cuda"  # For the kernels, which are tested in this process.
+    if launch.MOCK_HOME:  # Each worker has a folder, for its own faults and those of its jobs.
+        os.environ["MOCKGPU_FAULTS"] = tempfile.mkdtemp(dir=os.environ["MOCKGPU_TMP"])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Fails a test in which the mock GPU has reported a fault, in any process."""
+    try:
+        return (yield)
+    finally:
+        reports = list(Path(os.environ["MOCKGPU_FAULTS"]).iterdir()) if launch.MOCK_HOME else []
+        text = "".join(report.read_text() for report in reports)
+        for report in reports:
+            report.unlink()
+        if reports:
+            pytest.fail(f"the mock GPU reports:\n{text}", pytrace=False)
+
+
+pytest_runtest_teardown = pytest_runtest_call  # A pool's ranks exit there.
 
 
 def _mpi(request, name):
@@ -93,15 +117,16 @@ def any_mpi(request):
 
 
 @pytest.fixture(scope="session")
-def device_env(request):
+def device_env():
     """The variables that give a rank the device under test."""
-    kind = request.config.getoption("--device")
-    return native.lazy_env() if kind == "lazy" else {"TEST_DEVICE": kind}
+    return {"TEST_DEVICE": "cuda"}
 
 
 @pytest.fixture(scope="session", params=ALL_POOLS, ids=lambda param: "{}-{}".format(*param))
 def ranks(request):
     """A pool of live ranks. If it has a device, collectives run on twins of the CPU tensors."""
+    from support.pool import Pool  # It imports support.device, which reads TEST_DEVICE.
+
     name, size = request.param
     transport, env = (ROUTES | CLUSTERS).get(name, (name, {}))
     if transport in launch.NAMES:
@@ -149,7 +174,7 @@ def _suits_models(config, item, name, size):
     if mark.kwargs.get("size", size) != size:
         return False
     if name in ROUTES:
-        return config.getoption("--device") == "cuda"
+        return True
     usually = mark.kwargs["usually"].split(",")
     return config.getoption("--pools") != USUAL_POOLS or f"{name}-{size}" in usually
 
@@ -174,14 +199,24 @@ def pytest_collection_modifyitems(config, items):
             # test_two_level.py covers the rest on more topologies.
             and (name != "cluster" or marks or config.getoption("--pools") != USUAL_POOLS)
             and _suits_models(config, item, name, size)
-            and (config.getoption("--device") == "lazy" or not item.get_closest_marker("lazy"))
         )
 
-    items[:] = filter(applies, items)
-    if config.pluginmanager.hasplugin("xdist"):
-        for item in items:
-            if shared := _shared_by(item):
-                item.add_marker(pytest.mark.xdist_group(shared))
+    def has_its_device(item):
+        if item.get_closest_marker("mock") and not launch.MOCK_HOME:
+            return False
+        return config.getoption("--device") == "cuda" or not item.get_closest_marker("device")
+
+    for item in filter(_needs_a_device, items):
+        item.add_marker(pytest.mark.device)
+    items[:] = filter(has_its_device, filter(applies, items))
+    for item in items:
+        if shared := _shared_by(item):
+            item.add_marker(pytest.mark.xdist_group(shared))
+
+
+def _needs_a_device(item):
+    on_a_route = "ranks" in item.fixturenames and item.callspec.params["ranks"][0] in ROUTES
+    return on_a_route or "device_env" in item.fixturenames or item.get_closest_marker("mock")
 
 
 def _shared_by(item):

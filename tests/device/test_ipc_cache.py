@@ -112,7 +112,7 @@ def starts_mpi(with_mpi4py):
             programs.say(warning.message)
 
 
-@pytest.mark.lazy
+@pytest.mark.mock
 def test_real_mvapich_however_it_is_started(named_mpi, tmp_path):
     """Its builds without CUDA have the variable too, and MPI_T gives the value in force."""
     mvapich = named_mpi("mvapich")

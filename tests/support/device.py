@@ -1,69 +1,44 @@
-"""On a rank: the device under test, which is a real GPU or the lazy one of tests/lazy.
+"""On a rank: the GPU under test, which is a real one or the mock of tests/mockgpu.
 
 Data is made and checked on the CPU, so a test needs nothing of the device but copies.
 """
 
 import contextlib
-import ctypes
 import functools
 import importlib
 import os
-import sys
-import types
 
 import torch
 import torch.distributed as dist
 
-KIND = os.environ.get("TEST_DEVICE", "")  # "cuda", "lazy", or nothing.
-lazy = None  # The module lazy_device.
-nccls = []  # The stand-ins for NCCL, as they are made.
+KIND = os.environ.get("TEST_DEVICE", "")  # "cuda", or nothing.
+IS_MOCK = bool(KIND) and "MOCKGPU_HOME" in os.environ
+mock = importlib.import_module("mockgpu") if IS_MOCK else None
+
+
+def _from_launcher(*names):
+    return next((int(os.environ[name]) for name in names if name in os.environ), None)
 
 
 def here():
     """Not device 0 where there is a choice, so that code which forgets the device fails."""
-    if KIND == "lazy":
-        return torch.device("slothful", 1)
-    rank = dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+    rank = _from_launcher("RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK")
+    if rank is None:
+        rank = dist.get_rank() if dist.is_initialized() else 0
     return torch.device("cuda", (rank + 1) % torch.cuda.device_count())
 
 
 def install():
-    """Before the first group is made."""
-    global lazy
-    if KIND == "cuda" and torch.cuda.device_count() < int(os.environ.get("WORLD_SIZE", 0)):
+    """Before the first group is made. It leaves the current device at 0."""
+    size = _from_launcher("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE") or 1
+    if KIND and torch.cuda.device_count() < size:
         # NCCL lets ranks share a GPU if it takes them for different hosts.
         os.environ.update(
             NCCL_HOSTID=f"host-{os.getpid()}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1"
         )
-    if KIND != "lazy":
-        return
-    from collectives._extension import _C
-    from collectives._transports import _nccl
-
-    sys.path.append(os.environ["TEST_LAZY_FOLDER"])
-    lazy = importlib.import_module("lazy_device")
-    ctypes.CDLL(lazy.__file__, ctypes.RTLD_GLOBAL)  # So that it stands in front of MPI.
-    torch.utils.rename_privateuse1_backend("slothful")  # torch has a "lazy" of its own.
-    module = types.SimpleNamespace(
-        is_available=lambda: True,
-        is_initialized=lambda: True,
-        device_count=lambda: 2,
-        _is_in_bad_fork=lambda: False,
-        manual_seed_all=int,
-    )
-    torch._register_device_module("slothful", module)
-    _C.add_accelerator(here(), lazy.accelerator)
-    dist.Backend.backend_capability["densecoll"].append("slothful")
-
-    def create(members, device, options):
-        gloo = dist.ProcessGroupGloo(
-            members.store_for("nccl"), members.rank, members.size, members.timeout
-        )
-        nccls.append(lazy.StrictNccl(gloo, device))
-        return nccls[-1]
-
-    _nccl.is_available, _nccl.create = lambda: True, create
-    _nccl.gpu_name = lambda device: str(os.getpid())
+    if mock:
+        mock.allow_contexts(here().index)
+        mock.watch_mpi()
 
 
 def _bytes_of(tensor):
@@ -155,68 +130,53 @@ def mirror_collectives():
 @contextlib.contextmanager
 def on_stream(stream=None):
     """Unlike `with stream`, it leaves the current device alone."""
-    stream = stream or torch.Stream(here())
-    before, device = (
-        torch.accelerator.current_stream(here()),
-        torch.accelerator.current_device_index(),
-    )
-    torch.accelerator.set_stream(stream)
-    torch.accelerator.set_device_index(device)
+
+    def switch_to(stream):
+        with torch.cuda.device(here()):
+            torch.accelerator.set_stream(stream)
+
+    with torch.cuda.device(here()):
+        before, stream = torch.accelerator.current_stream(), stream or torch.Stream(here())
+    switch_to(stream)
     try:
         yield stream
     finally:
-        torch.accelerator.set_stream(before)
-        torch.accelerator.set_device_index(device)
+        switch_to(before)
 
 
 def produce_slowly(memory):
-    """Has the current stream fill it again, after a while. The lazy device is always behind."""
-    if KIND == "cuda":
-        with torch.cuda.device(here()):
-            saved = memory.clone()
-            memory.zero_()
+    """Has the current stream fill it again, after a while. The host does not wait."""
+    with torch.cuda.device(here()):
+        saved = memory.clone()
+        memory.zero_()
+        if not mock:  # The mock sees a missing wait however soon the stream ends.
             torch.cuda._sleep(200_000_000)
-            memory.copy_(saved)
+        memory.copy_(saved)
 
 
 @contextlib.contextmanager
 def stalled():
-    """The current stream stays busy at least until the `with` ends, or for seconds."""
-    if KIND == "cuda":
-        with torch.cuda.device(here()):
-            torch.cuda._sleep(4_000_000_000)
-        yield
-        return
-    with torch.accelerator.device_index(here().index):
-        lazy.hold()
+    """The current stream stays busy at least until the `with` ends, or on a GPU for seconds."""
+    with torch.cuda.device(here()):
+        mock.hold() if mock else torch.cuda._sleep(4_000_000_000)
     try:
         yield
     finally:
-        lazy.release_holds()
+        if mock:
+            mock.release_holds()
 
 
 def captured(action):
     """A graph of the action, with a method replay()."""
-    with torch.accelerator.device_index(here().index):
-        if KIND == "cuda":
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
-                action()
-            return graph
-        lazy.begin_capture()
-        try:
+    with torch.cuda.device(here()):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
             action()
-        finally:
-            graph = lazy.end_capture()
-        return graph
+    return graph
 
 
 def added_memory(action):
     """The most device memory that the action allocates."""
-    if KIND == "lazy":
-        lazy.take_peak()
-        action()
-        return lazy.take_peak()
     torch.cuda.reset_peak_memory_stats(here())
     before = torch.cuda.memory_allocated(here())
     action()
@@ -228,49 +188,12 @@ def expandable_segments(on):
     """For the tensors that are made inside."""
 
     def switch(on):
-        if KIND == "lazy":
-            return lazy.set_expandable_segments(on)
-        torch.cuda.empty_cache()
-        return torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{on}")
+        with torch.cuda.device(here()):
+            torch.cuda.empty_cache()
+        torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{on}")
 
     switch(on)
     try:
         yield
     finally:
         switch(False)
-
-
-@contextlib.contextmanager
-def sparse_tensors():
-    """Lets the lazy device hold sparse tensors, and copy them to and from the CPU."""
-    if KIND != "lazy":
-        yield
-        return
-    aten, on_cpu = torch.ops.aten, torch._C.DispatchKey.SparseCPU
-
-    def moved(tensor, device, **_):
-        shape = tensor.sparse_dim(), tensor.dense_dim(), tensor.shape
-        parts = (part.contiguous().to(device) for part in (tensor._indices(), tensor._values()))
-        make = aten._sparse_coo_tensor_with_dims_and_tensors.default._op_dk
-        kept = {"dtype": tensor.dtype, "layout": tensor.layout}
-        return make(
-            on_cpu, *shape, *parts, device=device, is_coalesced=tensor.is_coalesced(), **kept
-        )
-
-    def copy(tensor, source, non_blocking=False):
-        tensor.data = moved(source, tensor.device)
-        return tensor
-
-    with (
-        torch.accelerator.device_index(here().index),
-        torch.library._scoped_library("aten", "IMPL") as library,
-    ):
-        names = "indices values _indices _values _nnz sparse_dim dense_dim is_coalesced"
-        for name in names.split():
-            method = functools.partial(getattr(aten, name).default._op_dk, on_cpu)
-            library.impl(name, method, "SparsePrivateUse1")
-        library.impl("_to_copy", moved, "SparsePrivateUse1")
-        # torch resizes only the empty parts of a new tensor, which it then replaces.
-        library.impl("resize_", lambda tensor, *_, **__: tensor, "PrivateUse1")
-        library.impl("copy_", copy, "SparsePrivateUse1")
-        yield

@@ -22,7 +22,8 @@ ROOT = TESTS.parent
 # Ranks import test modules by name, so each folder of tests is on their path. No such folder may
 # have an __init__.py: tests/torch and tests/collectives would then hide the real packages.
 FOLDERS = [TESTS, *sorted({file.parent for file in TESTS.glob("*/test_*.py")})]
-PYTHONPATH = os.pathsep.join(map(str, FOLDERS))
+MOCK_HOME = os.environ.get("MOCKGPU_HOME")  # Where tests/mockgpu/run has built the mock GPU.
+PYTHONPATH = os.pathsep.join(map(str, FOLDERS + [f"{MOCK_HOME}/python"] * bool(MOCK_HOME)))
 NAMES = ("mpich", "mvapich", "openmpi")
 # What a pool or a job that trains would take seconds to import.
 SLOW_IMPORTS = ("hypothesis.strategies", "pytest", "torch._dynamo", "torch.distributed.tensor")
@@ -98,7 +99,8 @@ def forked_python(*modules, library_path=None, replace=None):
     See fork_server.py. A test of importing, or of a rank's ancestors, needs sys.executable.
     `replace` is the DENSECOLL_REPLACE that the import of torch sees.
     """
-    if os.environ.get("TEST_FRESH_RANKS") or os.environ.get("TEST_DEVICE") == "cuda":
+    # A real driver does not survive a fork, and an import may have started it.
+    if os.environ.get("TEST_FRESH_RANKS") or (os.environ.get("TEST_DEVICE") and not MOCK_HOME):
         return [sys.executable]
     stack = contextlib.ExitStack()
     atexit.register(stack.close)

@@ -49,8 +49,3 @@ def built(target, sanitizers="", arm=False):
         build = _configured(sanitizers, arm)
         subprocess.run(["cmake", "--build", build, "--target", target], env=_ENV, check=True)
     return build
-
-
-def lazy_env():
-    """The variables that give a process the lazy device."""
-    return {"TEST_DEVICE": "lazy", "TEST_LAZY_FOLDER": str(built("lazy_device") / "tests" / "lazy")}

@@ -93,6 +93,8 @@ def serve(address):
             function, arguments = request
             try:
                 answer = None, function(dist.get_rank(), dist.get_world_size(), *arguments)
+                faults = device.mock.take_faults() if device.mock else []
+                assert not faults, f"the mock GPU reports: {faults}"
             except BaseException:
                 answer = traceback.format_exc(), None
             connection.send(answer)

@@ -37,7 +37,7 @@ gc.freeze()
 """
 
 
-@pytest.mark.lazy
+@pytest.mark.mock
 def test_alone_with_one_gpu_tests_every_transport(named_mpi, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(ONE_EMULATED_GPU)
     mpich = named_mpi("mpich")

@@ -95,7 +95,7 @@ def channels_last_on_the_device(rank, size):
     return output.getvalue(), collectives.info(groups[0]).cuda.packed_bytes
 
 
-@pytest.mark.lazy
+@pytest.mark.mock
 @pytest.mark.pools("nccl", "staged")
 def test_channels_last_on_cuda_tensors(peers):
     output, packed = peers.run(channels_last_on_the_device)[0]
