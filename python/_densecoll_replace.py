@@ -7,6 +7,7 @@ Like _densecoll_autoload, this stands outside the `collectives` package, so that
 not load that.
 """
 
+import contextvars
 import functools
 import inspect
 import os
@@ -27,6 +28,8 @@ _OFF = ("off", "0", "false", "no")
 _names: tuple[str, ...] = ()
 _source = ""  # What turned replacement on, until rank 0 has logged that.
 _mistake = ""  # Why the variable's value is invalid.
+# While a replaced group is made, what its program asked for.
+_asked: contextvars.ContextVar[str | None] = contextvars.ContextVar("asked", default=None)
 
 
 def parse(value: str, source: str = VARIABLE) -> tuple[str, ...]:
@@ -75,6 +78,16 @@ def applies_to(backend: str) -> bool:
     return bool(_replaced_devices(backend))
 
 
+def asked_for_cuda() -> str | None:
+    """If densecoll is to get the CUDA tensors of the group that this thread is making, the backend
+    that the program asked for on that device.
+    """
+    given = versions.argument_of_new_group("backend") or "densecoll"
+    if _by_device(given).get("cuda") != "densecoll":
+        return None
+    return _by_device(_asked.get() or given).get("cuda")
+
+
 def _by_device(backend: str) -> dict[str, str]:
     return dict(dist.BackendConfig(dist.Backend(backend)).get_device_backend_map())
 
@@ -118,7 +131,13 @@ def _replacing(stock: Callable[..., Any]) -> Callable[..., Any]:
             # A side group inherits the default group's GPU, and would connect NCCL for nothing.
             arguments["device_id"] = None
         _announce(dist.get_rank() if dist.is_initialized() else arguments["group_rank"])
-        group, store = stock(**arguments | {"backend": _substitute(backend, replaced)})
+        if "cuda" in replaced and "cpu" in _by_device(backend).keys() - replaced.keys():
+            _keep_barriers_among_cuda_calls()
+        before = _asked.set(backend)
+        try:
+            group, store = stock(**arguments | {"backend": _substitute(backend, replaced)})
+        finally:
+            _asked.reset(before)
         # A rank outside the group gets a marker, and a tag may find a group that was made earlier.
         if isinstance(group, dist.ProcessGroup) and group.group_name == arguments["group_name"]:
             _record_name(group, backend)
@@ -179,6 +198,21 @@ def _is_served(group: dist.ProcessGroup | None, device: torch.device | None = No
         return isinstance(group, dist.ProcessGroup) and backend_of(group, device) is not None
     except ValueError:
         return False
+
+
+@functools.cache
+def _keep_barriers_among_cuda_calls() -> None:
+    """dist.barrier() prefers a group's backend for the CPU, which knows nothing of our calls."""
+    group_class: Any = dist.ProcessGroup
+    stock, cpu, gpu = group_class.barrier, torch.device("cpu"), torch.device("cuda")
+
+    def barrier(group: dist.ProcessGroup, *arguments: Any, **named: Any) -> Any:
+        if "opts" in named and _is_served(group, gpu) and not _is_served(group, cpu):
+            return group._get_backend(gpu).barrier(named["opts"])  # type: ignore[attr-defined]
+        return stock(group, *arguments, **named)
+
+    if torch.cuda.is_available():
+        group_class.barrier = barrier
 
 
 def _give_all_gather_base_a_gradient() -> None:

@@ -5,7 +5,6 @@ It stands outside the `collectives` package, since _densecoll_autoload needs it.
 
 import functools
 import inspect
-import os
 import sys
 from collections.abc import Callable
 from datetime import timedelta
@@ -73,12 +72,12 @@ def wrap_group_maker(wrap: Callable[[Any], Any]) -> None:
     c10d._new_process_group_helper = wrap(maker)
 
 
-def pass_timeouts_on(is_ours: Callable[[Any], bool]) -> None:
-    """Before 2.14, _set_pg_timeout() changes only the instances of torch's own backends."""
+def pass_timeouts_on(is_ours: Callable[..., bool]) -> None:
+    """Before 2.14, these two functions change only the instances of torch's own backends."""
     if _MINOR >= 14:
         return
     c10d: Any = dist.distributed_c10d
-    stock = c10d._set_pg_timeout
+    stock, stock_extend = c10d._set_pg_timeout, c10d._add_ephemeral_timeout_for_all_pgs
 
     def set_timeout(timeout: timedelta, group: Any = None) -> None:
         if is_ours(group):
@@ -86,22 +85,29 @@ def pass_timeouts_on(is_ours: Callable[[Any], bool]) -> None:
         else:
             stock(timeout, group)
 
-    c10d._set_pg_timeout = set_timeout
+    def extend(timeout: timedelta) -> None:
+        stock_extend(timeout)
+        gpu = torch.device("cuda")
+        for group in c10d._world.pg_map:
+            if is_ours(group, gpu):
+                group._get_backend(gpu)._add_ephemeral_timeout(timeout)
+
+    c10d._set_pg_timeout, c10d._add_ephemeral_timeout_for_all_pgs = set_timeout, extend
 
 
-def nccl_factory() -> Callable[[Any, Any], Any] | None:
-    """From 2.14 the built-in backends are plugins, and 2.15 has another class behind "nccl"."""
+def nccl2_factory() -> Callable[[Any, Any], Any] | None:
+    """What makes "nccl", unless that is ProcessGroupNCCL. It is not by default from 2.15 on."""
     if _MINOR < 14:
         return None
-    backends: Any = dist.Backend
-    backends._ensure_backend_registered("nccl")
-    factory: Callable[[Any, Any], Any] = backends._plugins["NCCL"].creator_fn
-    return factory
+    c10d: Any = dist.distributed_c10d
+    c10d.Backend._ensure_backend_registered("nccl")
+    factory: Callable[[Any, Any], Any] = c10d.Backend._plugins["NCCL"].creator_fn
+    return None if factory is c10d._create_nccl_process_group else factory
 
 
-def nccl_takes_first_rank() -> bool:
-    """Whether "nccl" is the class that takes its first instance's rank for the global one."""
-    return _MINOR < 15 or os.environ.get("TORCH_DIST_USE_NCCL2") == "0"
+def nccl_connects_at_once() -> bool:
+    """Whether "nccl" makes its communicator with the group, even without `device_id=`."""
+    return _MINOR >= 15 and dist.is_nccl_available() and nccl2_factory() is not None
 
 
 def keep_compiled_order(operator: Any) -> None:
@@ -173,18 +179,14 @@ def tracing_a_checkpoint() -> bool:
     return tagging or "recompute" in traceback.current_meta
 
 
-def description_of_new_group() -> str | None:
-    """The `group_desc` of the group that this thread is making. torch tells a backend of it only
-    after the backend has been made.
+def argument_of_new_group(name: str) -> Any:
+    """An argument for the group that this thread is making, or None. torch tells a backend of its
+    `group_desc` only after the backend has been made, and never of its `backend` string.
     """
     frame: FrameType | None = sys._getframe()
     while frame:
-        if (
-            frame.f_globals is vars(dist.distributed_c10d)
-            and "group_desc" in frame.f_code.co_varnames
-        ):
-            description: str | None = frame.f_locals.get("group_desc")
-            return None if description == "undefined" else description
+        if frame.f_globals is vars(dist.distributed_c10d) and name in frame.f_code.co_varnames:
+            return frame.f_locals.get(name)
         frame = frame.f_back
     return None
 

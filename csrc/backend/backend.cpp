@@ -1,6 +1,7 @@
 #include "backend/backend.h"
 
-#include "backend/python_exit.h"
+#include "backend/routes/nccl_forwarding.h"
+#include "backend/tensors.h"
 #include "backend/work/work.h"
 #include "base/threads.h"
 #include "engine/p2p/progress_engine.h"
@@ -19,6 +20,7 @@ Backend::Backend(Setup setup)
       second_(setup.second ? Group::create(rank_, setup.second) : nullptr),
       hooks_(std::move(setup.hooks)),
       may_use_nccl_(setup.may_use_nccl),
+      barrier_gpu_(setup.barrier_gpu),
       checks_calls_(setup.checks_calls),
       timeout_(setup.timeout) {
   watch_->backend = this;
@@ -50,15 +52,6 @@ void Backend::abort() {
   if (Route* const gpu = gpu_) gpu->abort();
   cpu_->abort();
   if (second_) second_->abort();
-}
-
-NcclRoute* Backend::nccl_route() const {
-  return dynamic_cast<NcclRoute*>(gpu_.load());
-}
-
-CallChecker* Backend::gpu_checker() const {
-  const NcclRoute* const route = nccl_route();
-  return route ? route->checker().get() : nullptr;
 }
 
 void Backend::setTimeout(Timeout timeout) {
@@ -119,9 +112,11 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t>& ex
   NcclRoute* const route = nccl_route();
   // New settings may ask for another route, and a rank may have aborted its own.
   if (may_use_nccl_ && made->all_say(route && !ours && route->can_shrink())) {
-    const Route::Setup& setup = route->setup();
-    made->make_gpu_route(setup.device, {setup.transport, setup.reason, route->workspace_bytes(),
-                                        false, route->shrink(excluded, flags, options)});
+    made->choice_ = choice_;
+    made->choice_->nccl = route->shrink(excluded, flags, options);
+    made->make_gpu_route(route->setup().device);
+    made->all_have_chosen_ = true;
+    made->choose_route(route->setup().device, {});
     made->nccl_route()->note_connected();
     made->eager_ = eager_.load();
     return made;
@@ -148,92 +143,6 @@ c10d::ErrorType Backend::getError() {
   return error != c10d::ErrorType::SUCCESS ? error : cpu_->error();
 }
 
-void Backend::enableCollectivesTiming() {
-  timed_ = true;
-  if (const NcclRoute* const route = nccl_route()) route->nccl()->enableCollectivesTiming();
-}
-
-c10::intrusive_ptr<c10d::Backend> Backend::nccl_for(std::string_view feature) const {
-  if (const NcclRoute* const route = nccl_route()) return route->nccl();
-  const Route* const gpu = gpu_;
-  raise("densecoll: " + std::string(feature) + " needs NCCL, but the group " +
-        (gpu ? "uses " + gpu->setup().transport + ": " + gpu->setup().reason + "."
-             : "has not been passed a CUDA tensor yet. Pass device_id= to init_process_group."));
-}
-
-std::shared_ptr<c10::Allocator> Backend::getMemAllocator() {
-  return nccl_for("mem_allocator")->getMemAllocator();
-}
-
-bool Backend::supportsTensorAlloc(c10::DeviceIndex device) {
-  const NcclRoute* const route = nccl_route();
-  return route && route->nccl()->supportsTensorAlloc(device);
-}
-
-at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {
-  return nccl_for("allocate_tensor")->allocateTensor(size, options);
-}
-
-void Backend::eagerConnectSingleDevice(at::Device device) {
-  if (!find_accelerator(device.type())) return;
-  route_for(device, {});
-  if (NcclRoute* const route = nccl_route()) route->connect();
-  eager_ = gpu_ != nullptr;
-}
-
-// A device with no route, or a group that has ended, gets the CPU's route. check_device() then
-// raises.
-Route& Backend::route_for(c10::Device device, const Participants& participants) {
-  note_calling_thread();  // Every call passes through here.
-  if (device.is_cpu() || !(device.is_cuda() || find_accelerator(device.type()))) return *cpu_;
-  if (Route* const gpu = gpu_) {
-    if (unconfirmed_ && !participants.peers) {
-      hooks_.confirm();
-      unconfirmed_ = false;
-    }
-    return *gpu;
-  }
-  if (ended_ || cpu_->setup().group->inherited()) return *cpu_;
-  const std::lock_guard lock(connecting_);
-  if (!gpu_owner_) {
-    const GpuChoice choice = hooks_.choose_gpu(device, participants);
-    unconfirmed_ = participants.peers && choice.nccl;
-    make_gpu_route(device, choice);
-  }
-  return *gpu_owner_;
-}
-
-void Backend::make_gpu_route(c10::Device device, const GpuChoice& choice) {
-  const std::shared_ptr<Group>& host = cpu_->setup().group;
-  const bool uses_second = choice.nccl || (choice.transport == "mpi" && second_);
-  const Route::Setup setup{rank_,
-                           device,
-                           choice.transport,
-                           choice.reason,
-                           uses_second ? second_ : host,
-                           cpu_->setup().rules};
-  if (choice.nccl) {
-    const auto route =
-        std::make_shared<NcclRoute>(setup, choice.nccl, Topology(hosts_), choice.workspace_bytes,
-                                    checks_calls_ ? host : nullptr);
-    route->set_timeout(timeout_);
-    choice.nccl->setGroupDesc(pg_desc_);  // The flight recorder shows it.
-    gpu_owner_ = route;
-  } else {
-    gpu_owner_ = make_staged_route(setup, choice.device_pointers, choice.workspace_bytes);
-  }
-  gpu_ = gpu_owner_.get();
-  if (timed_) enableCollectivesTiming();
-}
-
-void Backend::check_device(c10::Device device, const Route& route) const {
-  if (device.is_cpu() || device == route.setup().device) return;
-  throw Refusal("passed a tensor on " + device.str() +
-                (&route == cpu_.get() ? " to a group that has ended, or is its parent's."
-                                      : ", but has used " + route.setup().device.str() +
-                                            " in this group. Each rank has one device."));
-}
-
 void Backend::refuse(const std::string& prefix, const std::exception& refusal) const {
   raise(prefix + "rank " + std::to_string(rank_) + " " + refusal.what());
 }
@@ -243,16 +152,17 @@ Call Backend::new_call(Operation operation, c10::Device device) const {
   call.operation = operation;
   call.on_gpu = !device.is_cpu();
   call.group = label_->name;
-  call.timeout = timeout_;
+  call.timeout = timeout_.load() + (call.on_gpu ? extra_timeout_.load() : Timeout{});
   return call;
 }
 
-Backend::Handle Backend::launch(Operation operation, c10d::OpType type, Manner manner,
+Backend::Handle Backend::launch(Operation operation, c10d::OpType type, const Manner& manner,
                                 at::TensorList outputs, at::TensorList inputs,
                                 c10::function_ref<void(Call&)> describe) {
   const at::TensorList some = outputs.empty() ? inputs : outputs;
-  const c10::Device device = some.empty() ? c10::kCPU : some.front().device();
-  Route& route = route_for(device, {});
+  const c10::Device device =
+      some.empty() ? manner.barrier_device.value_or(c10::kCPU) : some.front().device();
+  Route& route = route_for(device, {.barrier = operation == Operation::kBarrier});
   Call call = new_call(operation, device);
   const auto prefix = [&](uint64_t sequence) {
     return error_prefix(name(operation), sequence, label_->name);
@@ -261,13 +171,17 @@ Backend::Handle Backend::launch(Operation operation, c10d::OpType type, Manner m
   try {
     try {
       describe(call);
+      if (NcclRoute* const nccl = nccl_route(); nccl == &route)
+        nccl->decide_forwarding(call, outputs);
+      if (manner.is_premul_sum() && !(call.forwarded && can_forward_factor(*manner.op, outputs))) {
+        call.factor = premul_factor(*manner.op);
+      }
     } catch (const c10::Error& error) {
       throw Refusal("passed an argument that torch rejects: " + error.msg());
     }
     check_device(device, route);
-    Request request{type,   manner.async, outputs,
-                    inputs, nullptr,      observe(call, route, outputs, inputs)};
-    if (operation == Operation::kBarrier) cover_gpu(request, call);
+    const Request request{
+        type, manner.async, outputs, inputs, observe(call, route, outputs, inputs), &manner};
     Handle work = route.launch(call, request);
     if (Batch* const batch = open_batch()) batch->works.push_back(work);
     return work;
@@ -280,18 +194,6 @@ Backend::Handle Backend::launch(Operation operation, c10d::OpType type, Manner m
   } catch (const c10::DistBackendError& error) {
     if (CallChecker* const checker = gpu_checker()) checker->note_raised(error.msg());
     throw;
-  }
-}
-
-// A barrier also waits for the group's work on the GPU, and until the calls so far have matched.
-void Backend::cover_gpu(Request& barrier, const Call& call) const {
-  const Route* const gpu = gpu_;
-  if (!gpu || cpu_->setup().group->inherited()) return;
-  barrier.first = gpu->gpu()->barrier();
-  if (gpu_checker()) {
-    const std::shared_ptr<CallChecker>& checker = nccl_route()->checker();
-    barrier.last = [checker, calls = checker->note_barrier(call.group)](
-                       const OperationContext& context) { checker->await_barrier(calls, context); };
   }
 }
 

@@ -38,24 +38,46 @@ class Backend final : public c10d::Backend {
 
   // The ranks that are sure to take part in the first call with GPU tensors.
   struct Participants {
-    std::optional<std::vector<int>> peers;  // None for a collective. Empty for any source.
+    std::optional<std::vector<int>> peers{};  // None for a collective. Empty for any source.
     bool batch = false;
+    bool barrier = false;  // The call names no tensor, so its GPU is a guess.
+  };
+  // Whether a barrier involves a GPU, while the group has not been passed a CUDA tensor.
+  enum class BarrierGpu {
+    kNever,    // The group has no backend of ours for CUDA, or stands for gloo.
+    kIfInUse,  // On each rank that has begun to use one.
+    kAlways,   // The group stands for NCCL.
+  };
+  // The GPU that a rank would use. Ranks that cannot use NCCL together have equal ids, or 0.
+  struct GpuOffer {
+    c10::Device device;
+    uint64_t id;
   };
   // How all ranks have chosen to move a GPU's tensors.
   struct GpuChoice {
+    c10::Device device;
     std::string transport;
     std::string reason;
     int64_t workspace_bytes;
     bool device_pointers;                    // The host's transport takes the GPU's memory.
     c10::intrusive_ptr<c10d::Backend> nccl;  // Null unless the transport is NCCL.
+    bool has_pair_communicators;
   };
   // Callbacks into the Python package.
   struct Hooks {
-    // Called when the first GPU tensor is passed.
-    std::function<GpuChoice(c10::Device, const Participants&)> choose_gpu;
-    // Called at the first collective, if a point-to-point message chose NCCL for the group. Throws
-    // if NCCL does not suit all ranks.
-    std::function<void()> confirm;
+    // Called when the first GPU tensor is passed. With no device, it guesses one.
+    std::function<GpuChoice(std::optional<c10::Device>, const Participants&)> choose_gpu;
+    // Called at the first collective or batch, if point-to-point messages chose NCCL for the group.
+    // Throws if NCCL does not suit all ranks.
+    std::function<void(bool batch)> confirm;
+    // For a barrier: the given GPU, or else the one that this process uses, if there is one.
+    std::function<std::optional<GpuOffer>(std::optional<c10::Device>)> offer_gpu;
+    // Whether some rank has begun a batch of messages, and so needs all ranks to connect NCCL.
+    std::function<bool()> batch_is_waiting;
+    // The backend that the group would use for NCCL, or null if that cannot be made alone.
+    std::function<c10::intrusive_ptr<c10d::Backend>()> unconnected_nccl;
+    // Adds an ephemeral timeout to that backend, which before torch 2.14 only Python can do.
+    std::function<void(const c10::intrusive_ptr<c10d::Backend>&, Timeout)> extend_timeout;
     // Collective over `ranks`, which are ranks of this group. A null store means this group's.
     std::function<c10::intrusive_ptr<c10d::Backend>(const c10::intrusive_ptr<c10d::Store>&,
                                                     const std::vector<int>& ranks,
@@ -92,6 +114,7 @@ class Backend final : public c10d::Backend {
     int cores;  // That no other rank needs.
     Rules rules;
     bool may_use_nccl;
+    BarrierGpu barrier_gpu;
     bool checks_calls;  // Whether calls on NCCL get a CallChecker.
     Timeout timeout;
     Hooks hooks;
@@ -124,7 +147,6 @@ class Backend final : public c10d::Backend {
   Handle alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_splits,
                        std::vector<int64_t>& input_splits,
                        const c10d::AllToAllOptions& options) override;
-  Handle barrier(const c10d::BarrierOptions& options) override;
 
   Handle allreduce_coalesced(Tensors& tensors,
                              const c10d::AllreduceCoalescedOptions& options) override;
@@ -134,6 +156,10 @@ class Backend final : public c10d::Backend {
                                          const c10d::AllgatherOptions& options) override;
   Handle reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                          const c10d::ReduceScatterOptions& options) override;
+
+  // ---- barrier.cpp
+
+  Handle barrier(const c10d::BarrierOptions& options) override;
 
   // ---- direct.cpp
 
@@ -157,6 +183,29 @@ class Backend final : public c10d::Backend {
   void startCoalescing() override;
   Handle endCoalescing() override;
 
+  // ---- gpu_route.cpp
+
+  void enableCollectivesTiming() override;
+  std::shared_ptr<c10::Allocator> getMemAllocator() override;
+  bool supportsTensorAlloc(c10::DeviceIndex device) override;
+  at::Tensor allocateTensor(long size, at::TensorOptions options) override;
+  void eagerConnectSingleDevice(at::Device device) override;
+  void addEphemeralTimeout(const Timeout& extension) DENSECOLL_OVERRIDE_SINCE_2_14;
+  void registerOnCompletionHook(
+      std::function<void(std::shared_ptr<c10d::WorkInfo>)>&& hook) override;
+  void waitForPendingWorks() override;
+#if TORCH_VERSION_MINOR >= 14
+  bool supportsWindow() const override;
+  c10::intrusive_ptr<c10d::Window> new_window(const std::optional<at::Tensor>& tensor) override;
+#endif
+  // Collective. Chooses the route for CUDA tensors and connects it. With no device, it guesses one.
+  void connect(std::optional<c10::Device> device, bool is_guess);
+  // torch's NCCL backend, for a feature of its own. If the group cannot use it, the first returns
+  // null, and the second throws the error that the third words.
+  c10::intrusive_ptr<c10d::Backend> find_nccl() const;
+  c10::intrusive_ptr<c10d::Backend> nccl_for(std::string_view feature) const;
+  std::string lacks_nccl(std::string_view feature) const;
+
   // ---- backend.cpp
 
   const std::string getBackendName() const override { return "densecoll"; }
@@ -169,11 +218,6 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t>& excluded, int flags,
                                            const c10::intrusive_ptr<Options>& options) override;
   c10d::ErrorType getError() override;
-  void enableCollectivesTiming() override;
-  std::shared_ptr<c10::Allocator> getMemAllocator() override;
-  bool supportsTensorAlloc(c10::DeviceIndex device) override;
-  at::Tensor allocateTensor(long size, at::TensorOptions options) override;
-  void eagerConnectSingleDevice(at::Device device) override;
   void setTimeout(Timeout timeout) override;
   void setSequenceNumberForGroup() override {}  // Every rank counts from zero.
   uint64_t getSequenceNumberForGroup() override;
@@ -187,21 +231,12 @@ class Backend final : public c10d::Backend {
   // Why the peer will never call this group again, if that is known.
   Failure fate(int peer) const;
 
-  // torch's NCCL backend, for a feature of its own. Throws unless the group uses it.
-  c10::intrusive_ptr<c10d::Backend> nccl_for(std::string_view feature) const;
-
   const std::vector<std::vector<int>>& hosts() const { return hosts_; }
   const LinkTraffic* sent_to_other_hosts() const { return sent_to_other_hosts_.get(); }
   const Route& cpu_route() const { return *cpu_; }
   const Route* gpu_route() const { return gpu_; }  // Null until it is needed.
 
  private:
-  struct Manner {
-    Manner(const auto& options) : async(options.asyncOp), timeout(options.timeout) {}
-    Manner(bool async) : async(async), timeout(kNoTimeout) {}
-    bool async;
-    Timeout timeout;
-  };
   // What one thread has called since startCoalescing().
   struct Batch {
     std::vector<Handle> works;
@@ -209,10 +244,11 @@ class Backend final : public c10d::Backend {
   };
 
   // `describe` adds the operands to the call, or throws Refusal.
-  Handle launch(Operation operation, c10d::OpType type, Manner manner, at::TensorList outputs,
-                at::TensorList inputs, c10::function_ref<void(Call&)> describe);
+  Handle launch(Operation operation, c10d::OpType type, const Manner& manner,
+                at::TensorList outputs, at::TensorList inputs,
+                c10::function_ref<void(Call&)> describe);
   // launch() for a coalesced list. `describe` fills in the call for each index.
-  Handle launch_each(Operation coalesced, Operation each, Manner manner, size_t count,
+  Handle launch_each(Operation coalesced, Operation each, const Manner& manner, size_t count,
                      at::TensorList outputs, at::TensorList inputs,
                      c10::function_ref<void(Call&, size_t)> describe);
   Handle post(Operation operation, Tensors& tensors, std::optional<int> peer, int64_t tag);
@@ -224,11 +260,14 @@ class Backend final : public c10d::Backend {
   std::unique_ptr<DirectPlan> plan_for(const DirectCall& direct) const;
   Call new_call(Operation operation, c10::Device device) const;
   Route& route_for(c10::Device device, const Participants& participants);
-  NcclRoute* nccl_route() const;  // Null unless the GPU's route is one.
+  void choose_route(std::optional<c10::Device> device, const Participants& participants);
+  NcclRoute* nccl_route() const { return nccl_; }  // Null unless the GPU's route is one.
   CallChecker* gpu_checker() const;
-  void cover_gpu(Request& barrier, const Call& call) const;
+  Handle barrier_on_nccl(Manner manner, std::optional<c10::Device> device);
+  Handle barrier_on_host(const Manner& manner, const std::optional<GpuOffer>& offer,
+                         std::shared_ptr<bool> all_have_gpus);
   bool all_say(bool yes);  // Collective: a logical AND over the ranks.
-  void make_gpu_route(c10::Device device, const GpuChoice& choice);
+  void make_gpu_route(c10::Device device);
   void check_device(c10::Device device, const Route& route) const;
   [[noreturn]] void refuse(const std::string& prefix, const std::exception& refusal) const;
   Batch* open_batch();
@@ -244,15 +283,26 @@ class Backend final : public c10d::Backend {
   const std::shared_ptr<Group> second_;
   const Hooks hooks_;
   const bool may_use_nccl_;
+  const BarrierGpu barrier_gpu_;
   const bool checks_calls_;
-  std::mutex connecting_;
-  std::shared_ptr<Route> gpu_owner_;
-  std::atomic<Route*> gpu_{nullptr};      // Publishes that route.
+
+  std::mutex connecting_;  // Guards the next four.
+  std::optional<GpuChoice> choice_;
+  std::vector<std::shared_ptr<Route>>
+      gpu_routes_;  // The last is in use, and the others were guesses.
+  bool is_device_guessed_ = true;
+  bool all_have_chosen_ = false;
+  std::atomic<Route*> gpu_{nullptr};       // Publishes that route.
+  std::atomic<NcclRoute*> nccl_{nullptr};  // Likewise, if it is one.
+  // Set by the first CUDA collective on NCCL, and so between the same two barriers on all ranks.
+  std::atomic<bool> barriers_on_nccl_{false};
+  std::atomic<bool> is_route_settled_{false};  // choose_route() has no more to do.
+
   std::atomic<bool> ended_{false};        // Publishes nothing but itself.
-  std::atomic<bool> unconfirmed_{false};  // Likewise.
   std::atomic<bool> eager_{false};        // Likewise.
   std::atomic<bool> timed_{false};        // Likewise.
   std::atomic<Timeout> timeout_;          // Likewise.
+  std::atomic<Timeout> extra_timeout_{};  // Likewise. It is ephemeral, and for CUDA calls.
 
   std::mutex mutex_;
   std::map<std::thread::id, Batch> batches_;

@@ -30,6 +30,7 @@ Backend::Handle Backend::allgather(std::vector<Tensors>& outputs, Tensors& input
                   const at::Tensor& input = only(inputs);
                   call.dtype = dtype_of(input);
                   set_list(call, view_of(input), views_of(only(outputs), input), rank_, size_);
+                  call.scattered = are_scattered(outputs.front());
                 });
 }
 
@@ -49,6 +50,7 @@ Backend::Handle Backend::reduce_scatter(Tensors& outputs, std::vector<Tensors>& 
                   const at::Tensor& output = only(outputs);
                   call.dtype = dtype_of(output);
                   set_list(call, view_of(output), views_of(only(inputs), output), rank_, size_);
+                  call.scattered = are_scattered(inputs.front());
                   set_reduction(call, options.reduceOp);
                 });
 }
@@ -92,7 +94,7 @@ Backend::Handle Backend::allreduce_sparse(Tensors& tensors, const c10d::Allreduc
   c10::impl::getDeviceGuardImpl(device.type())->getStream(device).synchronize();
   const Route* const gpu = gpu_;
   const bool has_route = gpu && gpu->setup().device == device;
-  return Work::completed(rank_, {OpType::_ALLREDUCE_SPARSE, false, tensors, {}, nullptr, nullptr},
+  return Work::completed(rank_, {OpType::_ALLREDUCE_SPARSE, false, tensors, {}, nullptr},
                          has_route ? gpu->gpu() : std::nullopt);
 }
 
@@ -131,8 +133,10 @@ Backend::Handle Backend::gather(std::vector<Tensors>& outputs, Tensors& inputs,
 
 Backend::Handle Backend::gather_single(at::Tensor& output, at::Tensor& input,
                                        const c10d::GatherOptions& options) {
-  return launch(Operation::kGather, OpType::GATHER, options, output, input, [&](Call& call) {
+  const at::TensorList outputs = rank_ == options.rootRank ? output : at::TensorList();
+  return launch(Operation::kGather, OpType::GATHER, options, outputs, input, [&](Call& call) {
     set_root(call, options.rootRank, size_);
+    call.flat = true;
     call.dtype = dtype_of(input);
     if (rank_ != call.root) return set_off_root(call, view_of(input), size_);
     set_flat(call, view_of(input), view_of(output, input), rank_, size_);
@@ -169,20 +173,19 @@ Backend::Handle Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
                                        std::vector<int64_t>& output_splits,
                                        std::vector<int64_t>& input_splits,
                                        const c10d::AllToAllOptions& options) {
+  Manner manner(options);
+  manner.output_splits = output_splits;
+  manner.input_splits = input_splits;
   return launch(
-      Operation::kAllToAll, OpType::ALLTOALL_BASE, options, output, input, [&](Call& call) {
+      Operation::kAllToAll, OpType::ALLTOALL_BASE, manner, output, input, [&](Call& call) {
         call.dtype = dtype_of(output);
         set_all_to_all(call, split_views(output, output, output_splits, size_, "output"),
                        split_views(input, output, input_splits, size_, "input"), rank_, size_);
       });
 }
 
-Backend::Handle Backend::barrier(const c10d::BarrierOptions& options) {
-  return launch(Operation::kBarrier, OpType::BARRIER, options, {}, {}, [](Call&) {});
-}
-
 // DTensor passes lists of one, which need no agreement on a manifest.
-Backend::Handle Backend::launch_each(Operation coalesced, Operation each, Manner manner,
+Backend::Handle Backend::launch_each(Operation coalesced, Operation each, const Manner& manner,
                                      size_t count, at::TensorList outputs, at::TensorList inputs,
                                      c10::function_ref<void(Call&, size_t)> describe) {
   return launch(count == 1 ? each : coalesced, OpType::COALESCED, manner, outputs, inputs,
@@ -217,13 +220,14 @@ Backend::Handle Backend::allgather_coalesced(std::vector<Tensors>& outputs, Tens
   return launch_each(Operation::kAllGatherCoalesced, Operation::kAllGather, options,
                      std::max(inputs.size(), size_t{!all.empty()}), all, inputs,
                      [&](Call& call, size_t i) {
-                       std::vector<View> views;
+                       Tensors parts;
                        for (const Tensors& list : outputs) {
                          check_same_length(list.size(), inputs.size());
-                         views.push_back(view_of(list[i], inputs[i]));
+                         parts.push_back(list[i]);
                        }
                        call.dtype = dtype_of(inputs[i]);
-                       set_list(call, view_of(inputs[i]), std::move(views), rank_, size_);
+                       set_list(call, view_of(inputs[i]), views_of(parts, inputs[i]), rank_, size_);
+                       call.scattered = are_scattered(parts);
                      });
 }
 

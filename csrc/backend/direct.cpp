@@ -16,7 +16,7 @@ c10d::OpType op_type_of(Operation operation) {
     case Operation::kAllReduce:
       return c10d::OpType::ALLREDUCE;
     default:
-      return c10d::OpType::ALLTOALL;
+      return c10d::OpType::ALLTOALL_BASE;
   }
 }
 
@@ -24,7 +24,10 @@ c10d::OpType op_type_of(Operation operation) {
 
 Backend::Handle Backend::run_along(const Along& along, const at::Tensor& output,
                                    const at::Tensor& input, bool async) {
-  return launch(along.operation, op_type_of(along.operation), async, output, input,
+  Manner manner(async);
+  manner.output_splits = along.concat.sizes;
+  manner.input_splits = along.split.sizes;
+  return launch(along.operation, op_type_of(along.operation), manner, output, input,
                 [&](Call& call) { along.describe(call, output, input, rank_, size_); });
 }
 
@@ -56,11 +59,7 @@ bool Backend::run_directly(const DirectCall& direct) {
   if (!plan) return false;
   Call& call = plan->bound_to(direct);
   call.timeout = timeout_;
-  const Request request{op_type_of(call.operation),
-                        false,
-                        direct.output,
-                        direct.input,
-                        nullptr,
+  const Request request{op_type_of(call.operation), false, direct.output, direct.input,
                         observe(call, *cpu_, direct.output, direct.input)};
   if (Failure failure; cpu_->setup().group->try_run(call, failure)) {
     request.end(failure);

@@ -105,7 +105,6 @@ DirectPlan::DirectPlan(Key key, Call call, const DirectCall& direct)
       blocks_(call_.blocks),
       outgoing_(call_.outgoing),
       single_(call_.single),
-      strided_whole_(call_.strided_whole),
       output_(address_of(direct.output)),
       input_(address_of(direct.input)) {}
 
@@ -116,13 +115,11 @@ Call& DirectPlan::bound_to(const DirectCall& direct) {
   call_.blocks = blocks_;
   call_.outgoing = outgoing_;
   call_.single = single_;
-  call_.strided_whole = strided_whole_;
   call_.shares.clear();
   call_.input_shares.clear();
   for (Block& block : call_.blocks) block.view.move_by(blocks_are_input ? input : output);
   for (Block& block : call_.outgoing) block.view.move_by(input);
   call_.single.view.move_by(blocks_are_input ? output : input);
-  call_.strided_whole.move_by(blocks_are_input ? input : output);
   return call_;
 }
 

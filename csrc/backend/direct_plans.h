@@ -45,7 +45,6 @@ class DirectPlan {
   // The operands as they were checked. An agreement may permute those of `call_`.
   const std::vector<Block> blocks_, outgoing_;
   const Block single_;
-  const View strided_whole_;
   const uintptr_t output_, input_;
 };
 

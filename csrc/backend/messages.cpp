@@ -38,7 +38,7 @@ Backend::Handle Backend::post(Operation operation, Tensors& tensors, std::option
   MessageCall message{new_call(operation, device), peer.value_or(kAnySource), tag, {}, nullptr};
   const auto turn_down = [&](const std::exception& why) {
     take_batch();
-    refuse(message_prefix(new_call(operation, device), message.peer, tag), why);
+    refuse(message_prefix(operation, label_->name, message.peer, tag), why);
   };
   try {
     if (cpu_->setup().group->inherited()) {
@@ -75,7 +75,7 @@ Backend::Handle Backend::post(Operation operation, Tensors& tensors, std::option
 // batch_isend_irecv returns one work if this is true, as on NCCL, and otherwise one for each
 // message, as on gloo and MPI.
 bool Backend::supportsCoalescing() const {
-  return gpu_ ? nccl_route() != nullptr : may_use_nccl_ && any_accelerator_in_use();
+  return gpu_ ? nccl_route() != nullptr : may_use_nccl_ && cuda_is_in_use();
 }
 
 // torch does not end a batch that an exception interrupts, so a refusal or the next start does.

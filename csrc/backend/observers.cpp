@@ -70,8 +70,16 @@ OnEnd Backend::observe(const Call& call, const Route& route, at::TensorList outp
     record.sequence = sequence;
     describe_operands(record, call, outputs, inputs);
   });
-  return ending(record,
-                begin_event(event_title(call.operation), inputs.empty() ? outputs : inputs));
+  const at::TensorList shown = inputs.empty() ? outputs : inputs;
+  std::function<void()> end_event = begin_event(event_title(call.operation), shown);
+  // Tools look for torch's name of a call on NCCL, which only the chunks of this one would have.
+  if (end_event && &route == nccl_route() && !call.forwarded && call.splits() && !call.flat) {
+    end_event = [ours = end_event, nccls = begin_event(name(call.operation), shown, "nccl")] {
+      if (nccls) nccls();
+      ours();
+    };
+  }
+  return ending(record, std::move(end_event));
 }
 
 OnEnd Backend::observe(const MessageCall& message, bool on_stream) const {

@@ -1,10 +1,10 @@
 #include "backend/packing.h"
 
-#include <c10/core/StreamGuard.h>
+#include <c10/core/DeviceGuard.h>
 
 #include "backend/tensors.h"
 #include "backend/threaded_kernels.h"
-#include "device/accelerator.h"
+#include "device/gpu.h"
 #include "kernels/cpu/cpu_kernels.h"
 #include "layout/overlap.h"
 #include "layout/plan.h"
@@ -15,9 +15,8 @@ namespace {
 // A GPU's kernels go on its current stream.
 void with_kernels(c10::Device device, const std::string& isa, int cores, auto use) {
   if (device.is_cpu()) return use(threaded_kernels(cpu_kernels(isa), cores));
-  const c10::Stream stream = c10::impl::getDeviceGuardImpl(device.type())->getStream(device);
-  const c10::StreamGuard guard(stream);
-  use(*find_accelerator(device.type())->kernels(stream));
+  const c10::DeviceGuard guard(device);
+  use(*current_kernels(device));
 }
 
 void copy_packed(Direction direction, const at::Tensor& tensor, const at::Tensor& flat,
@@ -69,7 +68,8 @@ void reduce_packed(const std::vector<at::Tensor>& flats, const at::Tensor& outpu
                       "densecoll: each source must be contiguous, with ", to.count(), " elements.");
     sources.push_back(source.data());
   }
-  const std::vector<double> factors(sources.size(), call.factor);
+  const std::vector<double> factors(sources.size(),
+                                    call.op == ReduceOp::kPremulSum ? premul_factor(op) : 1);
   with_kernels(output.device(), isa, cores, [&](const Kernels& kernels) {
     kernels.reduce(call.reduction(), {sources, factors, static_cast<int>(sources.size())}, to,
                    {0, to.count()});

@@ -20,16 +20,17 @@ inline at::CallbackHandle running_profiler() {
   return with_profiler_state([](const auto* state) { return state ? state->*&State::handle_ : 0; });
 }
 
-// Begins a profiler event `densecoll:<title>`, and returns a function that ends it on any thread.
+// Begins a profiler event `<backend>:<title>`, and returns a function that ends it on any thread.
 // Returns null, at no cost, unless a profiler is running. The event must end before the call is
 // seen to complete, since the program may then stop the profiler at once.
-inline std::function<void()> begin_event(std::string_view title, at::TensorList inputs) {
+inline std::function<void()> begin_event(std::string_view title, at::TensorList inputs,
+                                         std::string_view backend = "densecoll") {
   auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE);
   if (!callbacks) return nullptr;
   const auto event = std::make_shared<at::RecordFunction>(*std::move(callbacks));
   event->_setAsync();
   const std::vector<c10::IValue> values(inputs.begin(), inputs.end());
-  event->before("densecoll:" + std::string(title),
+  event->before(c10::str(backend, ":", title),
                 c10::ArrayRef<const c10::IValue>(values.data(), values.size()));
   return at::wrapPropagateTLSState([event, profiler = running_profiler()] {
     if (profiler == 0 || profiler == running_profiler()) return event->end();

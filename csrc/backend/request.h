@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <torch/csrc/distributed/c10d/Types.hpp>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "engine/p2p/message.h"
@@ -11,17 +12,32 @@ namespace densecoll {
 // of a message.
 using OnEnd = std::function<void(const Failure&, int peer)>;
 
+// torch's options for a collective, and the arguments that a Call keeps only in another form.
+struct Manner {
+  Manner(bool async) : async(async) {}
+  Manner(const auto& options) : async(options.asyncOp), timeout(options.timeout) {
+    if constexpr (requires { options.reduceOp; }) op = &options.reduceOp;
+  }
+
+  bool is_premul_sum() const { return op && op->op_ == c10d::ReduceOp::PREMUL_SUM; }
+
+  bool async;
+  Timeout timeout = c10d::kUnsetTimeout;
+  const c10d::ReduceOp* op = nullptr;
+  at::IntArrayRef output_splits, input_splits;  // Of an all_to_all of single tensors.
+  // These two are for a barrier on NCCL: its GPU, and what else its wait() waits for.
+  std::optional<c10::Device> barrier_device;
+  std::function<void(const OperationContext&)> await_on_host;
+};
+
 // A call's tensors, and how torch wants it run.
 struct Request {
   c10d::OpType type;
   bool async;
   at::TensorList outputs;
   at::TensorList inputs;
-  // What a barrier waits for before it exchanges headers.
-  std::function<void(const OperationContext&)> first;
-  OnEnd on_end;  // May be null.
-  // What a barrier waits for afterwards.
-  std::function<void(const OperationContext&)> last = nullptr;
+  OnEnd on_end;                    // May be null.
+  const Manner* manner = nullptr;  // Set for every collective on a GPU.
 
   void end(const Failure& failure = {}) const {
     if (on_end) on_end(failure, kAnySource);
@@ -55,7 +71,6 @@ struct MessageCall {
             .async = true,
             .outputs = tensor,
             .inputs = {},
-            .first = nullptr,
             .on_end = on_end};
   }
 };

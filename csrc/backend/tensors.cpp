@@ -1,17 +1,10 @@
 #include "backend/tensors.h"
 
-#include "device/accelerator.h"
+#include "device/gpu.h"
 #include "transport/c10d/torch_types.h"
 
 namespace densecoll {
 namespace {
-
-Scalar scalar_of(at::ScalarType type) {
-  for (const auto& [theirs, ours] : kScalars) {
-    if (theirs == type) return ours;
-  }
-  return Scalar::kOpaque;
-}
 
 std::string dtype_name(const at::Tensor& tensor) {
   return std::string(c10::getDtypeNames(tensor.scalar_type()).first);
@@ -20,14 +13,6 @@ std::string dtype_name(const at::Tensor& tensor) {
 bool add_up_to(std::span<const int64_t> sizes, int64_t total) {
   for (int64_t size : sizes) total = size < 0 || size > total ? -1 : total - size;
   return total == 0;
-}
-
-double premul_factor(const c10d::ReduceOp& op) {
-  const auto* premul = dynamic_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
-  if (!premul) throw Refusal("asked for PREMUL_SUM without a factor.");
-  if (!premul->tensor_factor.defined()) return premul->double_factor;
-  if (premul->tensor_factor.is_complex()) throw Refusal("passed a complex factor to PREMUL_SUM.");
-  return premul->tensor_factor.item<double>();
 }
 
 }  // namespace
@@ -46,7 +31,7 @@ Dtype dtype_of(const at::Tensor& tensor) {
 }
 
 View view_of(const at::Tensor& tensor) {
-  if (!tensor.is_cpu() && !find_accelerator(tensor.device().type())) {
+  if (!has_kernels(tensor.device())) {
     throw Refusal("passed a tensor on " + tensor.device().str() +
                   ", for which this build of densecoll has no kernels.");
   }
@@ -138,10 +123,28 @@ std::vector<View> parts_of(const at::Tensor& tensor, int64_t dim, std::span<cons
 
 void set_reduction(Call& call, const c10d::ReduceOp& op) {
   for (const auto& [theirs, ours] : kReduceOps) {
-    if (theirs != op.op_) continue;
-    return set_reduction(call, ours, ours == ReduceOp::kPremulSum ? premul_factor(op) : 1);
+    if (theirs == op.op_) return set_reduction(call, ours, 1);
   }
   throw Refusal("asked for an unknown reduce operator.");
+}
+
+const c10d::NCCLPreMulSumSupplement& premul_of(const c10d::ReduceOp& op) {
+  const auto* premul = dynamic_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
+  if (!premul) throw Refusal("asked for PREMUL_SUM without a factor.");
+  return *premul;
+}
+
+double premul_factor(const c10d::ReduceOp& op) {
+  const c10d::NCCLPreMulSumSupplement& premul = premul_of(op);
+  if (!premul.tensor_factor.defined()) return premul.double_factor;
+  if (premul.tensor_factor.is_complex()) throw Refusal("passed a complex factor to PREMUL_SUM.");
+  return premul.tensor_factor.item<double>();
+}
+
+bool are_scattered(at::TensorList tensors) {
+  return std::ranges::any_of(tensors, [&](const at::Tensor& tensor) {
+    return !tensor.is_cpu() && !tensor.is_alias_of(tensors.front());
+  });
 }
 
 }  // namespace densecoll

@@ -35,6 +35,11 @@ std::vector<View> split_views(const at::Tensor& tensor, const at::Tensor& like,
                               const std::string& side);
 // The views that torch's split_with_sizes() would give.
 std::vector<View> parts_of(const at::Tensor& tensor, int64_t dim, std::span<const int64_t> sizes);
+// Leaves out the factor of a PREMUL_SUM, since reading one from a GPU makes the host wait.
 void set_reduction(Call& call, const c10d::ReduceOp& op);
+const c10d::NCCLPreMulSumSupplement& premul_of(const c10d::ReduceOp& op);
+double premul_factor(const c10d::ReduceOp& op);
+// Whether the tensors are on a GPU, and in more than one storage.
+bool are_scattered(at::TensorList tensors);
 
 }  // namespace densecoll

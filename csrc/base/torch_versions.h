@@ -18,10 +18,6 @@ namespace densecoll {
 // Older versions pass NCCL a float32 factor for bfloat16, of which it reads the wrong half.
 inline constexpr bool kNcclPremultipliesBFloat16 = TORCH_VERSION_MINOR >= 14;
 
-// Older versions make a communicator for each pair that sends single messages, unless the group was
-// connected eagerly, with device_id=.
-inline constexpr bool kNcclHasPairCommunicators = TORCH_VERSION_MINOR < 15;
-
 // Calls visit(state) with the profiler of all threads, or else this thread's, or else null.
 auto with_profiler_state(const auto& visit) {
   using torch::profiler::impl::ProfilerStateBase;

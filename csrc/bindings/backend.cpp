@@ -15,24 +15,35 @@ std::shared_ptr<py::object> held(py::object object) {
           }};
 }
 
-auto calling(py::function function) {
-  return [function = held(std::move(function))] {
+// Calls a method of a Python object from any thread, and converts its result with the GIL held.
+template <class Result>
+auto method_of(std::shared_ptr<py::object> object, const char* name,
+               Result (*convert)(py::object)) {
+  return [=](const auto&... arguments) {
     const py::gil_scoped_acquire gil;
-    (*function)();
+    return convert(object->attr(name)(arguments...));
   };
 }
 
-// `choose` returns a _gpu.Choice.
-auto choosing_with(py::function choose) {
-  return [choose = held(std::move(choose))](c10::Device device, const Backend::Participants& who) {
-    const py::gil_scoped_acquire gil;
-    const py::object choice = (*choose)(device, who.peers, who.batch);
-    const py::object nccl = choice.attr("nccl");
-    return Backend::GpuChoice{
-        choice.attr("transport").cast<std::string>(), choice.attr("reason").cast<std::string>(),
-        choice.attr("workspace").cast<int64_t>(), choice.attr("device_pointers").cast<bool>(),
-        nccl.is_none() ? nullptr : nccl.cast<c10::intrusive_ptr<c10d::Backend>>()};
-  };
+c10::intrusive_ptr<c10d::Backend> as_backend(py::object backend) {
+  return backend.is_none() ? nullptr : backend.cast<c10::intrusive_ptr<c10d::Backend>>();
+}
+
+// From a _gpu.Choice.
+Backend::GpuChoice as_choice(py::object choice) {
+  return {choice.attr("device").cast<c10::Device>(),
+          choice.attr("transport").cast<std::string>(),
+          choice.attr("reason").cast<std::string>(),
+          choice.attr("workspace").cast<int64_t>(),
+          choice.attr("device_pointers").cast<bool>(),
+          as_backend(choice.attr("nccl")),
+          choice.attr("has_pair_communicators").cast<bool>()};
+}
+
+std::optional<Backend::GpuOffer> as_offer(py::object offer) {
+  if (offer.is_none()) return std::nullopt;
+  return Backend::GpuOffer{offer[py::int_(0)].cast<c10::Device>(),
+                           offer[py::int_(1)].cast<uint64_t>()};
 }
 
 // Where a group has several backends, torch may pass this one another's options.
@@ -48,6 +59,39 @@ auto splitting_with(py::function split) {
     return (*split)(store, ranks, options->group_name, options->timeout, settings)
         .cast<c10::intrusive_ptr<c10d::Backend>>();
   };
+}
+
+// `gpu` is a _gpu.Chooser.
+Backend::Hooks hooks_of(py::object gpu, py::function split) {
+  const std::shared_ptr<py::object> chooser = held(std::move(gpu));
+  return {.choose_gpu = [choose = method_of(chooser, "choose", as_choice)](
+                            auto device,
+                            const auto& who) { return choose(device, who.peers, who.batch); },
+          .confirm = method_of(
+              chooser, "confirm", +[](py::object) {}),
+          .offer_gpu = method_of(chooser, "offer", as_offer),
+          .batch_is_waiting = method_of(
+              chooser, "batch_is_waiting", +[](py::object is) { return is.cast<bool>(); }),
+          .unconnected_nccl = method_of(chooser, "unconnected_nccl", as_backend),
+          .extend_timeout =
+              [](const auto& nccl, Timeout extension) {
+                const py::gil_scoped_acquire gil;
+                py::cast(nccl).attr("_add_ephemeral_timeout")(extension);
+              },
+          .split = splitting_with(std::move(split))};
+}
+
+// What only some of torch's NCCL classes have. _group_start and the time estimates are left out,
+// since NCCL would then run after our kernels have unpacked.
+py::object attribute_of_nccl(const Backend& self, const std::string& name) {
+  constexpr std::string_view kNames[] = {"comm_ptr",         "_comm_ptr", "_is_initialized",
+                                         "comm_split_count", "uid",       "_set_enable_nan_check"};
+  if (std::ranges::find(kNames, name) == std::end(kNames)) {
+    throw py::attribute_error("densecoll's backend has no attribute '" + name + "'");
+  }
+  const auto nccl = self.find_nccl();
+  if (!nccl) throw py::attribute_error(self.lacks_nccl(name));
+  return py::cast(nccl).attr(name.c_str());
 }
 
 // For a method that only torch's NCCL classes have.
@@ -103,27 +147,30 @@ void bind_backend(py::module_& module) {
       .value("auto", Reducing::kAuto)
       .value("exact", Reducing::kExact)
       .value("native", Reducing::kNative);
-  const auto create =
-      [](std::shared_ptr<GroupLabel> label, std::shared_ptr<HostConnection> connection,
-         std::string reason, std::vector<std::vector<int>> hosts,
-         std::shared_ptr<HostConnection> second, const std::string& isa, int cores,
-         Reducing reducing, bool assume, bool logged, bool may_use_nccl, bool checks_calls,
-         Timeout timeout, py::function choose_gpu, py::function confirm_gpu, py::function split) {
-        const auto logged_as = logged ? std::optional(label->global_rank()) : std::nullopt;
-        return c10::make_intrusive<Backend>(Backend::Setup{
-            std::move(label), std::move(connection), std::move(reason), std::move(hosts),
-            std::move(second), cpu_kernels(isa), cores,
-            Rules{reducing, assume ? Agreeing::kAssume : Agreeing::kAlways, logged_as},
-            may_use_nccl, checks_calls, timeout,
-            Backend::Hooks{choosing_with(std::move(choose_gpu)), calling(std::move(confirm_gpu)),
-                           splitting_with(std::move(split))}});
-      };
+  py::enum_<Backend::BarrierGpu>(module, "BarrierGpu")
+      .value("never", Backend::BarrierGpu::kNever)
+      .value("if_in_use", Backend::BarrierGpu::kIfInUse)
+      .value("always", Backend::BarrierGpu::kAlways);
+  const auto create = [](std::shared_ptr<GroupLabel> label,
+                         std::shared_ptr<HostConnection> connection, std::string reason,
+                         std::vector<std::vector<int>> hosts,
+                         std::shared_ptr<HostConnection> second, const std::string& isa, int cores,
+                         Reducing reducing, bool assume, bool logged, bool may_use_nccl,
+                         Backend::BarrierGpu barrier_gpu, bool checks_calls, Timeout timeout,
+                         py::object gpu, py::function split) {
+    const auto logged_as = logged ? std::optional(label->global_rank()) : std::nullopt;
+    return c10::make_intrusive<Backend>(Backend::Setup{
+        std::move(label), std::move(connection), std::move(reason), std::move(hosts),
+        std::move(second), cpu_kernels(isa), cores,
+        Rules{reducing, assume ? Agreeing::kAssume : Agreeing::kAlways, logged_as}, may_use_nccl,
+        barrier_gpu, checks_calls, timeout, hooks_of(std::move(gpu), std::move(split))});
+  };
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
       .def(py::init(create), py::arg("label"), py::arg("connection"), py::arg("reason"),
            py::arg("hosts"), py::arg("second"), py::arg("isa"), py::arg("cores"),
            py::arg("reducing"), py::arg("assume"), py::arg("logged"), py::arg("may_use_nccl"),
-           py::arg("checks_calls"), py::arg("timeout"), py::arg("choose_gpu"),
-           py::arg("confirm_gpu"), py::arg("split"))
+           py::arg("barrier_gpu"), py::arg("checks_calls"), py::arg("timeout"), py::arg("gpu"),
+           py::arg("split"))
       .def_property_readonly("options", &Backend::getBackendOptions)
       // torch calls it on the ranks outside a new group, which have no part in making that.
       .def("perform_nocolor_split", [](const Backend&, const py::object&) {})
@@ -136,6 +183,14 @@ void bind_backend(py::module_& module) {
       .def("get_error", &Backend::getError, WithoutGil())
       .def("register_mem_pool", forwarding_to_nccl("register_mem_pool"))
       .def("deregister_mem_pool", forwarding_to_nccl("deregister_mem_pool"))
+      .def("suspend", forwarding_to_nccl("suspend"))
+      .def("resume", forwarding_to_nccl("resume"))
+      .def("memory_stats", forwarding_to_nccl("memory_stats"))
+      .def("_set_default_timeout", &Backend::setTimeout, py::arg("timeout"), WithoutGil())
+      .def("_add_ephemeral_timeout", &Backend::addEphemeralTimeout, py::arg("timeout"),
+           WithoutGil())
+      .def("__getattr__", &attribute_of_nccl)
+      .def("connect", &Backend::connect, py::arg(), py::arg("is_guess"), WithoutGil())
       .def("fate", &Backend::fate, WithoutGil())
       .def("watch", &Backend::watch)
       .def("hosts", &Backend::hosts)
@@ -147,11 +202,7 @@ void bind_backend(py::module_& module) {
            })
       .def("cpu_route", [](const Backend& self) { return describe(&self.cpu_route()); })
       .def("gpu_route", [](const Backend& self) { return describe(self.gpu_route()); });
-  module.def("has_kernels",
-             [](c10::Device device) { return find_accelerator(device.type()) != nullptr; });
-  module.def("add_accelerator", [](c10::Device device, const py::capsule& accelerator) {
-    add_accelerator(device.type(), *accelerator.get_pointer<Accelerator>());
-  });
+  module.def("has_kernels", &has_kernels);
   module.def("close_all_groups", &Group::close_all, WithoutGil());
   module.def("exit_if_calls_differed", &CallChecker::exit_if_unraised);
   module.def("guard_calling_threads", &guard_calling_threads);

@@ -10,19 +10,29 @@
 namespace densecoll {
 namespace {
 
-void check(cudaError_t error, const std::string& call) {
+// torch shares this runtime, and would take an error that is left there for one of its own.
+void check(cudaError_t error, const char* call) {
   if (error == cudaSuccess) return;
-  throw std::runtime_error(call + " failed: " + cudaGetErrorString(error) + ".");
+  cudaGetLastError();
+  throw std::runtime_error(std::string(call) + " failed: " + cudaGetErrorString(error) + ".");
 }
 
 }  // namespace
 
-// The driver keeps the mode, so it also holds for torch's and MPI's copies of the runtime. An error
-// is ignored, since the caller's next CUDA call fails too.
-int cuda_exchange_capture_mode(int mode) noexcept {
+// The driver keeps the mode, so it also holds for an MPI's copy of the runtime. An error is
+// ignored, since the caller's next CUDA call fails too.
+CaptureMode cuda_exchange_capture_mode(CaptureMode mode) noexcept {
   auto exchanged = static_cast<cudaStreamCaptureMode>(mode);
   cudaThreadExchangeStreamCaptureMode(&exchanged);
-  return exchanged;
+  return static_cast<CaptureMode>(exchanged);
+}
+
+uint64_t cuda_capture_id(void* stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  unsigned long long id = 0;
+  check(cudaStreamGetCaptureInfo(static_cast<cudaStream_t>(stream), &status, &id),
+        "cudaStreamGetCaptureInfo");
+  return status == cudaStreamCaptureStatusNone ? 0 : id + 1;
 }
 
 // Only the driver API has this query. dlopen lets the extension load on a host with no driver.
@@ -43,9 +53,9 @@ void cuda_set_device(int device) {
 void* cuda_try_malloc(size_t bytes) {
   void* data = nullptr;
   const cudaError_t error = cudaMalloc(&data, bytes);
-  if (error == cudaErrorMemoryAllocation) return nullptr;
-  check(error, "cudaMalloc");
-  return data;
+  if (error != cudaErrorMemoryAllocation) check(error, "cudaMalloc");
+  if (error != cudaSuccess) cudaGetLastError();
+  return error == cudaSuccess ? data : nullptr;
 }
 
 }  // namespace densecoll

@@ -2,7 +2,7 @@
 
 #include <c10/core/DeviceGuard.h>
 
-#include "device/accelerator.h"
+#include "device/cuda_calls.h"
 
 namespace densecoll {
 
@@ -11,17 +11,15 @@ namespace densecoll {
 // capture mode, even an event query from an unrelated thread would.
 class DeviceScope {
  public:
-  explicit DeviceScope(c10::Device device)
-      : accelerator_(*find_accelerator(device.type())), guard_(device) {
-    accelerator_.bind_context(device);
-    previous_ = accelerator_.exchange_capture_mode(CaptureMode::kRelaxed);
+  explicit DeviceScope(c10::Device device) : guard_(device) {
+    cuda_set_device(device.index());
+    previous_ = cuda_exchange_capture_mode(CaptureMode::kRelaxed);
   }
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
-  ~DeviceScope() { accelerator_.exchange_capture_mode(previous_); }
+  ~DeviceScope() { cuda_exchange_capture_mode(previous_); }
 
  private:
-  const Accelerator& accelerator_;
   const c10::DeviceGuard guard_;
   CaptureMode previous_;
 };

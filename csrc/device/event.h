@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "base/backoff.h"
 #include "device/device_scope.h"
 
 namespace densecoll {
@@ -33,6 +34,17 @@ class Event {
     const DeviceScope scope(device_);
     return event_->query();
   }
+  // Blocks this thread until the event is reached. Throws if the operation times out or is
+  // cancelled, but not within `grace`.
+  void await(const OperationContext& context, Timeout grace = {}) const {
+    for (Backoff backoff(std::chrono::milliseconds(2)); !reached();) {
+      const Clock::duration waited = backoff.pause();
+      if (waited >= grace && context.overdue(waited)) {
+        context.time_out("work on " + device_.str() + " has not ended.");
+      }
+    }
+  }
+  // Makes later work on the stream wait for the event. Does not block.
   void block(c10::Stream stream) const {
     const c10::DeviceGuard guard(device_);
     event_->block(stream);

@@ -1,5 +1,7 @@
 #include "device/exportable_pool.h"
 
+#include <c10/core/CachingDeviceAllocator.h>
+
 #include <list>
 #include <mutex>
 
@@ -21,6 +23,16 @@ struct ExportablePool {
   std::list<ExportableBlock> blocks;
 };
 
+void* allocate_exportable(c10::Device device, int64_t bytes) {
+  const DeviceScope scope(device);
+  if (void* const data = cuda_try_malloc(bytes)) return data;
+  c10::getDeviceAllocator(c10::kCUDA)->emptyCache();
+  void* const data = cuda_try_malloc(bytes);
+  TORCH_CHECK_WITH(OutOfMemoryError, data, "the GPU has no room for a workspace of ", bytes,
+                   " bytes. Lower DENSECOLL_CUDA_WORKSPACE.");
+  return data;
+}
+
 ExportableBlock& take_block(c10::Device device, int64_t bytes) {
   static ExportablePool& pool = *new ExportablePool;
   std::unique_lock lock(pool.mutex);
@@ -29,8 +41,7 @@ ExportableBlock& take_block(c10::Device device, int64_t bytes) {
       return block;
   }
   lock.unlock();
-  const DeviceScope scope(device);
-  void* const data = find_accelerator(device.type())->allocate_exportable(bytes);
+  void* const data = allocate_exportable(device, bytes);
   lock.lock();
   return pool.blocks.emplace_back(device, bytes, data);
 }

@@ -1,8 +1,10 @@
 #include "device/gpu.h"
 
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/CachingDeviceAllocator.h>
 
-#include "base/backoff.h"
+#include "kernels/cuda/cuda_kernels.h"
 
 namespace densecoll {
 
@@ -10,74 +12,65 @@ using c10::impl::getDeviceGuardImpl;
 
 namespace {
 
-constexpr Timeout kStayAwake{2};
 // Far longer than a kernel takes for one chunk.
 constexpr Timeout kKernelGrace = std::chrono::seconds(1);
 
+// torch hands out streams from a small pool. The program is less likely to share a high-priority
+// one. Filling the pool calls CUDA, which without the scope would make a context on GPU 0.
+c10::Stream pooled_stream(c10::Device device) {
+  const DeviceScope scope(device);
+  return getDeviceGuardImpl(c10::kCUDA)->getStreamFromGlobalPool(device, /*isHighPriority=*/true);
+}
+
 }  // namespace
 
-// torch hands out streams from a small pool. The program is less likely to share a high-priority
-// one.
-Gpu::Gpu(c10::Device device)
-    : accelerator_(find_accelerator(device.type())),
-      own_(getDeviceGuardImpl(device.type())->getStreamFromGlobalPool(device, true)) {
-  accelerator_->load_kernels(device);
+bool cuda_is_in_use() {
+  return kHasCuda && c10::impl::hasDeviceGuardImpl(c10::kCUDA) &&
+         c10::getDeviceAllocator(c10::kCUDA)->initialized();
+}
+
+c10::Stream current_stream(c10::Device device) {
+  return getDeviceGuardImpl(c10::kCUDA)->getStream(device);
+}
+
+std::unique_ptr<Kernels> current_kernels(c10::Device device) {
+  return cuda_kernels(current_stream(device).native_handle());
+}
+
+uint64_t capture_of(c10::Stream stream) {
+  if (stream.id() == 0) return 0;  // The default stream cannot be captured.
+  const c10::DeviceGuard guard(stream.device());
+  return cuda_capture_id(stream.native_handle());
+}
+
+Gpu::Gpu(c10::Device device) : own_(pooled_stream(device)) {
+  const DeviceScope scope(device);
+  cuda_load_kernels();
 }
 
 c10::Stream Gpu::another_stream() const {
-  return getDeviceGuardImpl(own_.device_type())->getStreamFromGlobalPool(device(), true);
+  return pooled_stream(device());
 }
 
-c10::Stream Gpu::current_stream() const {
-  return getDeviceGuardImpl(own_.device_type())->getStream(device());
-}
-
-void Gpu::order(Hazard hazard, const Event& event, c10::Stream stream) const {
-  if (prevents(hazard)) event.block(stream);
-}
-
-void Gpu::poll(const Event& event, const OperationContext& context, Timeout grace) const {
-  for (Backoff backoff(kStayAwake); !event.reached();) {
-    const Clock::duration waited = backoff.pause();
-    if (waited >= grace && context.overdue(waited)) {
-      context.time_out("work on " + device().str() + " has not ended.");
-    }
-  }
-}
-
-void Gpu::await(Hazard hazard, const Event& event, const OperationContext& context) const {
-  if (prevents(hazard)) poll(event, context, {});
-}
-
-void Gpu::await_own_kernels(Hazard hazard, const OperationContext& context) const {
-  if (prevents(hazard)) poll(Event(own_), context, std::min(kKernelGrace, context.timeout));
+void Gpu::await_own_kernels(const OperationContext& context) const {
+  Event(own_).await(context, std::min(kKernelGrace, context.timeout));
 }
 
 bool Gpu::drain() const noexcept {
   try {
     Cancellation never;
-    poll(Event(own_), {"", 0, "", 0, kKernelGrace, never}, kKernelGrace);
+    await_own_kernels({"", 0, "", 0, kKernelGrace, never});
     return true;
   } catch (const std::exception&) {
     return false;
   }
 }
 
-void Gpu::keep(Hazard hazard, const c10::Storage& memory, c10::Stream stream) const noexcept {
-  if (!prevents(hazard)) return;
+void Gpu::keep(const c10::Storage& memory, c10::Stream stream) const noexcept {
   try {
-    getDeviceGuardImpl(stream.device_type())->recordDataPtrOnStream(memory.data_ptr(), stream);
+    getDeviceGuardImpl(c10::kCUDA)->recordDataPtrOnStream(memory.data_ptr(), stream);
   } catch (const c10::Error&) {  // cudaMallocAsync's backend refuses memory that is not its own.
   }
-}
-
-std::function<void(const OperationContext&)> Gpu::barrier() const {
-  if (is_capturing()) return nullptr;
-  return [*this, callers = std::make_shared<Event>(current_stream()),
-          ours = std::make_shared<Event>(own_)](const OperationContext& context) {
-    await(Hazard::kBarrier, *callers, context);
-    await(Hazard::kBarrier, *ours, context);
-  };
 }
 
 c10::Storage Gpu::allocate(int64_t bytes) const {
@@ -86,7 +79,9 @@ c10::Storage Gpu::allocate(int64_t bytes) const {
 
 c10::Storage Gpu::allocate_pinned(int64_t bytes) const {
   const DeviceScope scope(device());
-  return {{}, static_cast<size_t>(bytes), accelerator_->allocate_pinned(bytes)};
+  return {{},
+          static_cast<size_t>(bytes),
+          at::detail::getCUDAHooks().getPinnedMemoryAllocator()->allocate(bytes)};
 }
 
 }  // namespace densecoll

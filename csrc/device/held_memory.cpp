@@ -19,7 +19,7 @@ c10::Storage AsyncStaging::acquire(int64_t bytes, c10::Stream callers, uint64_t 
   // Growing once keeps the total under twice the workspace, while the old block is still busy.
   c10::Storage larger = gpu_.allocate(old ? std::max(bytes, most_bytes_) : bytes);
   // Another thread may have used and freed the block since the call began.
-  gpu_.order(Hazard::kInputs, Event(callers), gpu_.own_stream());
+  Event(callers).block(gpu_.own_stream());
   retire(old);
   lock.lock();
   owner_ = callers;
@@ -31,19 +31,16 @@ c10::Storage AsyncStaging::acquire(int64_t bytes, c10::Stream callers, uint64_t 
 void AsyncStaging::release(uint64_t sequence, std::optional<c10::Stream> stream) {
   c10::Storage idle;
   const std::lock_guard lock(mutex_);
-  const bool is_idle = sequence >= last_user_ && (!stream || stream == owner_);
-  if (is_idle || !gpu_.prevents(Hazard::kWorkspaceFreed)) std::swap(idle, memory_);
+  if (sequence >= last_user_ && (!stream || stream == owner_)) std::swap(idle, memory_);
 }
 
 void AsyncStaging::retire(const c10::Storage& memory) const noexcept {
-  if (memory) gpu_.keep(Hazard::kWorkspaceFreed, memory, gpu_.own_stream());
+  if (memory) gpu_.keep(memory, gpu_.own_stream());
 }
 
 HeldTensors::HeldTensors(const Gpu& gpu, c10::Stream callers, c10::Stream ours,
                          std::vector<c10::Storage> memory)
-    : gpu_(gpu), callers_(callers), ours_(ours) {
-  if (gpu.prevents(Hazard::kTensorsFreed)) memory_ = std::move(memory);
-}
+    : gpu_(gpu), callers_(callers), ours_(ours), memory_(std::move(memory)) {}
 
 HeldTensors::~HeldTensors() {
   release(ours_);
@@ -54,7 +51,7 @@ void HeldTensors::release(std::optional<c10::Stream> stream) {
   const std::vector<c10::Storage> memory = std::exchange(memory_, {});
   lock.unlock();  // Dropping a storage may need the GIL.
   if (!stream || stream == callers_) return;
-  for (const c10::Storage& storage : memory) gpu_.keep(Hazard::kTensorsFreed, storage, ours_);
+  for (const c10::Storage& storage : memory) gpu_.keep(storage, ours_);
 }
 
 }  // namespace densecoll

@@ -22,6 +22,7 @@ class StreamWorkspace {
   StreamWorkspace(const Gpu& gpu, int64_t lane_bytes, Supplier supplier)
       : gpu_(gpu), lane_bytes_(lane_bytes), supplier_(std::move(supplier)) {}
 
+  c10::Device device() const { return gpu_.device(); }
   // Declares the most that the collective will acquire. Both lanes are then allocated at once, so
   // that memory does not run out in mid-collective, and a small collective takes little. No buffer
   // may be held during this call.

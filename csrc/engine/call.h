@@ -139,9 +139,14 @@ struct Call {
   std::shared_ptr<const DeclaredShape> declared;  // Null if only the counts have to match.
   bool in_place = false;  // This rank's own block is already where it belongs.
   bool flat = false;      // The blocks, here or in each part, are those of one tensor.
-  View strided_whole;     // That tensor in logical order, unless it is contiguous.
+  // The blocks lie in several of a GPU's allocations. CUDA IPC exports one at a time, so they are
+  // no single buffer even if their addresses touch.
+  bool scattered = false;
+  // The tensors go to torch's NCCL backend as they are, in one call, and no algorithm runs.
+  bool forwarded = false;
   bool on_gpu = false;
   bool unexportable = false;  // CUDA IPC cannot export some tensor, so MPI must not be given it.
+  uint64_t gpu_id = 0;        // In a barrier: identifies the GPU that this rank offers to NCCL.
   Executor executor;
 
   bool refused = false;  // The arguments were bad, so the call only tells the peers.

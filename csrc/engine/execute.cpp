@@ -1,7 +1,7 @@
 #include "engine/execute.h"
 
 #include "engine/agreement/agreement.h"
-#include "engine/algorithms/native_group.h"
+#include "engine/algorithms/collective.h"
 #include "transport/host_connection.h"
 
 namespace densecoll {
@@ -13,23 +13,15 @@ void perform(Call& call, const OperationContext& context, const Resources& with,
   Subgroup all(with.data, with.traffic);
   if (!is_composite(call.operation)) {
     // With no elements, as in a barrier, the agreement is all there is to it.
-    if (facts.longest == 0) return with.data.prepare(0, is_pairwise(call.operation));
+    if (facts.longest == 0) return;
     return run({call, facts, select(facts, capabilities), all, with.kernels, context, trace});
   }
   const auto run_parts = [&](std::span<Call> parts) {
-    for (Call& part : parts) part.unexportable = call.unexportable;
-    if (!capabilities.on_stream) {
-      for (Call& part : parts) perform(part, context, with, trace);
-      return;
-    }
-    std::deque<Facts> agreed;
-    NativeGroup group;
     for (Call& part : parts) {
-      const Facts& its = agreed.emplace_back(agree(part, context, with));
-      if (its.longest == 0) continue;
-      group.add({part, its, select(its, capabilities), all, with.kernels, context, trace});
+      part.unexportable = call.unexportable;
+      part.factor = call.factor;
+      perform(part, context, with, trace);
     }
-    group.flush();
   };
   call.manifest.make_calls(run_parts, with.kernels);
 }

@@ -41,15 +41,12 @@ enum Trait : uint8_t {
 struct Facts {
   Operation operation = Operation::kBarrier;
   Reduction reduction{};
-  int width = 1;           // The bytes of an element of the call's dtype.
-  uint8_t float32 = 0;     // Float32Parts.
-  int size = 1;            // The number of ranks.
-  int64_t longest = 0;     // The largest count of a block.
-  bool even = true;        // All blocks have that count.
-  bool is_inline = false;  // Each rank's input came with its header, in logical order.
-  bool blind = false;      // Nothing is known of the layouts, since no headers were exchanged.
-  // Set only with `blind`: the call is a flat form, such as all_gather_into_tensor.
-  bool flat = false;
+  int width = 1;              // The bytes of an element of the call's dtype.
+  uint8_t float32 = 0;        // Float32Parts.
+  int size = 1;               // The number of ranks.
+  int64_t longest = 0;        // The largest count of a block.
+  bool even = true;           // All ranks know that all blocks have that count.
+  bool is_inline = false;     // Each rank's input came with its header, in logical order.
   bool unexportable = false;  // CUDA IPC cannot export some rank's tensors, so all ranks stage.
   uint8_t traits = 0;         // The Traits that all ranks have in the wire order.
   Reducing reducing = Reducing::kAuto;

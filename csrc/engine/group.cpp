@@ -190,6 +190,11 @@ uint64_t Group::sequence() const {
   return sequence_;
 }
 
+bool Group::has_run_queue_to(uint64_t sequence) const {
+  const Lock lock(mutex_);
+  return queue_.empty() || queue_.front().sequence > sequence;
+}
+
 std::optional<std::pair<Operation, uint64_t>> Group::running_call() const {
   const Lock lock(mutex_);
   return running_ ? std::optional(running_call_) : std::nullopt;

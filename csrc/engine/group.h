@@ -44,6 +44,8 @@ class Group : public std::enable_shared_from_this<Group> {
   void forget_last_call();
   // The number of calls so far.
   uint64_t sequence() const;
+  // Whether the queued calls up to that sequence number have all run.
+  bool has_run_queue_to(uint64_t sequence) const;
   // The operation and sequence number of the call that is running, if one is.
   std::optional<std::pair<Operation, uint64_t>> running_call() const;
   // Why the group is out of use. Nothing if it is healthy or was closed cleanly.

@@ -156,7 +156,6 @@ void set_flat(Call& call, View single, const View& flat, int rank, int size) {
                                 : Block(flat, {peer * count, (peer + 1) * count}));
   }
   call.flat = true;
-  if (!flat.contiguous()) call.strided_whole = flat;
   call.in_place = single.same_elements(call.blocks[rank].view);
   check_writable(gathers(call) || call.in_place ? flat : single);
   if (!call.in_place) check_apart(single, flat);

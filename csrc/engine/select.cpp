@@ -81,8 +81,8 @@ class Selector {
     chosen_.wire.widened = chosen_.native && chosen_.native->scalar != facts.reduction.scalar;
     chosen_.wire.width = chosen_.wire.widened ? int{sizeof(float)} : facts.width;
     chosen_.sends_uncopied = sends_uncopied(facts, can_);
-    chosen_.whole = can_.native.always_best && !(facts.float32 & (kFloat32Output | kFloat32Sums)) &&
-                    (facts.blind ? facts.flat : facts.even && facts.all(kAdjacent) && zero_copy());
+    chosen_.whole = can_.native.always_best && !facts.float32 && facts.even &&
+                    facts.all(kAdjacent) && zero_copy();
   }
 
   Selection all_gather() {
@@ -111,6 +111,7 @@ class Selector {
         (facts_.all(kAdjacent) && facts_.longest <= most) || facts_.all(kStrided);
     if (chosen_.native && (is_one_buffer || can_.native.always_best || is_small()))
       return native(most);
+    if (can_.native.has_all_to_all && facts_.even) return native_all_to_all(facts_.longest);
     return take(Algorithm::kPairwise, chunk(size_, size_ - 1));
   }
 
@@ -118,6 +119,7 @@ class Selector {
     if (chosen_.native && facts_.float32) return native_widened(divided_up(facts_.longest, size_));
     if (chosen_.native) return native(chosen_.whole ? facts_.longest : native_chunk(1));
     if (is_small()) return take(Algorithm::kOneShot, facts_.longest);
+    if (can_.native.has_all_to_all) return native_all_to_all(divided_up(facts_.longest, size_));
     return take(Algorithm::kTwoShot, chunk(size_ + 1, (zero_copy() ? 1 : 2) * (size_ - 1)));
   }
 
@@ -133,11 +135,15 @@ class Selector {
 
   Selection reduce() {
     if (chosen_.native) return native(native_chunk(1, can_.native.in_place ? 0 : 1));
+    if (can_.native.has_all_to_all && !is_small()) {
+      return native_all_to_all(divided_up(facts_.longest, size_));
+    }
     if (size_ <= 2 || is_small()) return take(Algorithm::kFlat, chunk(1, size_ - 1));
     return take(Algorithm::kTwoShot, chunk(size_ + 1, zero_copy() ? size_ : 2 * (size_ - 1)));
   }
 
   Selection pairwise() {
+    if (can_.native.has_all_to_all && facts_.even) return native_all_to_all(facts_.longest);
     const auto chunk_with = [&](int peers) {
       const int sends = facts_.operation == Operation::kGather ? 1 : peers + 1;
       const int receives = facts_.operation == Operation::kScatter ? 1 : peers;
@@ -202,6 +208,13 @@ class Selector {
     return take(Algorithm::kNativeWidened, chunk);
   }
 
+  // The lane holds each block's chunk as it is sent, and as it is received.
+  Selection native_all_to_all(int64_t block) {
+    const int64_t chunk = native_chunk(2 * size_);
+    chosen_.overlapped = can_.native.overlaps && block > chunk;
+    return take(Algorithm::kNativeAllToAll, chunk);
+  }
+
   const Facts& facts_;
   const Capabilities& can_;
   const int size_;
@@ -235,6 +248,8 @@ std::string_view Selection::name() const {
       return "inline";
     case Algorithm::kPairwise:
       return "pairwise";
+    case Algorithm::kNativeAllToAll:
+      return "native all-to-all";
     case Algorithm::kOneShot:
       return "one-shot";
     case Algorithm::kFlat:

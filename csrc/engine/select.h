@@ -14,6 +14,7 @@ enum class Algorithm : uint8_t {
   kNativeZeroCopy,  // One native all_gather, straight into every rank's output.
   kNativeSum,       // MPI's blocking reduce_scatter, whatever the layouts and counts.
   kNativeWidened,   // NCCL's reduce_scatter in float32, and for all_reduce its all_gather too.
+  kNativeAllToAll,  // NCCL's all-to-all. A reduction then runs our kernel, and gathers the result.
   kPairwise,        // Each rank sends each peer what is meant for it.
   kOneShot,         // Every rank gathers all inputs, and does all the arithmetic.
   kFlat,            // The root sends to every rank, or receives from every rank.
@@ -50,8 +51,7 @@ struct Selection {
   WireType wire{};
   std::optional<Reduction> native{};  // What to ask of the library's own reduction.
   bool sends_uncopied = false;        // Zero-copy: contiguous memory is sent from where it lies.
-  // The whole tensor goes in one native call, and a rank stages all of it if it is not contiguous.
-  // The flat forms' tensors nearly always are contiguous, and must not pay for chunks.
+  // Every rank's tensors are contiguous in the wire order, and go in one native call.
   bool whole = false;
   // Native calls return early, so that the next chunk is packed meanwhile.
   bool overlapped = false;

@@ -60,6 +60,7 @@ struct NativeCapabilities {
   int64_t largest_broadcast = 0;
   // The native collectives beat sends and receives at any size and layout, and take no scratch.
   bool always_best = false;
+  bool has_all_to_all = false;
   // A call may write where it reads, and may do so on some ranks only.
   bool in_place = false;
   // A call can return before it is done, so that packing overlaps it.

@@ -40,27 +40,28 @@ struct NativeReduction : Reduction {
 
 // A call of a library's own collective. Only the addresses differ between ranks.
 struct NativeCall {
-  enum Kind { kAllGather, kBroadcast, kReduceScatter, kAllReduce, kReduce };
+  enum Kind { kAllGather, kAllToAll, kBroadcast, kReduceScatter, kAllReduce, kReduce };
 
   Kind kind;
   // Null if the call is in place. Unless NativeCapabilities::in_place, all ranks must choose alike.
   const std::byte* input = nullptr;
   std::byte* output = nullptr;
-  // Of one rank's block: bytes in all_gather and broadcast, and otherwise elements.
+  // Of one rank's block: elements in a reduction, and otherwise bytes.
   int64_t count = 0;
   NativeReduction reduction{};
   int root = 0;
   // Whether the call is nonblocking. MPI does not match blocking collectives with nonblocking ones.
   bool overlapped = false;
   std::vector<int> uneven_counts{};  // For a reduce_scatter over MPI, in place of `count`.
+
+  bool reduces() const { return kind >= kReduceScatter; }
 };
 
 // The optional second interface of a connection.
 class NativeCollectives {
  public:
-  // Replaces Connection::start() in a step. Only NCCL takes several calls, which must be of one
-  // kind, and runs them as one group.
-  virtual void start_native(Channel lane, std::span<const NativeCall> calls) = 0;
+  // Replaces Connection::start() in a step.
+  virtual void start_native(Channel lane, const NativeCall& call) = 0;
 
  protected:
   ~NativeCollectives() = default;
@@ -99,8 +100,8 @@ class Connection {
   }
   const std::byte* header_from(int rank) const { return headers_[rank]; }
 
-  // Declares the most that the next steps will acquire, and whether some rank may have no transfer.
-  virtual void prepare(int64_t /*staging_bytes*/, bool /*some_may_be_idle*/) {}
+  // Declares the most that the next steps will acquire.
+  virtual void prepare(int64_t /*staging_bytes*/) {}
   // Returns staging memory, which is valid until release(). Once sent, it must not be written.
   virtual std::byte* acquire(Channel channel, int64_t bytes) = 0;
   // Starts a step without waiting for the peers. wait() must be given the same transfers.

@@ -45,9 +45,7 @@ void Lane::receive(int peer, std::byte* into, int64_t bytes) {
 // For Traffic, the call's larger buffer is counted, or the smaller if only that is a tensor's own
 // memory.
 void Lane::call(NativeCall call) {
-  const bool moves_bytes =
-      call.kind == NativeCall::kAllGather || call.kind == NativeCall::kBroadcast;
-  const int64_t unit = moves_bytes ? 1 : width(call.reduction.scalar);
+  const int64_t unit = call.reduces() ? width(call.reduction.scalar) : 1;
   const std::vector<int>& counts = call.uneven_counts;
   const int64_t own = unit * (counts.empty() ? call.count : counts[subgroup_.rank]);
   if (call.kind == NativeCall::kAllGather || call.kind == NativeCall::kReduceScatter) {
@@ -56,16 +54,19 @@ void Lane::call(NativeCall call) {
     count_transfer(all, counts.empty() ? own * subgroup_.size
                                        : unit * std::reduce(counts.begin(), counts.end()));
     if (is_staging(all)) count_transfer(gathers ? call.input : call.output, own);
+  } else if (call.kind == NativeCall::kAllToAll) {
+    count_transfer(call.input, own * subgroup_.size);
+    count_transfer(call.output, own * subgroup_.size);
   } else {
     count_transfer(call.output, own);
   }
-  calls_.push_back(std::move(call));
+  call_ = std::move(call);
 }
 
 void Lane::launch() {
   if (std::exchange(launched_, true)) return;
-  if (calls_.empty()) return subgroup_.connection.start(channel_, transfers_);
-  subgroup_.connection.native()->start_native(channel_, calls_);
+  if (!call_) return subgroup_.connection.start(channel_, transfers_);
+  subgroup_.connection.native()->start_native(channel_, *call_);
 }
 
 void Lane::wait() {
@@ -78,7 +79,7 @@ void Lane::wait() {
   }
   launched_ = false;
   transfers_.clear();
-  calls_.clear();
+  call_.reset();
 }
 
 void Lane::release() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory_resource>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -21,14 +22,13 @@ class Lane {
         channel_(channel),
         acquired_(lists),
         transfers_(lists),
-        calls_(lists),
         received_(lists) {}
 
   int index() const { return channel_; }
   // Returns staging memory, which is valid until release(). Once sent, it must not be written.
   std::byte* acquire(int64_t bytes);
 
-  // These three add to the next step, which is either transfers or native calls.
+  // These three add to the next step, which is either transfers or one native call.
   void send(int peer, const std::byte* data, int64_t bytes);
   // With a null `into`, the data lands in the lane, or stays in the sender's shared buffer.
   void receive(int peer, std::byte* into, int64_t bytes);
@@ -51,7 +51,7 @@ class Lane {
   const Channel channel_;
   std::pmr::vector<std::span<std::byte>> acquired_;  // Adjacent buffers are merged.
   std::pmr::vector<Transfer> transfers_;
-  std::pmr::vector<NativeCall> calls_;
+  std::optional<NativeCall> call_;
   std::pmr::vector<const std::byte*> received_;
   bool launched_ = false;
 };

@@ -50,11 +50,15 @@ class _Staging:
     count: int
     device: torch.device
     memory: Tensor | None = None
+    # What the memory was widened from. That may have been on another stream than its own, so it
+    # must live as long as FSDP2 keeps the input.
+    narrow: Tensor | None = None
 
     def in_type(self, dtype: torch.dtype) -> Tensor:
         if self.memory is None:
             self.memory = torch.empty(self.count, dtype=dtype, device=self.device)
-        self.memory = self.memory.to(dtype)
+        if self.memory.dtype != dtype:
+            self.narrow, self.memory = self.memory, self.memory.to(dtype)
         return self.memory
 
 
@@ -97,6 +101,9 @@ class _StagingView(Tensor):
             found = {gradient.dtype for gradient in args[0]}
             if out.staging.memory is None and len(found) == 1 and found <= set(HALF_TYPES):
                 (dtype,) = found
+        elif func is Tensor.copy_ and isinstance(source := args[-1], cls):
+            # A group of one rank copies in place of reducing, which widens the gradients anyway.
+            dtype = dtype if source.staging.memory is None else source.staging.memory.dtype
         args, kwargs = tree_map_only(cls, lambda view: view.in_type(dtype), (args, kwargs))
         return func(*args, **kwargs)
 

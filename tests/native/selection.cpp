@@ -47,6 +47,7 @@ const Capabilities kNccl{.name = "nccl",
                                     .largest_all_gather = kAnySize,
                                     .largest_broadcast = kAnySize,
                                     .always_best = true,
+                                    .has_all_to_all = true,
                                     .in_place = true,
                                     .preferred = kAllSums}};
 
@@ -63,8 +64,6 @@ enum Flag {
   kExact = 2,
   kRequested = 4,
   kUneven = 8,
-  kBlind = 16,
-  kBlindFlat = 48,
   kUnexportable = 64,
   kToFloat32 = 128 | kHalf
 };
@@ -93,8 +92,6 @@ void check_row(const Row& row) {
               .size = row.ranks,
               .longest = row.block_bytes / width,
               .even = !(row.flags & kUneven),
-              .blind = (row.flags & kBlind) != 0,
-              .flat = (row.flags & kBlindFlat) == kBlindFlat,
               .unexportable = (row.flags & kUnexportable) != 0,
               .traits = row.traits,
               .reducing = row.flags & kExact       ? Reducing::kExact
@@ -148,8 +145,8 @@ void test_selection() {
     {kMpi,  O::kAllGather,      4, kMiB,       kDense,   kUnexportable, A::kNative,         512 * kKiB, kOverlapped},
     {kMpi,  O::kAllGather,      4, 8 * kKiB,   kMixed,   kNone,         A::kNative,         512 * kKiB, kUncopied},
     {kMpi,  O::kAllGather,      4, 8 * kKiB,   kMixed,   kUneven,       A::kPairwise,       kMiB,       kUncopied},
-    {kNccl, O::kAllGather,      8, 256 * kMiB, kMixed,   kBlindFlat,    A::kNative,         256 * kMiB, kUncopied},
-    {kNccl, O::kAllGather,      8, 256 * kMiB, kMixed,   kBlind,        A::kNative,         8 * kMiB,   kBoth},
+    {kNccl, O::kAllGather,      8, 256 * kMiB, kDense,   kNone,         A::kNative,         256 * kMiB, kUncopied},
+    {kNccl, O::kAllGather,      8, 256 * kMiB, kMixed,   kNone,         A::kNative,         8 * kMiB,   kBoth},
 
     {kShm,  O::kReduceScatter,  4, kMiB,       kMixed,   kNone,         A::kPairwise,       225 * kKiB, kStages},
     {kMpi,  O::kReduceScatter,  4, 512 * kKiB, kDense,   kNone,         A::kNative,         512 * kKiB, kUncopied},
@@ -158,8 +155,8 @@ void test_selection() {
     {kMpi,  O::kReduceScatter,  4, kMiB,       kStrided, kHalf,         A::kPairwise,       kMiB,       kUncopied},
     {kMpi,  O::kReduceScatter,  4, kMiB,       kMixed,   kRequested | kHalf | kUneven,
                                                                         A::kNativeSum,      256 * kKiB, kUncopied | kWidened},
-    {kNccl, O::kReduceScatter,  8, 256 * kMiB, kMixed,   kBlindFlat,    A::kNative,         256 * kMiB, kUncopied},
-    {kNccl, O::kReduceScatter,  2, 256 * kMiB, kDense,   kExact,        A::kPairwise,       64 * kMiB,  kUncopied},
+    {kNccl, O::kReduceScatter,  8, 256 * kMiB, kDense,   kNone,         A::kNative,         256 * kMiB, kUncopied},
+    {kNccl, O::kReduceScatter,  2, 256 * kMiB, kDense,   kExact,        A::kNativeAllToAll, 16 * kMiB,  kBoth},
 
     {kShm,  O::kAllReduce,      4, 8 * kKiB,   kDense,   kNone,         A::kOneShot,        8 * kKiB,   kStages},
     {kShm,  O::kAllReduce,      4, kMiB,       kDense,   kNone,         A::kTwoShot,        180 * kKiB, kStages},
@@ -169,7 +166,7 @@ void test_selection() {
     {kMpi,  O::kAllReduce,      4, 8 * kMiB,   kMixed,   kRequested,    A::kNative,         2 * kMiB,   kUncopied},
     {kMpi,  O::kAllReduce,      4, 8 * kKiB,   kDense,   kHalf,         A::kOneShot,        8 * kKiB,   kUncopied},
     {kMpi,  O::kAllReduce,      4, 8 * kMiB,   kDense,   kExact,        A::kTwoShot,        kMiB,       kUncopied},
-    {kNccl, O::kAllReduce,      8, 256 * kMiB, kMixed,   kBlind,        A::kNative,         64 * kMiB,  kBoth},
+    {kNccl, O::kAllReduce,      8, 256 * kMiB, kMixed,   kNone,         A::kNative,         64 * kMiB,  kBoth},
     {kNccl, O::kAllReduce,      8, 256 * kMiB, kDense,   kNone,         A::kNative,         256 * kMiB, kUncopied},
 
     {kShm,  O::kBroadcast,      8, kMiB,       kMixed,   kNone,         A::kFlat,           900 * kKiB, kStages},
@@ -186,12 +183,12 @@ void test_selection() {
     {kShm,  O::kAllToAll,       4, kMiB,       kMixed,   kNone,         A::kPairwise,       225 * kKiB, kStages},
     {kGloo, O::kGather,         4, 8 * kMiB,   kMixed,   kNone,         A::kPairwise,      1792 * kKiB, kUncopied},
 
-    {kNccl, O::kReduceScatter,  8, 256 * kMiB, kMixed,   kBlindFlat | kToFloat32, A::kPairwise, 4'473'920, kUncopied},
-    {kNccl16x1, O::kReduceScatter, 16, 256 * kMiB, kMixed, kBlindFlat | kToFloat32, A::kPairwise, 2'164'800, kUncopied},
-    {kNccl4x2, O::kReduceScatter, 8, 256 * kMiB, kMixed, kBlindFlat | kToFloat32, A::kPairwise, 4'473'920, kUncopied},
-    {kNccl2x8, O::kReduceScatter, 16, 256 * kMiB, kMixed, kBlindFlat | kToFloat32, A::kNativeWidened, kMiB, kBoth | kWidened},
-    {kNccl2x8, O::kReduceScatter, 16, 256 * kMiB, kMixed, kBlindFlat | kToFloat32 | kExact, A::kPairwise, 2'164'800, kUncopied},
-    {kNccl4x2, O::kAllReduce,   8, 256 * kMiB, kMixed,   kBlind | kToFloat32, A::kNativeWidened, 2 * kMiB, kBoth | kWidened},
+    {kNccl, O::kReduceScatter,  8, 256 * kMiB, kMixed,   kToFloat32, A::kNativeAllToAll, 4 * kMiB, kBoth},
+    {kNccl16x1, O::kReduceScatter, 16, 256 * kMiB, kMixed, kToFloat32, A::kNativeAllToAll, 2 * kMiB, kBoth},
+    {kNccl4x2, O::kReduceScatter, 8, 256 * kMiB, kMixed, kToFloat32, A::kNativeAllToAll, 4 * kMiB, kBoth},
+    {kNccl2x8, O::kReduceScatter, 16, 256 * kMiB, kMixed, kToFloat32, A::kNativeWidened, kMiB, kBoth | kWidened},
+    {kNccl2x8, O::kReduceScatter, 16, 256 * kMiB, kMixed, kToFloat32 | kExact, A::kNativeAllToAll, 2 * kMiB, kBoth},
+    {kNccl4x2, O::kAllReduce,   8, 256 * kMiB, kMixed,   kToFloat32, A::kNativeWidened, 2 * kMiB, kBoth | kWidened},
 
     {kSix,  O::kAllReduce,      6, 8 * kMiB,   kMixed,   kNone,         A::kTwoLevelPairwise, 611'648,  kUncopied},
     {kSix,  O::kAllReduce,      6, 8 * kMiB,   kMixed,   kHalf,         A::kTwoLevelPairwise, 305'824,  kUncopied | kWidened},

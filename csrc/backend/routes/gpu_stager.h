@@ -36,14 +36,14 @@ class GpuStager final : public Stager {
 
   void pack(const View& from, Range range, std::byte* to) override {
     std::byte* const packed = is_staging(to) ? to : bounce();
-    run(Hazard::kPacked, [&](const Kernels& kernels) { kernels.pack(from, range, packed); });
+    run([&](const Kernels& kernels) { kernels.pack(from, range, packed); });
     if (packed != to) std::memcpy(to, packed, range.size() * from.width());
   }
 
   void unpack(const std::byte* from, const View& to, Range range) override {
     const std::byte* const packed = is_staging(from) ? from : bounce();
     if (packed != from) std::memcpy(bounce(), from, range.size() * to.width());
-    run(Hazard::kUnpacked, [&](const Kernels& kernels) { kernels.unpack(packed, to, range); });
+    run([&](const Kernels& kernels) { kernels.unpack(packed, to, range); });
   }
 
   std::shared_ptr<void> enter() const override {
@@ -58,12 +58,12 @@ class GpuStager final : public Stager {
     return staging_ && data >= staging() && data < staging() + staging_.nbytes();
   }
 
-  void run(Hazard hazard, const auto& launch) {
+  void run(const auto& launch) {
     const DeviceScope scope(gpu_.device());
     const c10::StreamGuard guard(gpu_.own_stream());
     try {
-      launch(*gpu_.accelerator().kernels(gpu_.own_stream()));
-      gpu_.await_own_kernels(hazard, {"", 0, "", rank_, timeout_, cancellation_});
+      launch(*current_kernels(gpu_.device()));
+      gpu_.await_own_kernels({"", 0, "", rank_, timeout_, cancellation_});
     } catch (...) {
       if (!gpu_.drain()) new std::pair(bounce_, staging_);  // A kernel may yet use them.
       throw;

@@ -13,17 +13,7 @@ HostRoute::HostRoute(Setup setup, const Kernels& kernels, int cores)
                                            message_traffic_)) {}
 
 Route::Handle HostRoute::launch(Call& call, const Request& request) {
-  call.executor = request.async ? executor_ : blocking_executor_;
-  if (request.first || request.last) {
-    call.executor = [first = request.first, then = executor_, last = request.last](
-                        Call& call, const OperationContext& context, HostConnection* host) {
-      if (first) first(context);
-      then(call, context, host);
-      if (!last) return;
-      host->finish();  // So the peers know that this rank has completed the barrier.
-      last(context);
-    };
-  }
+  if (!call.executor) call.executor = request.async ? executor_ : blocking_executor_;
   return run_or_queue(call, request);
 }
 

@@ -1,10 +1,8 @@
 #include "backend/routes/nccl_route.h"
 
-#include <c10/core/StreamGuard.h>
-
-#include "backend/routes/nccl_messages.h"
+#include "backend/routes/nccl_forwarding.h"
 #include "backend/work/work.h"
-#include "base/torch_versions.h"
+#include "engine/trace.h"
 
 namespace densecoll {
 namespace {
@@ -16,29 +14,80 @@ Route::Setup with_a_group(Route::Setup setup) {
   return setup;
 }
 
+Route::Setup on_device(Route::Setup setup, c10::Device device) {
+  setup.device = device;
+  return setup;
+}
+
+int64_t bytes_in(at::TensorList tensors) {
+  int64_t bytes = 0;
+  for (const at::Tensor& tensor : tensors) bytes += tensor.nbytes();
+  return bytes;
+}
+
 }  // namespace
 
-NcclRoute::NcclRoute(Setup setup, const c10::intrusive_ptr<c10d::Backend>& nccl,
-                     const Topology& topology, int64_t workspace_bytes,
-                     const std::shared_ptr<Group>& checked_over)
+NcclRoute::NcclRoute(Setup setup, Nccl settings, std::shared_ptr<NcclBackend> nccl)
     : Route(with_a_group(setup), Gpu(setup.device)),
-      communicator_(nccl, *gpu_, topology, workspace_bytes),
-      state_(std::make_shared<NcclState>(*gpu_, nccl, this->workspace_bytes())),
-      has_pair_communicators_(kNcclHasPairCommunicators) {
-  if (!checked_over || nccl->getSize() == 1) return;
+      settings_(std::move(settings)),
+      nccl_(std::move(nccl)),
+      communicator_(nccl_->torch, *gpu_, settings_.topology, settings_.workspace_bytes),
+      state_(std::make_shared<NcclState>(*gpu_, nccl_, workspace_bytes())),
+      has_pair_communicators_(settings_.has_pair_communicators) {}
+
+NcclRoute::NcclRoute(Setup setup, Nccl nccl, const std::shared_ptr<Group>& checked_over)
+    : NcclRoute(std::move(setup), nccl, std::make_shared<NcclBackend>(nccl.backend)) {
+  if (!checked_over || nccl.backend->getSize() == 1) return;
   const auto on_mismatch = [group = std::weak_ptr(setup_.group),
-                            state = std::weak_ptr(state_)](const std::string& error) {
+                            backend = std::weak_ptr(nccl_)](const std::string& error) {
     if (const auto alive = group.lock()) alive->fail(error);
     try {
-      if (const auto alive = state.lock()) alive->abort();
+      if (const auto alive = backend.lock()) alive->abort();
     } catch (const std::exception&) {  // The mismatch is the error to report.
     }
   };
-  state_->checker = CallChecker::create(checked_over, on_mismatch);
+  nccl_->checker = CallChecker::create(checked_over, on_mismatch);
+}
+
+NcclRoute::NcclRoute(const NcclRoute& other, c10::Device device)
+    : NcclRoute(on_device(other.setup_, device), other.settings_, other.nccl_) {
+  timeout_ = other.timeout_.load();
 }
 
 NcclRoute::~NcclRoute() {
   if (checker()) checker()->close();
+}
+
+// ---- Streams. The collectives and the batches take turns, and single messages do not.
+
+// For a call that needs no kernel of ours.
+void NcclRoute::leave_to_nccl(Launch& launch, bool is_in_turn) {
+  launch.queued.is_nccls_alone = true;
+  if (!is_in_turn || !state_->order.must_pass_our_stream(launch.callers)) return;
+  launch.guard.reset_stream(gpu_->own_stream());
+  Event(launch.callers).block(gpu_->own_stream());
+}
+
+// Makes a stream of ours the current one, which first waits for the caller's.
+void NcclRoute::move_to(c10::Stream ours, Launch& launch) {
+  launch.guard.reset_stream(ours);
+  Event(launch.callers).block(ours);
+  if (ours == gpu_->own_stream()) state_->order.follow_nccls_stream(launch.callers);
+  launch.queued.tensors =
+      std::make_unique<HeldTensors>(*gpu_, launch.callers, ours, launch.request.storages());
+}
+
+Route::Handle NcclRoute::new_work(Launch& launch, bool is_in_turn) {
+  StreamWork::Queued& queued = launch.queued;
+  std::erase(queued.nccl_works, nullptr);
+  // torch returns no work for a list with nothing in it to move.
+  queued.is_nccls_alone &= !queued.nccl_works.empty();
+  if (is_in_turn && (queued.is_nccls_alone || queued.tensors)) {
+    queued.turn = state_->order.note_queued(
+        launch.callers, queued.is_nccls_alone ? queued.nccl_works.back()->getFuture() : nullptr);
+  }
+  return c10::make_intrusive<StreamWork>(setup_.rank, launch.request, weak_from_this(), state_,
+                                         std::move(queued));
 }
 
 // ---- Collectives
@@ -51,12 +100,23 @@ void NcclRoute::raise_if_out_of_use(const auto& prefix) const {
 }
 
 // The checker must record a collective before NCCL does, since a mismatch can block the host.
-void NcclRoute::note(const Call& call) const {
-  if (!checker()) return;
-  checker()->note(setup_.rules.agreeing == Agreeing::kAlways
-                      ? RecentCall::of_agreed(call.operation)
-                      : RecentCall::of(call, setup_.rank, gpu_->is_capturing()),
-                  call.group);
+void NcclRoute::note(const Call& call, Launch* launch) const {
+  if (launch) launch->has_sent = true;
+  if (call.operation == Operation::kBarrier && launch) {
+    if (checker()) checker()->begin();
+    launch->queued.await_on_host = [checker = checker(),
+                                    then = launch->request.manner->await_on_host,
+                                    calls = checker() ? checker()->note_barrier(call.group)
+                                                      : 0](const OperationContext& context) {
+      if (checker) checker->await_barrier(calls, context);
+      then(context);
+    };
+  } else if (checker()) {
+    checker()->note(setup_.rules.agreeing == Agreeing::kAlways
+                        ? RecentCall::of_agreed(call.operation)
+                        : RecentCall::of(call, setup_.rank, gpu_->is_capturing()),
+                    call.group);
+  }
 }
 
 // Nothing is ever ahead of the call, since only this route uses the group.
@@ -66,103 +126,143 @@ Failure NcclRoute::run_here(Call& call) {
   return failure;
 }
 
+void NcclRoute::decide_forwarding(Call& call, at::TensorList outputs) const {
+  call.forwarded = can_forward(call, outputs, setup_.rules, nccl()->getSize());
+}
+
 Route::Handle NcclRoute::launch(Call& call, const Request& request) {
-  const auto prefix = [&](uint64_t sequence) {
-    return error_prefix(name(call.operation), sequence, call.group);
-  };
-  raise_if_out_of_use([&] { return prefix(setup_.group->sequence() + 1); });
+  raise_if_out_of_use(
+      [&] { return error_prefix(name(call.operation), setup_.group->sequence() + 1, call.group); });
   Handle work;
   {
     const std::lock_guard lock(mutex_);
-    const c10::Stream callers = gpu_->current_stream();
-    const c10::StreamGuard guard(request.async ? gpu_->own_stream() : callers);
-    StreamWork::Queued queued{};
+    const bool is_barrier = call.operation == Operation::kBarrier;
+    Launch launch{request, gpu_->current_stream(), request.async || nccl_->blocking || is_barrier};
     std::exception_ptr harmless;
-    call.executor = [&](Call& call, const OperationContext& context, HostConnection* host) {
-      harmless = run(call, context, host, request, callers, queued);
+    const auto run_or_give_back = [&](const OperationContext& context, HostConnection* host) {
+      try {
+        run(call, context, host, launch);
+      } catch (const c10::OutOfMemoryError&) {
+        if (launch.has_sent) throw;
+        harmless = std::current_exception();  // The call can be made again.
+      }
     };
-    if (const Failure failure = run_here(call)) raise(*failure);
+    call.executor = [&](Call&, const OperationContext& context, HostConnection* host) {
+      run_or_give_back(context, host);
+    };
+    if (const Failure failure = run_here(call)) {
+      request.end(failure);
+      raise(*failure);
+    }
     if (harmless) {
       setup_.group->forget_last_call();
       std::rethrow_exception(harmless);
     }
-    if (!request.async && !state_->blocking) return Work::completed(setup_.rank, request, gpu_);
-    queued.error_prefix = prefix(setup_.group->sequence());
-    queued.timeout = call.timeout;
-    work = new_work(request, std::move(queued));
+    if (!launch.keeps_works) return Work::completed(setup_.rank, request, gpu_);
+    launch.queued.error_prefix = [operation = call.operation, sequence = setup_.group->sequence(),
+                                  group = call.group] {
+      return error_prefix(name(operation), sequence, group);
+    };
+    launch.queued.timeout = call.timeout;
+    work = new_work(launch, /*is_in_turn=*/true);
   }
   if (!request.async) work->wait();
   return work;
 }
 
-// Returns the error if memory ran out before the peers heard anything, so that the call can be made
-// again.
-std::exception_ptr NcclRoute::run(Call& call, const OperationContext& context, HostConnection* host,
-                                  const Request& request, c10::Stream callers,
-                                  StreamWork::Queued& queued) {
-  if (request.async) queued.tensors = follow(callers, request);
-  StreamWorkspace workspace(*gpu_, workspace_bytes() / 2, [&](int64_t bytes) {
-    // A graph may be replayed at any time, so it shares nothing with the group's other calls.
-    if (!request.async || gpu_->is_capturing()) return gpu_->allocate(bytes);
-    queued.staging_user = context.sequence;
-    return state_->staging.acquire(bytes, callers, context.sequence);
-  });
-  const auto note_call = [&] { note(call); };
-  NcclConnection connection(communicator_, {.workspace = workspace,
-                                            .tensors = {request.inputs, request.outputs},
-                                            .timeout = context.timeout,
-                                            .keeps_works = request.async || state_->blocking,
-                                            .before_sending = note_call});
-  if (host) connection.note_sending();  // The agreement comes first.
-  try {
-    const std::unique_ptr<Kernels> kernels = gpu_->accelerator().kernels(gpu_->current_stream());
-    Connection& headers = host ? static_cast<Connection&>(*host) : connection;
-    execute(call, context, {headers, connection, *kernels, setup_.rules, *traffic_});
-  } catch (const c10::OutOfMemoryError&) {
-    if (connection.has_sent()) throw;
-    return std::current_exception();
+// In blocking mode every call ends on a stream of ours, where close() can see whether it is stuck.
+void NcclRoute::run(Call& call, const OperationContext& context, HostConnection* host,
+                    Launch& launch) {
+  const Request& request = launch.request;
+  std::optional<Trace> trace;
+  if (call.forwarded && setup_.rules.logged_as) {
+    trace.emplace(call, context, communicator_.capabilities, *traffic_).note_algorithm("forwarded");
   }
-  connection.note_sending();  // A call that had nothing to send is compared too.
-  queued.nccl_works = connection.take_works();
-  return nullptr;
+  if (call.forwarded && !nccl_->blocking && needs_no_packing(call, request)) {
+    leave_to_nccl(launch, /*is_in_turn=*/launch.keeps_works);
+    run_forwarded(call, launch, nullptr);
+  } else {
+    const bool is_on_ours = request.async || call.operation == Operation::kBarrier;
+    is_on_ours ? move_to(gpu_->own_stream(), launch) : launch.guard.reset_stream(launch.callers);
+    StreamWorkspace workspace(*gpu_, workspace_bytes() / 2, [&](int64_t bytes) {
+      // A graph may be replayed at any time, so it shares nothing with the group's other calls.
+      if (!request.async || gpu_->is_capturing()) return gpu_->allocate(bytes);
+      launch.queued.staging_user = context.sequence;
+      return state_->staging.acquire(bytes, launch.callers, context.sequence);
+    });
+    call.forwarded ? run_forwarded(call, launch, &workspace)
+                   : run_in_chunks(call, context, host, launch, workspace);
+  }
+  if (trace) trace->print(*setup_.rules.logged_as, nullptr);
+}
+
+// With no workspace, NCCL gets the request's own tensors.
+void NcclRoute::run_forwarded(const Call& call, Launch& launch, StreamWorkspace* workspace) {
+  const Request& request = launch.request;
+  const auto send = [&](std::vector<at::Tensor> outputs, std::vector<at::Tensor> inputs) {
+    note(call, &launch);
+    Handle work =
+        forward(*nccl(), call, request, std::move(outputs), std::move(inputs), launch.keeps_works);
+    communicator_.exists = true;
+    if (launch.keeps_works) launch.queued.nccl_works.push_back(work);
+    return work;
+  };
+  if (!workspace) {
+    send(request.outputs.vec(), request.inputs.vec());
+    traffic_->passed_through += std::max(bytes_in(request.outputs), bytes_in(request.inputs));
+    return;
+  }
+  const PackedOperands packed(operands_of(call, request, setup_.rank), *workspace,
+                              workspace_bytes(), *traffic_);
+  const size_t outputs = request.outputs.size();
+  join(send(packed.tensors(0, outputs), packed.tensors(outputs, packed.size())));
+  packed.unpack();
+}
+
+void NcclRoute::run_in_chunks(Call& call, const OperationContext& context, HostConnection* host,
+                              Launch& launch, StreamWorkspace& workspace) {
+  const auto note_call = [&] { note(call, &launch); };
+  NcclConnection connection(communicator_,
+                            {.workspace = workspace,
+                             .tensors = {launch.request.inputs, launch.request.outputs},
+                             .scalar = call.dtype.scalar,
+                             .timeout = context.timeout,
+                             .keeps_works = launch.keeps_works,
+                             .before_sending = note_call});
+  if (host) connection.note_sending();  // The agreement comes first.
+  Connection& headers = host ? static_cast<Connection&>(*host) : connection;
+  execute(call, context,
+          {headers, connection, *current_kernels(gpu_->device()), setup_.rules, *traffic_});
+  launch.queued.nccl_works = connection.finish();
 }
 
 uint64_t NcclRoute::refuse(Call call) {
   const std::lock_guard lock(mutex_);
   call.executor = [&](Call& call, const OperationContext& context, HostConnection* host) {
-    note(call);
+    note(call, nullptr);
     if (host) refusing()(call, context, host);
   };
   run_here(call);
   return setup_.group->sequence();
 }
 
-// Makes the current stream, which is one of ours, wait for the caller's.
-std::unique_ptr<HeldTensors> NcclRoute::follow(c10::Stream callers, const Request& request) const {
-  const c10::Stream ours = gpu_->current_stream();
-  gpu_->order(Hazard::kInputs, Event(callers), ours);
-  return std::make_unique<HeldTensors>(*gpu_, callers, ours, request.storages());
-}
-
-Route::Handle NcclRoute::new_work(const Request& request, StreamWork::Queued queued) {
-  return c10::make_intrusive<StreamWork>(setup_.rank, request, weak_from_this(), state_,
-                                         std::move(queued));
-}
-
 // ---- Messages
 
-void NcclRoute::check(const MessageCall& message, bool batched) const {
-  constexpr auto kRemedy = " Set DENSECOLL_CUDA=mpi or host, or pass CPU tensors.";
+void NcclRoute::check(std::span<const MessageCall> messages, bool batched) const {
   if (ended_) throw Refusal("used a group that was destroyed or aborted.");
-  if (message.peer == kAnySource) {
-    throw Refusal(c10::str("named no source, but NCCL cannot receive from any rank.", kRemedy));
+  std::vector<std::pair<int64_t, std::array<char, 16>>> own[2];  // Its receives, and its sends.
+  for (const MessageCall& message : messages) {
+    if (message.peer == kAnySource) {
+      throw Refusal(
+          "named no source, but NCCL cannot receive from any rank. Set DENSECOLL_CUDA=mpi or host, "
+          "or pass CPU tensors.");
+    }
+    if (message.peer != setup_.rank) continue;
+    if (!batched) throw Refusal("is its own peer, which NCCL allows only in batch_isend_irecv.");
+    own[message.sends()].emplace_back(message.block().count(), message.call.dtype.name);
   }
-  if (message.tag != 0) {
-    throw Refusal(
-        c10::str("passed a tag, but NCCL matches messages by their order alone.", kRemedy));
-  }
-  if (message.peer == setup_.rank && !batched) {
-    throw Refusal("is its own peer, which NCCL allows only in batch_isend_irecv.");
+  if (own[0] != own[1]) {
+    throw Refusal("has sends to itself in a batch that do not match its receives from itself.");
   }
 }
 
@@ -174,14 +274,14 @@ c10::Stream NcclRoute::stream_for(int peer) {
 }
 
 Route::Handle NcclRoute::post(std::span<MessageCall> messages, bool batched) {
-  std::vector<at::Tensor> tensors;
-  for (const MessageCall& message : messages) {
-    check(message, batched);
-    tensors.push_back(message.tensor);
-  }
+  check(messages, batched);
   const MessageCall& first = messages.front();
-  const std::string prefix = message_prefix(first.call, first.peer, first.tag);
-  raise_if_out_of_use([&] { return prefix; });
+  const auto prefix = [operation = first.call.operation, group = first.call.group,
+                       peer = first.peer,
+                       tag = first.tag] { return message_prefix(operation, group, peer, tag); };
+  raise_if_out_of_use(prefix);
+  std::vector<at::Tensor> tensors;
+  for (const MessageCall& message : messages) tensors.push_back(message.tensor);
   const auto end_all = [&](const Failure& failure, int) {
     for (const MessageCall& message : messages) message.on_end(failure, message.peer);
   };
@@ -189,30 +289,33 @@ Route::Handle NcclRoute::post(std::span<MessageCall> messages, bool batched) {
                         /*async=*/true,
                         tensors,
                         {},
-                        nullptr,
                         end_all};
 
   const std::lock_guard lock(mutex_);
-  const c10::Stream callers = gpu_->current_stream();
-  const c10::StreamGuard guard(batched ? gpu_->own_stream() : stream_for(first.peer));
-  StreamWork::Queued queued{prefix, first.call.timeout, follow(callers, request), std::nullopt, {}};
-  StreamWorkspace workspace(*gpu_, workspace_bytes() / 2,
-                            [&](int64_t bytes) { return gpu_->allocate(bytes); });
-  NcclConnection connection(communicator_, {.workspace = workspace,
-                                            .tensors = {tensors},
-                                            .timeout = first.call.timeout,
-                                            .single_messages = !batched});
-  Subgroup all(connection, *message_traffic_);
-  const std::unique_ptr<Kernels> kernels = gpu_->accelerator().kernels(gpu_->current_stream());
-  batched ? queue_batch(messages, all, *kernels) : queue_message(first, all, *kernels);
-  queued.nccl_works = connection.take_works();
+  Launch launch{
+      request, gpu_->current_stream(), /*keeps_works=*/true, {prefix, first.call.timeout}};
+  std::vector<Handle>& works = launch.queued.nccl_works;
+  if (!nccl_->blocking && needs_no_packing(first.call, request)) {
+    leave_to_nccl(launch, /*is_in_turn=*/batched);
+    works.push_back(forward(*nccl(), messages, tensors, batched));
+    message_traffic_->passed_through += bytes_in(tensors);
+  } else {
+    move_to(batched ? gpu_->own_stream() : stream_for(first.peer), launch);
+    StreamWorkspace workspace(*gpu_, workspace_bytes() / 2,
+                              [&](int64_t bytes) { return gpu_->allocate(bytes); });
+    const PackedOperands packed(operands_of(messages), workspace, workspace_bytes(),
+                                *message_traffic_);
+    join(works.emplace_back(forward(*nccl(), messages, packed.tensors(0, packed.size()), batched)));
+    packed.unpack();
+  }
+  communicator_.exists |= batched;
   for (const MessageCall& message : messages) {
     if (!checker()) break;
     checker()->note({message.peer, message.sends(), !batched && has_pair_communicators_,
                      message.block().count(), message.call.dtype.name},
                     message.call.group);
   }
-  return new_work(request, std::move(queued));
+  return new_work(launch, /*is_in_turn=*/batched);
 }
 
 // ---- The communicator's life
@@ -239,7 +342,7 @@ void NcclRoute::note_connected() {
 // Without a communicator of all ranks, there is nothing to shrink.
 bool NcclRoute::can_shrink() {
   const std::lock_guard lock(mutex_);
-  return communicator_.exists && !ended_ && !state_->aborted && nccl()->supportsShrinking();
+  return communicator_.exists && !ended_ && !nccl_->aborted && nccl()->supportsShrinking();
 }
 
 c10::intrusive_ptr<c10d::Backend> NcclRoute::shrink(
@@ -255,10 +358,8 @@ bool NcclRoute::drains() {
   Cancellation cancellation;
   const OperationContext context{"", 0, "", setup_.rank, timeout_, cancellation};
   try {
-    gpu_->await(Hazard::kBarrier, Event(gpu_->own_stream()), context);
-    for (const auto& [peer, stream] : pair_streams_) {
-      gpu_->await(Hazard::kBarrier, Event(stream), context);
-    }
+    Event(gpu_->own_stream()).await(context);
+    for (const auto& [peer, stream] : pair_streams_) Event(stream).await(context);
     return true;
   } catch (const std::exception&) {
     return false;
@@ -268,7 +369,7 @@ bool NcclRoute::drains() {
 // NCCL's shutdown waits for all that is queued. In blocking mode, no watchdog would end that.
 void NcclRoute::close() {
   Route::close();
-  if (state_->aborted || (!ended_ && state_->blocking && !drains())) return abort();
+  if (nccl_->aborted || (!ended_ && nccl_->blocking && !drains())) return abort();
   if (!ended_.exchange(true)) nccl()->shutdown();
 }
 
@@ -276,7 +377,7 @@ void NcclRoute::abort() {
   Route::abort();
   ended_ = true;
   if (checker()) checker()->give_up();
-  state_->abort();
+  nccl_->abort();
 }
 
 }  // namespace densecoll

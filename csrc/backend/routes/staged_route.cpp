@@ -26,7 +26,7 @@ class StagedRoute final : public Route, public std::enable_shared_from_this<Stag
                      inputs = std::make_shared<Event>(gpu_->current_stream())](
                         Call& call, const OperationContext& context, HostConnection* host) {
       // Before anything is queued or agreed, so that this wait can still be cancelled.
-      self->gpu_->await(Hazard::kInputs, *inputs, context);
+      inputs->await(context);
       self->run(call, context, *host);
     };
     return run_or_queue(call, request);
@@ -40,8 +40,8 @@ class StagedRoute final : public Route, public std::enable_shared_from_this<Stag
                                       device_pointers_, most_bytes_, message_traffic_);
       has_stager_ = true;
     });
-    const auto ready = [gpu = *gpu_, inputs = std::make_shared<Event>(gpu_->current_stream())] {
-      return !gpu.prevents(Hazard::kInputs) || inputs->reached();
+    const auto ready = [inputs = std::make_shared<Event>(gpu_->current_stream())] {
+      return inputs->reached();
     };
     std::vector<Handle> works;
     for (MessageCall& message : messages) {
@@ -61,7 +61,7 @@ class StagedRoute final : public Route, public std::enable_shared_from_this<Stag
   // Programs change torch's allocator while they run, so each tensor is checked.
   bool is_exportable(at::TensorList tensors) const {
     return !device_pointers_ || std::ranges::all_of(tensors, [&](const at::Tensor& tensor) {
-      return tensor.numel() == 0 || gpu_->accelerator().is_exportable(tensor.const_data_ptr());
+      return tensor.numel() == 0 || cuda_is_ipc_capable(tensor.const_data_ptr());
     });
   }
 
@@ -75,12 +75,12 @@ class StagedRoute final : public Route, public std::enable_shared_from_this<Stag
   void run(Call& call, const OperationContext& context, Connection& host) {
     const DeviceScope scope(gpu_->device());
     const c10::StreamGuard guard(gpu_->own_stream());
-    const auto await_packed = [&] { gpu_->await_own_kernels(Hazard::kPacked, context); };
+    const auto await_packed = [&] { gpu_->await_own_kernels(context); };
     StagedConnection staged(host, {device_pointers_, most_bytes_, workspace(host), await_packed});
     try {
-      const std::unique_ptr<Kernels> kernels = gpu_->accelerator().kernels(gpu_->own_stream());
+      const std::unique_ptr<Kernels> kernels = current_kernels(gpu_->device());
       execute(call, context, {host, staged, *kernels, setup_.rules, *traffic_});
-      gpu_->await_own_kernels(Hazard::kUnpacked, context);
+      gpu_->await_own_kernels(context);
     } catch (...) {
       // Nothing may be written after the error. The workspace stays with the route, until the group
       // has ended its transfers.

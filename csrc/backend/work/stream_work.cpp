@@ -9,15 +9,12 @@
 
 namespace densecoll {
 
-NcclState::NcclState(const Gpu& gpu, c10::intrusive_ptr<c10d::Backend> nccl,
-                     int64_t workspace_bytes)
-    : gpu(gpu),
-      nccl(std::move(nccl)),
-      blocking(c10d::getCvarBool({"TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"}, false)),
-      staging(gpu, workspace_bytes) {}
+NcclBackend::NcclBackend(c10::intrusive_ptr<c10d::Backend> torch)
+    : torch(std::move(torch)),
+      blocking(c10d::getCvarBool({"TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"}, false)) {}
 
-void NcclState::abort() {
-  if (!aborted.exchange(true)) abort_nccl(nccl);
+void NcclBackend::abort() {
+  if (!aborted.exchange(true)) abort_nccl(torch);
 }
 
 StreamWork::StreamWork(int rank, const Request& request, std::weak_ptr<Route> route,
@@ -25,14 +22,16 @@ StreamWork::StreamWork(int rank, const Request& request, std::weak_ptr<Route> ro
     : c10d::Work(rank, request.type),
       route_(std::move(route)),
       state_(std::move(state)),
+      nccl_(*state_->nccl),
       queued_(std::move(queued)),
-      outputs_(request.outputs.vec()),
-      done_(state_->gpu.current_stream()),
-      future_(new_future(state_->gpu.prevents(Hazard::kFuture) ? std::optional(state_->gpu)
-                                                               : std::nullopt)) {
-  // The future records an event on the current stream, and makes whoever uses its value wait for
-  // that.
-  future_->markCompleted(c10::IValue(outputs_));
+      outputs_(request.outputs.vec()) {
+  if (!queued_.is_nccls_alone) {
+    done_.emplace(state_->gpu.current_stream());
+    // The future records an event on the current stream, and makes whoever uses its value wait for
+    // that.
+    future_ = new_future(state_->gpu);
+    future_->markCompleted(c10::IValue(outputs_));
+  }
   request.end();
 }
 
@@ -40,29 +39,48 @@ StreamWork::~StreamWork() {
   drop_future(future_, state_->gpu);
 }
 
-void StreamWork::release_memory(std::optional<c10::Stream> waiter) {
+// For some forms NCCL's future has other tensors than the outputs, or none.
+c10::intrusive_ptr<c10::ivalue::Future> StreamWork::getFuture() {
+  if (future_) return future_;
+  const auto nccls = last().getFuture();
+  const c10::IValue& value = nccls->constValue();
+  const auto is_same = [](const at::Tensor& a, const at::Tensor& b) { return a.is_same(b); };
+  if (value.isTensorList() && std::ranges::equal(value.toTensorVector(), outputs_, is_same)) {
+    return nccls;
+  }
+  return nccls->then([outputs = outputs_](c10::ivalue::Future&) { return c10::IValue(outputs); },
+                     c10::ListType::ofTensors());
+}
+
+void StreamWork::note_waited(std::optional<c10::Stream> waiter) {
   if (queued_.tensors) queued_.tensors->release(waiter);
   if (queued_.staging_user) state_->staging.release(*queued_.staging_user, waiter);
+  if (queued_.turn) state_->order.note_waited(queued_.turn, waiter);
+  if (waiter) c10d::Work::synchronize();  // Takes this work out of torch's registry.
 }
 
 void StreamWork::synchronize() {
   const c10::Stream waiter = state_->gpu.current_stream();
-  state_->gpu.order(Hazard::kOutputs, done_, waiter);
-  release_memory(waiter);
-  c10d::Work::synchronize();  // Takes this work out of torch's registry.
+  done_ ? done_->block(waiter) : last().synchronize();
+  note_waited(waiter);
+}
+
+bool StreamWork::has_ended() const {
+  if (done_) return done_->reached();
+  const DeviceScope scope(state_->gpu.device());
+  return last().isCompleted();
 }
 
 // An abort ends NCCL's kernels, so the stream goes on with whatever the outputs hold. NCCL's work
 // learns of its communicator's error only when it is polled.
 Failure StreamWork::failure() const {
   if (succeeded_) return std::nullopt;
-  if (state_->aborted) return was_aborted(rank_);
+  if (nccl_.aborted) return was_aborted(rank_);
   if (queued_.nccl_works.empty()) return std::nullopt;
   const DeviceScope scope(state_->gpu.device());
-  c10d::Work& last = *queued_.nccl_works.back();
-  last.isCompleted();
+  last().isCompleted();
   try {
-    if (const std::exception_ptr error = last.exception()) std::rethrow_exception(error);
+    if (const std::exception_ptr error = last().exception()) std::rethrow_exception(error);
     return std::nullopt;
   } catch (const c10::Error& error) {
     return error.what_without_backtrace();
@@ -72,37 +90,43 @@ Failure StreamWork::failure() const {
 }
 
 bool StreamWork::isCompleted() {
-  const bool ended = done_.reached();
+  const bool ended = succeeded_ || has_ended();
   if (failure()) return true;
   if (!ended) return false;
   succeeded_ = true;
-  release_memory(std::nullopt);
+  note_waited(std::nullopt);
   return true;
 }
 
 // Even a call that has ended may have ended with wrong data.
 void StreamWork::raise_mismatch() const {
-  if (const Failure error = state_->take_mismatch())
-    raise(queued_.error_prefix + out_of_use(*error));
+  if (const Failure error = nccl_.take_mismatch())
+    raise(queued_.error_prefix() + out_of_use(*error));
 }
 
 void StreamWork::abort_and_raise(const std::string& error) const {
   raise_mismatch();
-  const bool was_sound = !state_->aborted;
+  const bool was_sound = !nccl_.aborted;
   if (const std::shared_ptr<Route> route = route_.lock()) route->abort();
-  raise(queued_.error_prefix + error + (was_sound ? " The group was aborted." : ""));
+  raise(queued_.error_prefix() + error + (was_sound ? " The group was aborted." : ""));
 }
 
 bool StreamWork::wait(std::chrono::milliseconds timeout) {
   note_calling_thread();
-  synchronize();
+  const bool is_limited = timeout > kNoTimeout;
+  const bool is_plain = !is_limited && !nccl_.blocking && !queued_.await_on_host;
+  // Polling the work would cost driver calls.
+  const bool is_sound = !nccl_.aborted && nccl_.torch->getError() == c10d::ErrorType::SUCCESS;
+  if (is_plain && is_sound && !done_) {
+    last().wait();  // The profiler shows this, unlike synchronize().
+    note_waited(state_->gpu.current_stream());
+  } else {
+    synchronize();
+  }
   raise_mismatch();
-  if (timeout > kNoTimeout) {
-    block(timeout, /*is_callers=*/true);
-  } else if (state_->blocking && !state_->gpu.is_capturing()) {
-    block(queued_.timeout, /*is_callers=*/false);
-  } else if (!state_->aborted && state_->nccl->getError() == c10d::ErrorType::SUCCESS) {
-    return true;  // Polling would cost driver calls.
+  if (is_plain && is_sound) return true;
+  if (is_limited || (!is_plain && !state_->gpu.is_capturing())) {
+    block(is_limited ? timeout : queued_.timeout, /*is_callers=*/is_limited);
   }
   if (const Failure error = failure()) abort_and_raise(*error);
   raise_mismatch();
@@ -113,9 +137,11 @@ void StreamWork::block(Timeout timeout, bool is_callers) {
   Cancellation cancellation;
   const OperationContext context{"", 0, "", rank_, timeout, cancellation};
   try {
+    if (queued_.await_on_host && !succeeded_) queued_.await_on_host(context);
     for (Backoff backoff(std::chrono::milliseconds(2)); !isCompleted();) {
-      if (state_->checker) state_->checker->poll_if_unthreaded();
-      if (!context.overdue(backoff.pause())) continue;
+      if (nccl_.checker) nccl_.checker->poll_if_unthreaded();
+      backoff.pause();
+      if (!context.overdue(Clock::now() - context.began)) continue;
       if (is_callers) cancellation.request(Cancellation::kExpiry, timeout);
       context.time_out("work on " + state_->gpu.device().str() + " has not ended.");
     }
@@ -126,7 +152,7 @@ void StreamWork::block(Timeout timeout, bool is_callers) {
 
 // A communicator's calls run in order, so the last one fails if any does.
 c10::intrusive_ptr<c10::ivalue::Future> StreamWork::getFutureResult() {
-  if (!queued_.nccl_works.empty()) return queued_.nccl_works.back()->getFutureResult();
+  if (!queued_.nccl_works.empty()) return last().getFutureResult();
   auto result = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
   result->markCompleted(c10::IValue(static_cast<int64_t>(c10d::WorkResult::SUCCESS)));
   return result;
@@ -137,5 +163,15 @@ float StreamWork::getDuration() const {
   for (const Route::Handle& work : queued_.nccl_works) milliseconds += work->getDuration();
   return milliseconds;
 }
+
+uint64_t StreamWork::getSequencenumber() const {
+  return queued_.nccl_works.empty() ? 0 : last().getSequencenumber();
+}
+
+#if TORCH_VERSION_MINOR >= 14
+Timeout StreamWork::getTimeout() const {
+  return queued_.nccl_works.empty() ? queued_.timeout : last().getTimeout();
+}
+#endif
 
 }  // namespace densecoll

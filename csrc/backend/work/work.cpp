@@ -73,8 +73,6 @@ c10::intrusive_ptr<Work> Work::queued(int rank, const Request& request,
                                       const std::optional<Gpu>& gpu,
                                       const std::shared_ptr<Group>& group, Call call) {
   auto work = c10::make_intrusive<Work>(rank, request, gpu);
-  std::vector<c10::Storage> memory;
-  if (!gpu || gpu->prevents(Hazard::kTensorsFreed)) memory = request.storages();
   work->group_ = group;
   work->timeout_ = call.timeout;
   work->future_ = new_future(gpu);
@@ -85,7 +83,7 @@ c10::intrusive_ptr<Work> Work::queued(int rank, const Request& request,
       /*uses_future=*/false);
   const Operation operation = call.operation;
   const std::string group_name = call.group;
-  auto done = [work, memory = std::move(memory), on_end = request.on_end](const Failure& failure) {
+  auto done = [work, memory = request.storages(), on_end = request.on_end](const Failure& failure) {
     if (on_end) on_end(failure, kAnySource);
     if (failure && work->gpu_) work->gpu_->keep_for_kernels(memory);
     fulfil(*work->future_, failure, work->outputs_, work->gpu_);

@@ -45,9 +45,10 @@ class Work final : public c10d::Work {
   bool wait(std::chrono::milliseconds timeout = kNoTimeout) override;
   std::vector<at::Tensor> result() override { return outputs_; }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
+  // Returns false if the deadline passes first, and leaves the call pending.
+  bool ends_by(Clock::time_point deadline);
 
  private:
-  bool ends_by(Clock::time_point deadline);
   [[noreturn]] void give_up(Group& group, Cancellation::Cause cause, Timeout timeout);
 
   const std::vector<at::Tensor> outputs_;

@@ -68,9 +68,7 @@ Facts agree(Call& call, const OperationContext& context, const Resources& with) 
   if (with.rules.agreeing != Agreeing::kAlways) {
     if (call.refused) throw Mismatch("the arguments were refused.");
     if (!needs_exchange(facts, capabilities)) {
-      facts.blind = with.rules.agreeing == Agreeing::kNever;
-      facts.flat = facts.blind && call.flat;
-      if (!facts.blind && input > 0) {
+      if (with.rules.agreeing == Agreeing::kAssume && input > 0) {
         facts.traits = assume_wire_order(call, rank, expected_chunk_bytes(facts, capabilities));
       }
       return facts;

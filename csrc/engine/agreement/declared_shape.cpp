@@ -7,6 +7,13 @@
 
 namespace densecoll {
 
+bool DeclaredShape::has_even_pairs() const {
+  const auto middle = sizes.begin() + sizes.size() / 2;
+  return dims.size() == 2 && !sizes.empty() &&
+         std::adjacent_find(sizes.begin(), middle, std::not_equal_to{}) == middle &&
+         std::adjacent_find(middle, sizes.end(), std::not_equal_to{}) == sizes.end();
+}
+
 uint32_t DeclaredShape::digest() const {
   Digest digest;
   digest.add(shape.size());

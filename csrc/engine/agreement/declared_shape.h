@@ -16,6 +16,8 @@ struct DeclaredShape {
   // within one dimension has none, since each pair of ranks has a size of its own.
   std::vector<int64_t> sizes;
 
+  // Whether this is an all_to_all whose blocks all have one size, on every rank.
+  bool has_even_pairs() const;
   // A hash of all that the ranks must have in common. Never 0.
   uint32_t digest() const;
   // Such as "shape [2, 3] with dim 1".

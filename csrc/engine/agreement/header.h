@@ -14,12 +14,13 @@ namespace densecoll {
 
 // The properties of a call that must match only on NCCL, where no agreement precedes it.
 enum Form : uint8_t {
-  kFlat = 1,      // The call's blocks are the parts of one tensor.
-  kCaptured = 2,  // The call is being captured in a CUDA graph.
-  kAgreed = 4,    // An agreement precedes the call, so the header holds only the operation.
+  kFlat = 1,       // The call's blocks are the parts of one tensor.
+  kCaptured = 2,   // The call is being captured in a CUDA graph.
+  kAgreed = 4,     // An agreement precedes the call, so the header holds only the operation.
+  kForwarded = 8,  // Call::forwarded.
 };
 // The rest of Header::form holds the call's Float32Parts.
-inline constexpr int kFormBits = 3;
+inline constexpr int kFormBits = 4;
 
 // What each rank tells the others at the start of a collective.
 //
@@ -31,7 +32,7 @@ struct Header {
   int64_t count;    // Over all blocks.
   uint64_t splits;  // A digest of the blocks' counts, or 0 when they are equal.
   // For WireOrder. Each is 0 where it does not apply.
-  uint64_t shapes;  // A digest of the blocks' shapes.
+  uint64_t shapes;  // A digest of the blocks' shapes. In a barrier, Call::gpu_id.
   uint64_t orders;  // A digest of their storage orders.
   // The storage order of the rank's large blocks, and any other that one of its large views has.
   OrderCode block_order;
@@ -69,6 +70,7 @@ inline Header header_of(const Call& call, uint64_t sequence) {
   header.form = call.float32 << kFormBits;
   header.op = call.op;
   header.factor = call.factor;
+  header.shapes = call.gpu_id;
   header.root = call.root;
   header.on_gpu = call.on_gpu;
   header.unexportable = call.unexportable;

@@ -144,6 +144,7 @@ std::string explain_mismatch(const PeerCalls& calls) {
     });
   };
   const auto is_flat = [](const Header& header) { return (header.form & kFlat) != 0; };
+  const auto is_forwarded = [](const Header& header) { return (header.form & kForwarded) != 0; };
   const auto is_captured = [](const Header& header) { return (header.form & kCaptured) != 0; };
   const auto float32_parts = [](const Header& header) { return header.form >> kFormBits; };
   const auto describe = [&](const Party& party) -> std::string {
@@ -160,6 +161,9 @@ std::string explain_mismatch(const PeerCalls& calls) {
     if (differ(&Header::root)) words += " with root " + to_string(header.root);
     if (differ(&Header::on_gpu)) words += header.on_gpu ? " on a GPU" : " on the CPU";
     if (differ(is_flat)) words += is_flat(header) ? " in the flat form" : " in the list form";
+    if (differ(is_forwarded) && !differ(is_flat) && !differ(float32_parts)) {
+      words += is_forwarded(header) ? " for one NCCL call" : " to go in chunks";
+    }
     if (differ(is_captured)) words += is_captured(header) ? " in a graph capture" : " eagerly";
     return words;
   };

@@ -31,10 +31,8 @@ void agree_in_pairs(Call& call, Header& mine, Facts& facts, const Resources& wit
   // On NCCL only the two ends of a pair must take the same steps. On a host connection all ranks
   // must, so they need the largest count of all, even under DENSECOLL_AGREE=assume.
   const Capabilities& capabilities = with.data.capabilities();
-  if (with.rules.agreeing != Agreeing::kAlways && capabilities.on_stream) {
-    facts.blind = true;
-    return;
-  }
+  facts.even = call.declared && call.declared->has_even_pairs();
+  if (with.rules.agreeing != Agreeing::kAlways && capabilities.on_stream) return;
   Connection& connection = with.headers;
   mine.count = facts.longest;
   mine.splits = count_balance(call, connection.rank());
@@ -59,6 +57,7 @@ void agree_in_pairs(Call& call, Header& mine, Facts& facts, const Resources& wit
     balance += theirs.splits;
     facts.longest = std::max(facts.longest, theirs.count);
     facts.unexportable |= theirs.unexportable != 0;
+    facts.even &= theirs.declared_shape != 0;
     shapes.consider(theirs);
     order.consider(theirs);
   }

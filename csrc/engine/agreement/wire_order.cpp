@@ -17,15 +17,17 @@ constexpr int64_t kMostUnreported = kTooFarApart;
 // Shares of this many indices or more may differ by one.
 constexpr int64_t kLeastUnevenShare = 8;
 
-uint8_t traits_of(std::span<const Block> blocks, const Block& single, bool in_place) {
-  uint8_t traits = kAdjacent | kStrided | (single.is_packed() ? kContiguous : 0);
+// The blocks and the single tensor are those of the call, in some order of their dimensions.
+uint8_t traits_of(const Call& call, std::span<const Block> blocks, const Block& single) {
+  uint8_t traits =
+      (call.scattered ? 0 : kAdjacent) | kStrided | (single.is_packed() ? kContiguous : 0);
   const std::byte* next = blocks.front().view.data();
   for (const Block& block : blocks) {
     traits &= block.is_packed() ? ~kStrided : ~kContiguous;
     if (!block.is_packed() || block.view.data() != next) traits &= ~kAdjacent;
     next = block.view.data() + block.view.extent();
   }
-  return single.is_packed() && !in_place ? traits | kSeparate : traits;
+  return single.is_packed() && !call.in_place ? traits | kSeparate : traits;
 }
 
 // Returns 0 if the call's views cannot all be permuted alike.
@@ -183,7 +185,7 @@ std::vector<Block> StorageOrders::shares_of(const Block& block, const Call& call
 }
 
 WireOrder::WireOrder(const Call& call, int rank, Header& mine) : mine_(mine), rank_(rank) {
-  mine.logical_traits = traits_of(call.blocks, call.single, call.in_place);
+  mine.logical_traits = traits_of(call, call.blocks, call.single);
   mine.shapes = shape_digest(call, rank);
   const auto contiguous = [](const Block& block) { return block.view.contiguous(); };
   if (mine.shapes == 0) return;
@@ -204,7 +206,7 @@ WireOrder::WireOrder(const Call& call, int rank, Header& mine) : mine_(mine), ra
     }
   }
   mine.orders = orders.nonzero();
-  mine.storage_traits = traits_of(stored_blocks_, stored_single_, call.in_place);
+  mine.storage_traits = traits_of(call, stored_blocks_, stored_single_);
 }
 
 void WireOrder::consider(const Header& theirs) {
@@ -302,8 +304,8 @@ uint8_t assume_wire_order(Call& call, int rank, int64_t chunk_bytes) {
   return std::move(order).apply(call, chunk_bytes) & promised;
 }
 
-bool adjacent(std::span<const Block> blocks) {
-  return (traits_of(blocks, {}, false) & kAdjacent) != 0;
+bool adjacent(const Call& call) {
+  return (traits_of(call, call.blocks, {}) & kAdjacent) != 0;
 }
 
 }  // namespace densecoll

@@ -113,7 +113,7 @@ class PairOrder {
 // Nothing else that could differ between ranks is used.
 uint8_t assume_wire_order(Call& call, int rank, int64_t chunk_bytes);
 
-// Whether the blocks are one contiguous buffer on this rank, in rank order.
-bool adjacent(std::span<const Block> blocks);
+// Whether the call's blocks are one contiguous buffer on this rank, in rank order.
+bool adjacent(const Call& call);
 
 }  // namespace densecoll

@@ -69,27 +69,28 @@ void reduce_two_shot(const Collective& c) {
       });
 }
 
-}  // namespace
-
-std::byte* start_all_reduce(const Collective& c, Lane& lane, Range chunk, bool overlapped) {
-  std::byte* const data = c.packed_native(lane, chunk);
-  c.premultiply(data, chunk.size());
-  lane.call(
-      {NativeCall::kAllReduce, nullptr, data, chunk.size(), c.native_reduction(), 0, overlapped});
-  return data;
+void reduce_natively(const Collective& c) {
+  c.pipeline_native(
+      [&](Lane& lane, Range chunk) {
+        std::byte* const data = c.packed_native(lane, chunk);
+        c.premultiply(data, chunk.size());
+        lane.call({NativeCall::kAllReduce, nullptr, data, chunk.size(), c.native_reduction(), 0,
+                   c.chosen.overlapped});
+        return data;
+      },
+      [&](const std::byte* result, Range chunk) {
+        c.finish_native(result, c.call.blocks.front(), chunk);
+      });
 }
 
+}  // namespace
+
 void all_reduce(const Collective& c) {
-  const Block& tensor = c.call.blocks.front();
   switch (c.chosen.algorithm) {
     case Algorithm::kInline:
       return reduce_inline_inputs(c);
     case Algorithm::kNative:
-      return c.pipeline_native(
-          [&](Lane& lane, Range range) {
-            return start_all_reduce(c, lane, range, c.chosen.overlapped);
-          },
-          [&](const std::byte* result, Range range) { c.finish_native(result, tensor, range); });
+      return reduce_natively(c);
     case Algorithm::kOneShot:
       return reduce_one_shot(c);
     default:

@@ -8,10 +8,12 @@ int64_t staging_bound(const Collective& c) {
   const Call& call = c.call;
   // Our own kernel reads a copy from each rank.
   const bool is_native = c.chosen.native.has_value();
+  const bool exchanges = c.chosen.algorithm == Algorithm::kNativeAllToAll;
   const int copies = c.chosen.wire.widened                   ? 4
+                     : exchanges                             ? (is_pairwise(call.operation) ? 1 : 2)
                      : reduces(call.operation) && !is_native ? c.size + 2
                                                              : 1;
-  const bool strided_only = copies == 1 && (is_pairwise(call.operation) || c.chosen.whole);
+  const bool strided_only = is_pairwise(call.operation) && !exchanges;
   int64_t bytes = 0;
   for (const std::span<const Block> blocks :
        {std::span(call.blocks), std::span(call.outgoing), std::span(&call.single, 1)}) {
@@ -26,8 +28,7 @@ int64_t staging_bound(const Collective& c) {
 
 void run(const Collective& c) {
   const Operation operation = c.call.operation;
-  if (c.capabilities().on_stream)
-    c.ranks.connection.prepare(staging_bound(c), is_pairwise(operation));
+  if (c.capabilities().on_stream) c.ranks.connection.prepare(staging_bound(c));
   if (c.trace) c.trace->note_algorithm(c.chosen.name());
   switch (c.chosen.algorithm) {
     case Algorithm::kTwoLevelPairwise:
@@ -41,6 +42,8 @@ void run(const Collective& c) {
       return reduce_in_windows(c);
     case Algorithm::kNativeWidened:
       return reduce_natively_widened(c);
+    case Algorithm::kNativeAllToAll:
+      return exchange_natively(c);
     default:
       break;
   }

@@ -98,6 +98,9 @@ class Collective {
   // Adds a chunk to the list for such a launch, unless `packed` is its own memory.
   void add_piece(std::vector<Piece>& pieces, const Block& block, Range chunk,
                  const std::byte* packed) const;
+  // These two make that launch. `like` is one of the pieces' blocks.
+  void pack_pieces(std::span<const Piece> pieces, const Block& like) const;
+  void unpack_pieces(std::span<const Piece> pieces, const Block& like) const;
   // Reduces source(rank) over all ranks, in rank order. A block of float32 gets the unrounded
   // result.
   void reduce(auto source, const Block& block, Range chunk) const {
@@ -161,9 +164,6 @@ class Collective {
     }
     return found;
   }
-  // `like` is one of the pieces' blocks.
-  void pack_pieces(std::span<const Piece> pieces, const Block& like) const;
-  void unpack_pieces(std::span<const Piece> pieces, const Block& like) const;
   void count(const Block& block, Range chunk) const;
   void reduce_sources(std::span<const std::byte* const> sources, const Block& block,
                       Range chunk) const;
@@ -181,13 +181,7 @@ void two_level_pairwise(const Collective& c);
 void two_level_bruck(const Collective& c);  // Also the tree.
 void all_to_all_by_host(const Collective& c);
 void reduce_natively_widened(const Collective& c);
+void exchange_natively(const Collective& c);
 void reduce_in_windows(const Collective& c);
-
-// These add a chunk to the lane as one native call, and return where its result lands. A reduction
-// ends with Collective::finish_native().
-std::byte* start_all_gather(const Collective& c, Lane& lane, Range chunk, bool overlapped);
-std::byte* start_reduce_scatter(const Collective& c, Lane& lane, Range chunk, bool overlapped);
-std::byte* start_all_reduce(const Collective& c, Lane& lane, Range chunk, bool overlapped);
-void finish_all_gather(const Collective& c, const std::byte* all, Range chunk);
 
 }  // namespace densecoll

@@ -21,7 +21,7 @@ const std::byte* concatenated(const Collective& c, Lane& lane, Range range,
   const std::vector<Block>& blocks = c.call.blocks;
   const WireType wire = c.chosen.wire;
   // MPI may not write where it reads, so a call in place sends a copy.
-  if (range.size() == c.facts.longest && !wire.widened && !c.call.in_place && adjacent(blocks)) {
+  if (range.size() == c.facts.longest && !wire.widened && !c.call.in_place && adjacent(c.call)) {
     if (const std::byte* const own = c.uncopied(blocks[0], range)) return own;
   }
   std::vector<int64_t> starts(c.size + 1);
@@ -53,11 +53,9 @@ std::byte* start_native_sum(const Collective& c, Lane& lane, Range range) {
   return result;
 }
 
-}  // namespace
-
-std::byte* start_reduce_scatter(const Collective& c, Lane& lane, Range chunk, bool overlapped) {
-  const bool one_buffer = chunk.size() == c.facts.longest && adjacent(c.call.blocks) &&
-                          !c.chosen.premultiplies(c.facts);
+std::byte* start_reduce_scatter(const Collective& c, Lane& lane, Range chunk) {
+  const bool one_buffer =
+      chunk.size() == c.facts.longest && adjacent(c.call) && !c.chosen.premultiplies(c.facts);
   const int64_t bytes = chunk.size() * c.width;
   std::byte* all = c.call.blocks[0].contiguous_data(chunk);
   if (!one_buffer) {
@@ -68,10 +66,12 @@ std::byte* start_reduce_scatter(const Collective& c, Lane& lane, Range chunk, bo
   const bool clashes = one_buffer && c.call.in_place && !c.capabilities().native.in_place;
   std::byte* const result =
       clashes ? lane.acquire(bytes) : c.buffer_for(lane, c.call.single, chunk);
-  lane.call(
-      {NativeCall::kReduceScatter, all, result, chunk.size(), c.native_reduction(), 0, overlapped});
+  lane.call({NativeCall::kReduceScatter, all, result, chunk.size(), c.native_reduction(), 0,
+             c.chosen.overlapped});
   return result;
 }
+
+}  // namespace
 
 void reduce_scatter(const Collective& c) {
   const Block& output = c.call.single;
@@ -83,10 +83,7 @@ void reduce_scatter(const Collective& c) {
       return reduce_inline(c);
     case Algorithm::kNative:
       return c.pipeline_native(
-          [&](Lane& lane, Range range) {
-            return start_reduce_scatter(c, lane, range, c.chosen.overlapped);
-          },
-          finish);
+          [&](Lane& lane, Range range) { return start_reduce_scatter(c, lane, range); }, finish);
     case Algorithm::kNativeSum:
       return c.pipeline_native(
           [&](Lane& lane, Range range) { return start_native_sum(c, lane, range); }, finish);

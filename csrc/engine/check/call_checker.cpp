@@ -110,14 +110,18 @@ void CallChecker::await_barrier(uint64_t calls, const OperationContext& context)
   for (Backoff backoff(std::chrono::milliseconds(2));;) {
     poll();
     if (const Failure reason = failure()) throw std::runtime_error(*reason);
-    {
-      const std::lock_guard lock(poll_mutex_);
-      const bool is_over =
-          collectives_.is_settled(calls) && messages_.is_flushed() && channel_.is_flushed();
-      if (!failed_ && (is_over || ended_ || given_up_)) return;
+    const bool is_overdue = context.overdue(backoff.pause());
+    const std::lock_guard lock(poll_mutex_);
+    if (failed_) continue;
+    if (ended_ || given_up_) return;
+    if (const std::optional<int> lost = collectives_.lost_before(calls)) {
+      throw std::runtime_error("rank " + std::to_string(*lost) +
+                               " was killed, or has given the group up.");
     }
-    if (context.overdue(backoff.pause()))
-      context.time_out("the ranks are still comparing their calls.");
+    if (collectives_.is_settled(calls) && messages_.is_flushed() && channel_.is_flushed()) return;
+    if (!is_overdue) continue;
+    const std::vector<int> late = collectives_.late_ranks();
+    context.time_out(late.empty() ? "not all ranks have arrived." : never_arrived(late));
   }
 }
 

@@ -40,7 +40,6 @@ class CallChecker {
   // Records a barrier, and returns the `calls` argument of await_barrier().
   uint64_t note_barrier(const std::string& group);
   // Waits until all calls before the barrier have been compared, and throws unless they matched.
-  // Called once all ranks have reached the barrier.
   void await_barrier(uint64_t calls, const OperationContext& context);
   // Compares now if MPI allows no checker thread. Waits for the GPU call this, since the main
   // thread may do nothing else.

@@ -32,6 +32,16 @@ std::string CollectiveCheck::first_unsettled() const {
   return std::string(name(calls_.front().header.operation)) + " #" + std::to_string(matched_ + 1);
 }
 
+// A child that has children of its own may only be waiting for those.
+std::vector<int> CollectiveCheck::late_ranks() const {
+  std::vector<int> late;
+  for (const auto& [child, summaries] : children_) {
+    const bool is_leaf = child * kChildren + 1 >= channel_.size();
+    if (merged_ == matched_ && summaries.empty() && is_leaf) late.push_back(child);
+  }
+  return late;
+}
+
 void CollectiveCheck::receive(const CheckChannel::Packet& packet) {
   if (broken_off_) return;
   const auto& [sender, kind, words] = packet;
@@ -111,15 +121,16 @@ void CollectiveCheck::note_gone(int rank, int64_t calls, int told_by) {
   if (std::cmp_equal(calls, matched_)) {
     departed_ = rank;
   } else {
+    lost_ = rank;
     broken_off_ = true;
     calls_.clear();
   }
 }
 
-// A barrier or an agreement finds out for itself that a rank has left.
+// An agreement finds out for itself that a rank has left.
 void CollectiveCheck::check_departure() {
   if (!departed_ || is_settled()) return;
-  if (!calls_.front().is_agreed()) {
+  if (!calls_.front().is_agreed() || calls_.front().is_barrier()) {
     throw Mismatch("Rank " + std::to_string(rank_) + " called " + first_unsettled() + ", but " +
                    has_left(*departed_));
   }

@@ -26,6 +26,12 @@ class CollectiveCheck {
   // Whether the first `calls` calls have matched, or never can since a rank is gone.
   bool is_settled(uint64_t calls) const { return matched_ >= calls || broken_off_; }
   bool is_settled() const { return is_settled(added()); }
+  // The rank that is gone, if that is why the first `calls` calls can never match.
+  std::optional<int> lost_before(uint64_t calls) const {
+    return matched_ < calls ? lost_ : std::nullopt;
+  }
+  // Some of the ranks that have not made the first unsettled call, as far as this rank knows.
+  std::vector<int> late_ranks() const;
   // Such as "all_reduce #14". The check must not be settled.
   std::string first_unsettled() const;
 
@@ -60,6 +66,7 @@ class CollectiveCheck {
   std::optional<Inquiry> inquiry_;
   std::optional<int> departed_;  // The first rank that closed cleanly.
   bool broken_off_ = false;      // A rank is gone, and it is not known what it called.
+  std::optional<int> lost_;      // That rank.
 };
 
 }  // namespace densecoll

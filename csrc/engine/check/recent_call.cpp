@@ -29,7 +29,8 @@ RecentCall RecentCall::of(const Call& call, int rank, bool captured) {
   if (call.refused) return kept;
   Header& header = kept.header;
   const bool pairwise = is_pairwise(call.operation);
-  header.form |= (call.flat && !pairwise ? kFlat : 0) | (captured ? kCaptured : 0);
+  header.form |= (call.flat && !pairwise ? kFlat : 0) | (captured ? kCaptured : 0) |
+                 (call.forwarded ? kForwarded : 0);
   if (pairwise) {
     header.splits = count_balance(call, rank);
   } else {

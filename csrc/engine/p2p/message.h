@@ -14,12 +14,12 @@ namespace densecoll {
 inline constexpr int kAnySource = -1;
 
 // How every error about a message begins.
-inline std::string message_prefix(const Call& call, int peer, int64_t tag) {
-  return "densecoll: " +
-         std::string(call.operation == Operation::kSend ? "send to " : "recv from ") +
+inline std::string message_prefix(Operation operation, const std::string& group, int peer,
+                                  int64_t tag) {
+  return "densecoll: " + std::string(operation == Operation::kSend ? "send to " : "recv from ") +
          (peer == kAnySource ? "any rank" : "rank " + std::to_string(peer)) +
          (tag == 0 || tag != static_cast<int>(tag) ? "" : " with tag " + std::to_string(tag)) +
-         " in group \"" + call.group + "\": ";
+         " in group \"" + group + "\": ";
 }
 
 // One send or receive.
@@ -52,7 +52,7 @@ struct Message {
     if (ready && ready()) ready = nullptr;
     return !ready;
   }
-  std::string prefix() const { return message_prefix(call, peer, tag); }
+  std::string prefix() const { return message_prefix(call.operation, call.group, peer, tag); }
 };
 
 using MessagePtr = std::shared_ptr<Message>;

@@ -3,8 +3,8 @@
 #include "kernels/cuda/cuda_kernels.h"
 
 #include <cuda_runtime.h>
-#include <dlfcn.h>
 
+#include <atomic>
 #include <stdexcept>
 #include <string>
 
@@ -95,45 +95,18 @@ namespace {
 // The toolkit and driver version that parameters above 4 KiB need.
 constexpr int kLargeTablesVersion = 12010;
 
+std::atomic<uint64_t> launches{0};  // Publishes nothing but itself.
+
+// torch shares this runtime, and would take an error that is left there for one of its own.
 void check(cudaError_t error, const char* call) {
   if (error == cudaSuccess) return;
+  cudaGetLastError();
   std::string message = std::string("densecoll: ") + call + " failed: " + cudaGetErrorString(error);
   if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorUnsupportedPtxVersion) {
     message += ". Rebuild densecoll with this GPU in TORCH_CUDA_ARCH_LIST";
   }
   throw std::runtime_error(message + ".");
 }
-
-// The runtime cannot say: for a thread that has chosen no device, it reports device 0.
-bool thread_has_device() {
-  static const auto get_context = [] {
-    void* const driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
-    return reinterpret_cast<int (*)(void**)>(driver ? dlsym(driver, "cuCtxGetCurrent") : nullptr);
-  }();
-  void* context = nullptr;
-  return !get_context || get_context(&context) != 0 || context != nullptr;
-}
-
-// Makes a device current for a while. A thread that had none keeps this one, since going back to
-// device 0 would make every rank create a context there.
-class OnDevice {
- public:
-  explicit OnDevice(int device) : device_(device) {
-    check(cudaGetDevice(&previous_), "cudaGetDevice");
-    if (previous_ == device_) return;
-    if (!thread_has_device()) previous_ = device_;
-    check(cudaSetDevice(device_), "cudaSetDevice");
-  }
-  ~OnDevice() {
-    if (previous_ != device_) cudaSetDevice(previous_);
-  }
-  OnDevice(const OnDevice&) = delete;
-  OnDevice& operator=(const OnDevice&) = delete;
-
- private:
-  const int device_;
-  int previous_ = 0;
-};
 
 struct Runner {
   const Launch& launch;
@@ -164,7 +137,7 @@ struct Preloader {
 
 class StreamLauncher final : public Launcher {
  public:
-  StreamLauncher(int device, cudaStream_t stream) : device_(device), stream_(stream) {}
+  explicit StreamLauncher(cudaStream_t stream) : stream_(stream) {}
 
   int table_limit() const override {
     static const bool large = [] {
@@ -176,27 +149,25 @@ class StreamLauncher final : public Launcher {
   }
 
   void launch(const Launch& launch) const override {
-    const OnDevice on_device(device_);
+    launches.fetch_add(1, std::memory_order_relaxed);
     Runner runner{launch, stream_};
     Dispatcher<Runner>(launch, runner).dispatch();
   }
 
  private:
-  const int device_;
   const cudaStream_t stream_;
 };
 
 }  // namespace
 }  // namespace cuda
 
-std::unique_ptr<Kernels> cuda_kernels(int device, void* stream) {
+std::unique_ptr<Kernels> cuda_kernels(void* stream) {
   return cuda::table_kernels(
-      std::make_unique<cuda::StreamLauncher>(device, static_cast<cudaStream_t>(stream)));
+      std::make_unique<cuda::StreamLauncher>(static_cast<cudaStream_t>(stream)));
 }
 
-void cuda_load_kernels(int device) {
+void cuda_load_kernels() {
   using namespace cuda;
-  const OnDevice on_device(device);
   Preloader preloader;
   const auto load = [&](Job job, int table_bytes, Scalar scalar = Scalar::kOpaque) {
     Header header{};
@@ -205,9 +176,10 @@ void cuda_load_kernels(int device) {
     const Launch launch{reinterpret_cast<const std::byte*>(&header), table_bytes, 0, 0};
     Dispatcher<Preloader>(launch, preloader).dispatch();
   };
-  const int largest = StreamLauncher(device, nullptr).table_limit();
+  const int largest = StreamLauncher(nullptr).table_limit();
   for (int bytes : {kSmallTableBytes, kPortableTableBytes, largest}) load(Job::kCopy, bytes);
-  for (Job job : {Job::kWiden, Job::kNarrow}) load(job, kPortableTableBytes);
+  for (Job job : {Job::kWiden, Job::kNarrow, Job::kReduceWidened}) load(job, kPortableTableBytes);
+  if (largest > kPortableTableBytes) load(Job::kReduceManyWidened, largest);
   for (int index = static_cast<int>(Scalar::kBool); index <= static_cast<int>(Scalar::kComplex128);
        ++index) {
     load(Job::kReduce, kPortableTableBytes, static_cast<Scalar>(index));
@@ -215,12 +187,8 @@ void cuda_load_kernels(int device) {
   }
 }
 
-bool cuda_is_capturing(int device, void* stream) {
-  const cuda::OnDevice on_device(device);
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  cuda::check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status),
-              "cudaStreamIsCapturing");
-  return status != cudaStreamCaptureStatusNone;
+uint64_t cuda_launches() {
+  return cuda::launches.load(std::memory_order_relaxed);
 }
 
 }  // namespace densecoll

@@ -6,15 +6,17 @@
 
 namespace densecoll {
 
-// `stream` is a cudaStream_t. These functions, and the kernels, throw std::runtime_error for an
-// error from CUDA. None synchronises or allocates on the GPU, so all can be captured in a graph.
+// These functions, and the kernels, act on the current device, and throw std::runtime_error for an
+// error from CUDA.
 
-// Kernels that queue their work on a stream of that GPU. Packed data may be in pinned host memory.
-std::unique_ptr<Kernels> cuda_kernels(int device, void* stream);
+// Kernels that queue their work on a cudaStream_t. Packed data may be in pinned host memory. None
+// synchronises or allocates on the GPU, so all can be captured in a graph.
+std::unique_ptr<Kernels> cuda_kernels(void* stream);
 
-bool cuda_is_capturing(int device, void* stream);
+// Loads every kernel now, as its first launch would. This may synchronise.
+void cuda_load_kernels();
 
-// Loads every kernel now, as its first launch would. Unlike the others, this may synchronise.
-void cuda_load_kernels(int device);
+// How many kernels this process has launched.
+uint64_t cuda_launches();
 
 }  // namespace densecoll

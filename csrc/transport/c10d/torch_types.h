@@ -1,7 +1,9 @@
 #pragma once
 
+#include <ATen/ops/from_blob.h>
 #include <c10/core/ScalarType.h>
 
+#include <algorithm>
 #include <torch/csrc/distributed/c10d/Types.hpp>
 #include <utility>
 
@@ -46,5 +48,37 @@ inline constexpr std::pair<c10d::ReduceOp::RedOpType, ReduceOp> kReduceOps[] = {
     {c10d::ReduceOp::BXOR, ReduceOp::kXor},
     {c10d::ReduceOp::PREMUL_SUM, ReduceOp::kPremulSum},
 };
+
+inline Scalar scalar_of(at::ScalarType type) {
+  const auto found = std::ranges::find(kScalars, type, [](auto pair) { return pair.first; });
+  return found == std::end(kScalars) ? Scalar::kOpaque : found->second;
+}
+
+// The scalar must not be opaque.
+inline at::ScalarType torch_type(Scalar scalar) {
+  return std::ranges::find(kScalars, scalar, [](auto pair) { return pair.second; })->first;
+}
+
+inline c10d::ReduceOp torch_op(ReduceOp ours, double factor) {
+  c10d::ReduceOp op;
+  op.op_ = std::ranges::find(kReduceOps, ours, [](auto pair) { return pair.second; })->first;
+  if (ours == ReduceOp::kPremulSum) {
+    op.supplement_ = c10::make_intrusive<c10d::NCCLPreMulSumSupplement>(factor);
+  }
+  return op;
+}
+
+// A contiguous tensor over memory that it does not own, so that torch's backends keep nothing
+// alive. Its storage starts at `allocation`, since torch calls record_stream on a message's
+// storage, which under backend:cudaMallocAsync asserts on any other address.
+inline at::Tensor borrow(const std::byte* data, at::IntArrayRef sizes, at::ScalarType type,
+                         c10::Device device, const std::byte* allocation) {
+  // Naming the device spares torch from asking the driver where the pointer is.
+  return at::for_blob(const_cast<std::byte*>(allocation), sizes)
+      .storage_offset((data - allocation) / c10::elementSize(type))
+      .options(at::TensorOptions(device).dtype(type))
+      .target_device(device)
+      .make_tensor();
+}
 
 }  // namespace densecoll

@@ -80,7 +80,7 @@ class GlooConnection final : public HostConnection {
   void leave(Service service, const std::string& reason) noexcept override {
     HostConnection::leave(service, reason);
     if (service == kCollectives) {
-      for (std::vector<C10dAdapter::Handle>& works : works_) works.clear();
+      for (std::vector<Handle>& works : works_) works.clear();
     } else if (service == kMessages) {
       sends_.stop();
       receives_.stop();
@@ -138,7 +138,7 @@ class GlooConnection final : public HostConnection {
 
   HostMemory workspace_;
   Arena arena_;
-  std::array<std::vector<C10dAdapter::Handle>, kFirstSendSlot> works_;
+  std::array<std::vector<Handle>, kFirstSendSlot> works_;
   Peers peers_;
 
   // These three publish that a service no longer uses the backend.

@@ -4,6 +4,7 @@
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
 #include "base/threads.h"
+#include "transport/c10d/torch_types.h"
 
 namespace densecoll::gloo {
 
@@ -11,7 +12,7 @@ namespace densecoll::gloo {
 // it.
 class Pair::Deferred final : public c10d::Work {
  public:
-  Deferred(std::shared_ptr<Pair> pair, std::function<C10dAdapter::Handle()> start)
+  Deferred(std::shared_ptr<Pair> pair, std::function<Handle()> start)
       : pair_(std::move(pair)), start_(std::move(start)) {}
   ~Deferred() override {
     const std::lock_guard lock(pair_->mutex_);
@@ -39,8 +40,8 @@ class Pair::Deferred final : public c10d::Work {
 
  private:
   const std::shared_ptr<Pair> pair_;
-  const std::function<C10dAdapter::Handle()> start_;
-  C10dAdapter::Handle work_;
+  const std::function<Handle()> start_;
+  Handle work_;
   bool is_aborted_ = false;
 };
 
@@ -102,7 +103,7 @@ void Pair::make_backend(c10d::Backend& prototype, const Handshake& handshake) {
                                        prototype.getBackendOptions(), rank_ > peer_, 2);
   const std::lock_guard lock(mutex_);
   if (failure_) return;
-  gloo_.emplace(backend, c10::kCPU);
+  gloo_ = backend;
   try {
     for (Deferred* transfer : std::exchange(deferred_, {})) transfer->start();
   } catch (const std::exception& error) {
@@ -122,12 +123,13 @@ bool Pair::is_connecting() {
   return !gloo_ && !failure_;
 }
 
-C10dAdapter::Handle Pair::start_now(bool outgoing, std::byte* data, int64_t bytes, Tag tag) const {
+Handle Pair::start_now(bool outgoing, std::byte* data, int64_t bytes, Tag tag) const {
   const int peer = peer_ > rank_;
-  return outgoing ? gloo_->send(peer, data, bytes, tag) : gloo_->receive(peer, data, bytes, tag);
+  std::vector tensors{borrow(data, bytes, at::kByte, at::kCPU, data)};
+  return outgoing ? gloo_->send(tensors, peer, tag) : gloo_->recv(tensors, peer, tag);
 }
 
-C10dAdapter::Handle Pair::start(bool outgoing, std::byte* data, int64_t bytes, Tag tag) {
+Handle Pair::start(bool outgoing, std::byte* data, int64_t bytes, Tag tag) {
   const std::lock_guard lock(mutex_);
   try {
     if (gloo_ && !failure_) return start_now(outgoing, data, bytes, tag);
@@ -141,7 +143,8 @@ C10dAdapter::Handle Pair::start(bool outgoing, std::byte* data, int64_t bytes, T
 }
 
 void Pair::close(const std::string& why) {
-  std::optional<C10dAdapter> gloo;  // Destroying it waits for gloo's thread, so it goes last.
+  c10::intrusive_ptr<c10d::Backend>
+      gloo;  // Destroying it waits for gloo's thread, so it goes last.
   const std::lock_guard lock(mutex_);
   if (!failure_) failure_ = why;
   gloo.swap(gloo_);

@@ -6,10 +6,13 @@
 #include <list>
 #include <mutex>
 #include <optional>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "transport/c10d/c10d_adapter.h"
+#include "transport/connection.h"
 
 namespace densecoll::gloo {
+
+using Handle = c10::intrusive_ptr<c10d::Work>;
 
 enum Tag : int { kCollectiveTag, kPacketTag, kSlotTag };
 
@@ -34,7 +37,7 @@ class Pair : public std::enable_shared_from_this<Pair> {
   void add_address(std::vector<std::byte> address);
   bool is_connecting();
   // Never blocks or throws. An error comes from the handle's wait().
-  C10dAdapter::Handle start(bool outgoing, std::byte* data, int64_t bytes, Tag tag);
+  Handle start(bool outgoing, std::byte* data, int64_t bytes, Tag tag);
   // Fails the transfers that gloo has not been given, and all later ones. The socket closes once
   // the handles of the others have been dropped.
   void close(const std::string& why);
@@ -44,7 +47,7 @@ class Pair : public std::enable_shared_from_this<Pair> {
   class AddressStore;
 
   void make_backend(c10d::Backend& prototype, const Handshake& handshake);
-  C10dAdapter::Handle start_now(bool outgoing, std::byte* data, int64_t bytes, Tag tag) const;
+  Handle start_now(bool outgoing, std::byte* data, int64_t bytes, Tag tag) const;
 
   const int rank_;
   const int peer_;
@@ -53,7 +56,7 @@ class Pair : public std::enable_shared_from_this<Pair> {
   std::condition_variable changed_;
   std::deque<std::vector<std::byte>> addresses_;
   std::list<Deferred*> deferred_;
-  std::optional<C10dAdapter> gloo_;
+  c10::intrusive_ptr<c10d::Backend> gloo_;
   Failure failure_;
 };
 

@@ -114,14 +114,14 @@ void Peers::fail(const std::string& error) {
   wake_();
 }
 
-C10dAdapter::Handle Peers::start(const Transfer& transfer, Tag tag) {
+Handle Peers::start(const Transfer& transfer, Tag tag) {
   Lock lock(mutex_);
   Pair& pair = pair_with(transfer.peer);
   lock.unlock();
   return pair.start(transfer.outgoing, transfer.data, transfer.bytes, tag);
 }
 
-C10dAdapter::Handle Peers::send_over_gloo(int peer, int32_t kind, std::span<std::byte> data) {
+Handle Peers::send_over_gloo(int peer, int32_t kind, std::span<std::byte> data) {
   auto work = pair_with(peer).start(/*outgoing=*/true, data.data(), data.size(), kPacketTag);
   const Envelope envelope{kind, static_cast<uint32_t>(data.size())};
   sockets_->send(peer, kOverGloo, std::as_bytes(std::span(&envelope, 1)));

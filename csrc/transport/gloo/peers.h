@@ -33,7 +33,7 @@ class Peers {
   ~Peers() { close(); }
 
   // Never blocks or throws. An error comes from the handle's wait().
-  C10dAdapter::Handle start(const Transfer& transfer, Tag tag);
+  Handle start(const Transfer& transfer, Tag tag);
 
   // Starts the thread that awaits the sends of messages' packets. Throws ThreadShortage.
   void start_thread() { sends_.start(); }
@@ -63,12 +63,12 @@ class Peers {
   struct Incoming {
     int32_t kind;
     std::vector<std::byte> data;
-    C10dAdapter::Handle work{};  // Fills `data`, unless it is null. It is dropped first.
+    Handle work{};  // Fills `data`, unless it is null. It is dropped first.
   };
   struct Peer {
     std::shared_ptr<Pair> pair;
     std::list<Incoming> incoming;  // Not empty only while the first is awaited from gloo.
-    std::vector<C10dAdapter::Handle> flushes;
+    std::vector<Handle> flushes;
     int unanswered_flushes = 0;
     Failure loss;
     Clock::time_point lost_at;
@@ -77,7 +77,7 @@ class Peers {
 
   Peer& contact(int peer);
   Pair& pair_with(int peer);
-  C10dAdapter::Handle send_over_gloo(int peer, int32_t kind, std::span<std::byte> data);
+  Handle send_over_gloo(int peer, int32_t kind, std::span<std::byte> data);
   void lose(int peer, const std::string& error);
 
   void serve();

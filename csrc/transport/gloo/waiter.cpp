@@ -10,7 +10,7 @@ void Waiter::start() {
   thread_ = start_thread("densecoll-gloo", [this] { serve(); });
 }
 
-void Waiter::add(int peer, C10dAdapter::Handle work, Then then) {
+void Waiter::add(int peer, Handle work, Then then) {
   Entry entry{peer, std::move(then), std::move(work)};
   start();
   const std::lock_guard lock(mutex_);

@@ -7,7 +7,7 @@
 #include <mutex>
 #include <thread>
 
-#include "transport/c10d/c10d_adapter.h"
+#include "transport/gloo/pair.h"
 
 namespace densecoll::gloo {
 
@@ -27,7 +27,7 @@ class Waiter {
 
   // Starts the thread now, or throws ThreadShortage.
   void start();
-  void add(int peer, C10dAdapter::Handle work, Then then);
+  void add(int peer, Handle work, Then then);
   // Fails what has been added for a peer that is lost, which would hold up all that follows.
   void abandon(int peer);
   // Drops what has not ended, after which gloo no longer touches that memory. Takes no more.
@@ -38,7 +38,7 @@ class Waiter {
   struct Entry {
     int peer;
     Then then;
-    C10dAdapter::Handle work;
+    Handle work;
   };
 
   void serve();

@@ -100,8 +100,7 @@ class MpiConnection final : public HostConnection, private NativeCollectives {
     }
   }
 
-  void start_native(Channel lane, std::span<const NativeCall> calls) override {
-    const NativeCall& call = calls.front();
+  void start_native(Channel lane, const NativeCall& call) override {
     const auto block_on = [&](auto function, auto... arguments) {
       const Watch watch = watched();
       end_job_on_error(function(arguments..., communicator_.handle()));
@@ -114,6 +113,8 @@ class MpiConnection final : public HostConnection, private NativeCollectives {
     const void* const input = call.input ? call.input : mpi_.in_place;
     const Handle type = mpi_.datatype(call.reduction.scalar), op = mpi_.op(call.reduction.op);
     switch (call.kind) {
+      case NativeCall::kAllToAll:
+        throw std::logic_error("the connection has no native all-to-all");
       case NativeCall::kAllGather:
         return run(mpi_.Allgather, mpi_.Iallgather, input, call.count, mpi_.byte, call.output,
                    call.count, mpi_.byte);

@@ -5,6 +5,8 @@
 #include <cstring>
 #include <ranges>
 
+#include "transport/nccl/nccl_types.h"
+
 namespace densecoll {
 namespace {
 
@@ -19,8 +21,9 @@ Capabilities nccl_capabilities(const Topology& topology, int64_t workspace_bytes
                          .largest_all_gather = kAnySize,
                          .largest_broadcast = kAnySize,
                          .always_best = true,
+                         .has_all_to_all = true,
                          .in_place = true,
-                         .preferred = ReductionSet(C10dAdapter::nccl_reduces)};
+                         .preferred = ReductionSet(nccl_reduces)};
   for (int host = 0; host < topology.hosts(); ++host) {
     const int64_t ranks = std::ssize(topology.ranks_on(host));
     int64_t& most = capabilities.native.pairs_across_link;
@@ -29,17 +32,29 @@ Capabilities nccl_capabilities(const Topology& topology, int64_t workspace_bytes
   return capabilities;
 }
 
+at::ScalarType type_for_moving(Scalar scalar) {
+  return nccl_moves(scalar) ? torch_type(scalar) : at::kByte;
+}
+
 }  // namespace
 
-NcclConnection::Communicator::Communicator(c10::intrusive_ptr<c10d::Backend> backend,
-                                           const Gpu& gpu, const Topology& topology,
-                                           int64_t workspace_bytes)
-    : nccl(backend, gpu.device()),
-      gpu(gpu),
-      capabilities(nccl_capabilities(topology, workspace_bytes)) {}
+NcclConnection::Handle as_one_group(c10d::Backend& nccl, c10::function_ref<void()> post) {
+  nccl.startCoalescing();
+  try {
+    post();
+  } catch (...) {
+    nccl.endCoalescing();  // An open group would swallow this thread's later NCCL calls.
+    throw;
+  }
+  return nccl.endCoalescing();
+}
+
+NcclConnection::Communicator::Communicator(c10::intrusive_ptr<c10d::Backend> nccl, const Gpu& gpu,
+                                           const Topology& topology, int64_t workspace_bytes)
+    : nccl(std::move(nccl)), gpu(gpu), capabilities(nccl_capabilities(topology, workspace_bytes)) {}
 
 NcclConnection::NcclConnection(Communicator& communicator, const Setup& setup)
-    : Connection(communicator.nccl.backend().getRank(), communicator.nccl.backend().getSize(),
+    : Connection(communicator.nccl->getRank(), communicator.nccl->getSize(),
                  communicator.capabilities),
       communicator_(communicator),
       setup_(setup) {
@@ -56,7 +71,7 @@ NcclConnection::~NcclConnection() {
 }
 
 void NcclConnection::note_sending() {
-  if (!std::exchange(has_sent_, true) && setup_.before_sending) setup_.before_sending();
+  if (!std::exchange(has_sent_, true)) setup_.before_sending();
 }
 
 void NcclConnection::exchange_headers(int64_t) {
@@ -74,28 +89,30 @@ void NcclConnection::exchange_headers(int64_t) {
         "captured. Set DENSECOLL_AGREE=always.");
   }
   // The two copies would wait for the stream with no deadline.
-  gpu.await(Hazard::kInputs, Event(gpu.current_stream()), context());
+  Event(gpu.current_stream()).await(context());
   const at::Tensor all = all_headers_.to(gpu.device());
   const NativeCall call{NativeCall::kAllGather, nullptr, static_cast<std::byte*>(all.data_ptr()),
                         kHeaderBytes};
-  C10dAdapter::join(
-      communicator_.nccl.start({&call, 1}, {.own_stream = false, .timeout = setup_.timeout}));
-  gpu.await(Hazard::kTransfer, Event(gpu.current_stream()), context());
+  join(call_nccl(call, Scalar::kUInt8, /*on_nccls_stream=*/false));
+  Event(gpu.current_stream()).await(context());
   all_headers_.copy_(all);
 }
 
-// Making the communicator needs every rank, so a rank that may have nothing to move first takes
-// part in a broadcast of one byte.
-void NcclConnection::prepare(int64_t staging_bytes, bool some_may_be_idle) {
-  setup_.workspace.reserve(staging_bytes);
-  if (!some_may_be_idle || communicator_.exists || size() == 1) return;
-  const c10::Storage byte = communicator_.gpu.allocate(1);
-  const NativeCall call{NativeCall::kBroadcast, nullptr,
-                        static_cast<std::byte*>(byte.mutable_data()), 1};
+// Making the communicator needs every rank. One that has had nothing to move takes part by a
+// message to itself, which no peer has to match.
+std::vector<NcclConnection::Handle> NcclConnection::finish() {
   note_sending();
-  C10dAdapter::join(
-      communicator_.nccl.start({&call, 1}, {.own_stream = false, .timeout = setup_.timeout}));
-  communicator_.exists = true;
+  if (!communicator_.exists && size() > 1) {
+    const at::Tensor bytes =
+        at::empty({2}, at::device(communicator_.gpu.device()).dtype(at::kByte));
+    std::vector sent{bytes[0]}, received{bytes[1]};
+    join(as_one_group(*communicator_.nccl, [&] {
+      communicator_.nccl->send(sent, rank(), 0);
+      communicator_.nccl->recv(received, rank(), 0);
+    }));
+    communicator_.exists = true;
+  }
+  return std::move(works_);
 }
 
 const std::byte* NcclConnection::allocation_of(const std::byte* data) {
@@ -111,33 +128,78 @@ const std::byte* NcclConnection::allocation_of(const std::byte* data) {
 
 void NcclConnection::start(Channel lane, std::span<Transfer> transfers) {
   if (transfers.empty()) return;
-  std::vector<C10dAdapter::Message> messages;
-  for (const Transfer& each : transfers) {
-    messages.push_back({each.peer, each.data, each.bytes, each.outgoing, allocation_of(each.data)});
-  }
   note_sending();
-  if (setup_.single_messages) return note_work(lane, communicator_.nccl.start(messages.front()));
   communicator_.exists = true;
-  note_work(lane, communicator_.nccl.exchange(messages));
+  c10d::Backend& nccl = *communicator_.nccl;
+  const at::ScalarType type = type_for_moving(setup_.scalar);
+  note_work(lane, as_one_group(nccl, [&] {
+              for (const Transfer& each : transfers) {
+                const int64_t count = each.bytes / c10::elementSize(type);
+                std::vector one{borrow(each.data, count, type, communicator_.gpu.device(),
+                                       allocation_of(each.data))};
+                each.outgoing ? nccl.send(one, each.peer, 0) : nccl.recv(one, each.peer, 0);
+              }
+            }));
 }
 
 // On NCCL's own stream a transfer overlaps the packing of the next chunk. On ours it costs no
 // event.
-void NcclConnection::start_native(Channel lane, std::span<const NativeCall> calls) {
+void NcclConnection::start_native(Channel lane, const NativeCall& call) {
   note_sending();
   communicator_.exists = true;
-  const bool own_stream = calls.front().overlapped || setup_.keeps_works;
-  note_work(lane, communicator_.nccl.start(calls, {own_stream, setup_.timeout}));
+  note_work(lane, call_nccl(call, setup_.scalar, call.overlapped || setup_.keeps_works));
 }
 
-void NcclConnection::note_work(Channel lane, C10dAdapter::Handle work) {
+NcclConnection::Handle NcclConnection::call_nccl(const NativeCall& call, Scalar moved,
+                                                 bool on_nccls_stream) const {
+  const at::ScalarType type =
+      call.reduces() ? torch_type(call.reduction.scalar) : type_for_moving(moved);
+  const int64_t count = call.reduces() ? call.count : call.count / c10::elementSize(type);
+  const auto wrap = [&](const std::byte* data, int blocks) {
+    return borrow(data, blocks * count, type, communicator_.gpu.device(), data);
+  };
+  const auto with = [&](auto options) {
+    options.asyncOp = on_nccls_stream;
+    options.timeout = setup_.timeout;
+    if constexpr (requires { options.reduceOp; }) {
+      options.reduceOp = torch_op(call.reduction.op, call.reduction.factor);
+    }
+    if constexpr (requires { options.rootRank; }) options.rootRank = call.root;
+    return options;
+  };
+  c10d::Backend& nccl = *communicator_.nccl;
+  const bool gathers = call.kind == NativeCall::kAllGather || call.kind == NativeCall::kAllToAll;
+  std::vector output{wrap(call.output, gathers ? size() : 1)};
+  at::Tensor input;
+  std::vector<int64_t> equal_splits;
+  switch (call.kind) {
+    case NativeCall::kAllGather:
+      input = wrap(call.input ? call.input : call.output + rank() * call.count, 1);
+      return nccl._allgather_base(output[0], input, with(c10d::AllgatherOptions()));
+    case NativeCall::kAllToAll:
+      input = wrap(call.input, size());
+      return nccl.alltoall_base(output[0], input, equal_splits, equal_splits,
+                                with(c10d::AllToAllOptions()));
+    case NativeCall::kReduceScatter:
+      input = wrap(call.input, size());
+      return nccl._reduce_scatter_base(output[0], input, with(c10d::ReduceScatterOptions()));
+    case NativeCall::kAllReduce:
+      return nccl.allreduce(output, with(c10d::AllreduceOptions()));
+    case NativeCall::kReduce:
+      return nccl.reduce(output, with(c10d::ReduceOptions()));
+    case NativeCall::kBroadcast:
+      return nccl.broadcast(output, with(c10d::BroadcastOptions()));
+  }
+  __builtin_unreachable();
+}
+
+void NcclConnection::note_work(Channel lane, Handle work) {
   if (work && setup_.keeps_works) works_.push_back(work);
   pending_[lane] = std::move(work);
 }
 
 void NcclConnection::wait(Channel lane, std::span<Transfer>) {
-  if (communicator_.gpu.prevents(Hazard::kTransfer)) C10dAdapter::join(pending_[lane]);
-  pending_[lane].reset();
+  join(std::exchange(pending_[lane], {}));
 }
 
 }  // namespace densecoll

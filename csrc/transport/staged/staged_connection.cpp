@@ -75,9 +75,9 @@ void StagedConnection::start(Channel lane, std::span<Transfer> transfers) {
   host_.start(lane, transfers);
 }
 
-void StagedConnection::start_native(Channel lane, std::span<const NativeCall> calls) {
+void StagedConnection::start_native(Channel lane, const NativeCall& call) {
   await_kernels_();
-  host_.native()->start_native(lane, calls);
+  host_.native()->start_native(lane, call);
 }
 
 void StagedConnection::release(Channel channel) {

@@ -34,7 +34,7 @@ class StagedConnection final : public Connection, private NativeCollectives {
   void release(Channel channel) override;
 
  private:
-  void start_native(Channel lane, std::span<const NativeCall> calls) override;
+  void start_native(Channel lane, const NativeCall& call) override;
 
   Connection& host_;
   const std::function<void()> await_kernels_;

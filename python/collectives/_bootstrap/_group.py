@@ -12,7 +12,8 @@ from typing import Any
 from torch._C._distributed_c10d import Backend as TorchBackend
 from torch.distributed import Store
 
-from _densecoll_torch_versions import hide_from_new_group
+from _densecoll_replace import asked_for_cuda
+from _densecoll_torch_versions import argument_of_new_group, hide_from_new_group
 from collectives import _settings
 from collectives._api._info import hosts_in_words
 from collectives._bootstrap import _cores, _launchers, _siblings
@@ -32,10 +33,11 @@ def create_backend(group: Any, options: object) -> _C.Backend:
     whole_job = launcher and launcher.size == group.group_size and not group.global_ranks_in_group
     with _siblings.all_needed() if whole_job else contextlib.nullcontext():
         members = Members(group, options)
-    return _create(members, None if foreign else options, nccl_options)
+    return _create(members, None if foreign else options, nccl_options, asked_for_cuda())
 
 
-def _create(members: Members, options: Any, nccl_options: Any) -> _C.Backend:
+def _create(members: Members, options: Any, nccl_options: Any, asked: str | None) -> _C.Backend:
+    """`asked` is the backend that the program named for CUDA tensors, if this one gets those."""
     with members.sharing_errors():
         settings = _settings.resolve(options)
         isa = instruction_set(settings["isa"])
@@ -46,8 +48,10 @@ def _create(members: Members, options: Any, nccl_options: Any) -> _C.Backend:
     name = connection.name
     if settings["reduce"] == "native":
         reason = _explain_native(settings, name, reason)
-    gpu = _gpu.Chooser(members, settings, copy.copy(nccl_options))
+    gpu = _gpu.Chooser(members, settings, copy.copy(nccl_options), asked)
     second = gpu.connect_second(connection)
+    # torch itself connects a group that has a device.
+    connects = not argument_of_new_group("device_id") and gpu.connects_at_once()
     members.clear_store(connection)
     if settings["log"] != "off" and members.rank == 0:
         where = f" on {hosts_in_words(members.hosts)}" if len(members.hosts) > 1 else ""
@@ -65,14 +69,16 @@ def _create(members: Members, options: Any, nccl_options: Any) -> _C.Backend:
         reducing=getattr(_C.Reducing, settings["reduce"]),
         assume=settings["agree"] == "assume",
         logged=settings["log"] == "debug",
-        may_use_nccl=settings["cuda"] in ("auto", "nccl"),
+        may_use_nccl=gpu.may_use_nccl,
+        barrier_gpu=gpu.barrier_gpu(),
         checks_calls=settings["agree"] in ("auto", "always"),
         timeout=members.timeout,
-        choose_gpu=gpu.choose,
-        confirm_gpu=gpu.confirm,
-        split=functools.partial(_split, members, options, nccl_options),
+        gpu=gpu,
+        split=functools.partial(_split, members, options, nccl_options, asked),
     )
     _stalls.watch(backend, members)
+    if connects:
+        backend.connect(None, is_guess=True)
     return backend
 
 
@@ -94,6 +100,7 @@ def _split(
     parent: Members,
     parents_options: Any,
     nccl_options: Any,
+    asked: str | None,
     store: Store | None,
     ranks: list[int],
     name: str,
@@ -113,6 +120,7 @@ def _split(
         Members(group, settings, parent),
         settings,
         options if _nccl.is_options(options) else nccl_options,
+        asked,
     )
 
 

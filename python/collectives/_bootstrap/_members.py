@@ -15,7 +15,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import DistBackendError, PrefixStore, Store
 
-from _densecoll_torch_versions import description_of_new_group
+from _densecoll_torch_versions import argument_of_new_group
 from collectives import _settings
 from collectives._api._info import backend_of
 from collectives._bootstrap import _cores, _hosts
@@ -66,15 +66,13 @@ class Members:
         """`group` is what torch gives a backend's constructor. A split group has a `parent`."""
         self.rank: int = group.group_rank
         self.size: int = group.group_size
-        description = description_of_new_group()
-        self.name: str = description or group.group_id
+        description = argument_of_new_group("group_desc") or "undefined"
+        self.name: str = group.group_id if description == "undefined" else description
         self.timeout: timedelta = group.timeout
         self.store: Store = group.store
         self.global_ranks: list[int] = group.global_ranks_in_group
         ranks = self.global_ranks if len(self.global_ranks) == self.size else range(self.size)
-        self.label = _C.GroupLabel(
-            self.name, group.group_id, description or "undefined", list(ranks), self.rank
-        )
+        self.label = _C.GroupLabel(self.name, group.group_id, description, list(ranks), self.rank)
         self.warn_after: float = _settings.value_or_default(options, "warn_after")
         self.watched: object = None  # The stall warning's state, which lives as long as the group.
         # Whether global_ranks are ranks of this process's default group. The members of a side
@@ -269,12 +267,12 @@ class Members:
             values[rank] = entry["value"]
         return values
 
-    def decide(self, proposal: str) -> str:
+    def decide(self, topic: str, proposal: str) -> str:
         """The first proposal that any rank has made."""
-        return self.store.compare_set(f"{self._prefix}/decision", "", proposal).decode()
+        return self.store.compare_set(f"{self._prefix}/{topic}", "", proposal).decode()
 
-    def has_decided(self) -> bool:
-        return self.store.check([f"{self._prefix}/decision"])
+    def has_decided(self, topic: str) -> bool:
+        return self.store.check([f"{self._prefix}/{topic}"])
 
     def published_ranks(self, at_least: int = 0) -> list[int]:
         """The ranks that have published a value, once there are `at_least` of them."""

@@ -4,6 +4,7 @@ That tool knows a fixed list of backends and operations, and compares the entrie
 of a group. So the entries use NCCL's names, and hold only sizes in which the ranks must match.
 """
 
+import functools
 import json
 import math
 import os
@@ -61,6 +62,16 @@ def dump_prefix() -> str | None:
     """What the name of each rank's dump begins with, if the user wants dumps of a stalled job."""
     names = "TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE"
     return next(filter(None, map(os.environ.get, names)), None)
+
+
+@functools.cache
+def write_dump_of_failure(rank: int) -> None:
+    """Writes one dump for the process, under the settings of torch's own dump at a timeout."""
+    names = "TORCH_FR_DUMP_ON_TIMEOUT", "TORCH_NCCL_DUMP_ON_TIMEOUT"
+    wanted = next(filter(None, map(os.environ.get, names)), "1")
+    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    if wanted.lower() not in ("0", "n", "no", "f", "false"):
+        write_dump(dump_prefix() or f"{cache}/torch/comm_lib_trace_", rank)
 
 
 def write_dump(prefix: str, rank: int) -> None:
