@@ -5,6 +5,7 @@
 #include <cstring>
 #include <unordered_map>
 
+#include "mpi_kernels.h"
 #include "ptx.h"
 #include "runtime.h"
 
@@ -85,7 +86,8 @@ cudaError_t cudaLaunchKernel(const void* handle, dim3 blocks, dim3 threads, void
   const std::string& name = name_of(function);
   const Kernel* const kernel = find_kernel(function.fat_binary, function.mangled);
   if (!kernel) {
-    fault("no PTX for " + name);
+    Action stand_in = mpi_kernel(name, arguments);
+    stand_in ? enqueue_action(stream, name, std::move(stand_in)) : fault("no PTX for " + name);
     return cudaSuccess;
   }
   const Shape shape{

@@ -174,8 +174,10 @@ cudaError_t cudaHostUnregister(void* data) {
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* data) {
   const Call call;
   current_device();
-  *attributes = {};
+  // The structure of CUDA 12 ends after these fields.
+  attributes->type = cudaMemoryTypeUnregistered;
   attributes->device = cudaInvalidDeviceId;
+  attributes->devicePointer = attributes->hostPointer = nullptr;
   const Allocation* const found = allocation_at(address_of(data));
   if (!found) return cudaSuccess;
   attributes->device = found->device;

@@ -13,7 +13,7 @@ struct Event {
   Clock clock;
   std::shared_ptr<Capture> capture;  // In which it was last recorded.
   std::shared_ptr<Time> time;
-  bool polled = false;
+  int polls = 0;
 };
 
 Event& event_of(cudaEvent_t handle) {
@@ -70,7 +70,7 @@ cudaError_t cudaStreamQuery(cudaStream_t handle) {
   const Call call;
   Stream& stream = stream_of(handle);
   if (const cudaError_t error = check_host_access(stream)) return error;
-  return query(stream.clock, stream.polled) ? cudaSuccess : cudaErrorNotReady;
+  return query(stream.clock, stream.polls) ? cudaSuccess : cudaErrorNotReady;
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream_handle, cudaEvent_t handle, unsigned) {
@@ -128,7 +128,7 @@ cudaError_t cudaEventRecord(cudaEvent_t handle, cudaStream_t stream_handle) {
   }
   event.capture = stream.capture;
   event.clock = stream.position();
-  event.polled = false;
+  event.polls = 0;
   return cudaSuccess;
 }
 
@@ -145,7 +145,7 @@ cudaError_t cudaEventQuery(cudaEvent_t handle) {
   if (machine().ignored == __func__) return cudaSuccess;
   Event& event = event_of(handle);
   if (const cudaError_t error = check_host_access(event)) return error;
-  return query(event.clock, event.polled) ? cudaSuccess : cudaErrorNotReady;
+  return query(event.clock, event.polls) ? cudaSuccess : cudaErrorNotReady;
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t handle) {
@@ -160,7 +160,7 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t from, cudaEven
   const Call call;
   Event &first = event_of(from), &second = event_of(to);
   if (!first.time || !second.time) return fail(cudaErrorInvalidResourceHandle);
-  if (!query(first.clock, first.polled) || !query(second.clock, second.polled)) {
+  if (!query(first.clock, first.polls) || !query(second.clock, second.polls)) {
     return fail(cudaErrorNotReady);
   }
   *milliseconds = std::chrono::duration<float, std::milli>(*second.time - *first.time).count();

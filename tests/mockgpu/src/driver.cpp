@@ -79,16 +79,6 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr data) {
-  const Call call;
-  const Allocation* const found = allocation_at(data);
-  if (!found || attribute != CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE) {
-    return CUDA_ERROR_INVALID_VALUE;
-  }
-  *static_cast<int*>(value) = found->kind == Allocation::kPlain;
-  return CUDA_SUCCESS;
-}
-
 CUresult cuMemGetAddressRange(CUdeviceptr* begin, size_t* bytes, CUdeviceptr data) {
   const Call call;
   if (current_context < 0) return CUDA_ERROR_INVALID_CONTEXT;
@@ -105,6 +95,12 @@ CUresult cuMemFree(CUdeviceptr data) {
 
 // Expandable segments. A handle is its device plus 1, and the memory exists only while mapped.
 
+CUresult cuMemGetAllocationGranularity(size_t* bytes, const CUmemAllocationProp*,
+                                       CUmemAllocationGranularity_flags) {
+  *bytes = 2 << 20;
+  return CUDA_SUCCESS;
+}
+
 CUresult cuMemAddressReserve(CUdeviceptr* data, size_t bytes, size_t, CUdeviceptr,
                              unsigned long long) {
   const Call call;
@@ -115,6 +111,8 @@ CUresult cuMemAddressReserve(CUdeviceptr* data, size_t bytes, size_t, CUdevicept
 CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes,
                      const CUmemAllocationProp* properties, unsigned long long) {
   const Call call;
+  if (properties->requestedHandleTypes == CU_MEM_HANDLE_TYPE_FABRIC)
+    return CUDA_ERROR_NOT_PERMITTED;
   if (bytes > free_bytes(properties->location.id)) return CUDA_ERROR_OUT_OF_MEMORY;
   *handle = properties->location.id + 1;
   return CUDA_SUCCESS;
@@ -154,6 +152,24 @@ int nvmlInit_v2() {
   return kNvmlSuccess;
 }
 
+int nvmlShutdown() {
+  return kNvmlSuccess;
+}
+
+const char* nvmlErrorString() {
+  return "not supported";
+}
+
+int nvmlDeviceGetHandleByIndex_v2() {
+  return kNvmlSuccess;
+}
+
+// A field has 8 bytes that name it, and then 32 of answer. Zeros say that there is no NVLink.
+int nvmlDeviceGetFieldValues(void*, int fields, char* values) {
+  for (int i = 0; i < fields; ++i) memset(values + 40 * i + 8, 0, 32);
+  return kNvmlSuccess;
+}
+
 int nvmlDeviceGetHandleByPciBusId_v2() {
   return kNvmlSuccess;
 }
@@ -174,7 +190,13 @@ int nvmlSystemGetCudaDriverVersion_v2() {
   return kNvmlNotSupported;
 }
 
-// Zeros after the structure's version say that there is no fabric.
+// Zeros say that there is no fabric.
+int nvmlDeviceGetGpuFabricInfo(void*, char* information) {
+  memset(information, 0, 28);
+  return kNvmlSuccess;
+}
+
+// This structure begins with its version.
 int nvmlDeviceGetGpuFabricInfoV(void*, char* information) {
   memset(information + 4, 0, 32);
   return kNvmlSuccess;

@@ -47,6 +47,42 @@ struct Type {
   }
 };
 
+// A load or a store of one word, or of a vector of them.
+struct Transfer {
+  template <class Word>
+  void run(Block& block, const Lanes& lanes) const {
+    const V* const bases = block.row(base);
+    const auto locate = [&](int lane) {
+      const V address = is_shared ? kShared + uint32_t(bases[lane] + offset) : bases[lane] + offset;
+      return reinterpret_cast<Word*>(
+          block.locate(address, values.size() * sizeof(Word), stores, lane));
+    };
+    // Most loads are of a parameter, which all threads read from one address.
+    const auto is_like_first = [&](int lane) { return bases[lane] == bases[lanes[0]]; };
+    if (!stores && !is_shared && bases[lanes[0]] >> 60 == kParameters >> 60 &&
+        std::ranges::all_of(lanes, is_like_first)) {
+      const Word* word = locate(lanes[0]);
+      for (int index : values) {
+        V *const row = block.row(index), value = *word++;
+        for (int lane : lanes) row[lane] = value;
+      }
+      return;
+    }
+    for (int lane : lanes) {
+      Word* word = locate(lane);
+      for (int index : values) {
+        V& value = block.row(index)[lane];
+        stores ? void(*word++ = value) : void(value = *word++);
+      }
+    }
+  }
+
+  bool stores, is_shared;
+  int base;
+  V offset;
+  std::vector<int> values;
+};
+
 // An instruction such as `add.s32 %r1, %r2, 4` has the parts add and s32, and three operands.
 class Decoder {
  public:
@@ -97,41 +133,42 @@ class Decoder {
       const Function f = function;  // A local copy stays in the CPU's registers.
       V *to = block.row(rows[0]), *a = block.row(rows[1]), *b = block.row(rows[2]);
       V *c = block.row(rows[3]), *d = block.row(rows[4]);
-      for (int lane : lanes) {
+      const auto in_lane = [&](size_t lane) -> V {
         if constexpr (std::is_invocable_v<Function, V>) {
-          to[lane] = f(a[lane]);
+          return f(a[lane]);
         } else if constexpr (std::is_invocable_v<Function, V, V>) {
-          to[lane] = f(a[lane], b[lane]);
+          return f(a[lane], b[lane]);
         } else if constexpr (std::is_invocable_v<Function, V, V, V>) {
-          to[lane] = f(a[lane], b[lane], c[lane]);
+          return f(a[lane], b[lane], c[lane]);
         } else {
-          to[lane] = f(a[lane], b[lane], c[lane], d[lane]);
+          return f(a[lane], b[lane], c[lane], d[lane]);
         }
+      };
+      const size_t first = lanes.front(), end = lanes.back() + 1;
+      if (end - first == lanes.size()) {
+#pragma GCC ivdep
+        for (size_t lane = first; lane < end; ++lane) to[lane] = in_lane(lane);
+      } else {
+        for (size_t lane : lanes) to[lane] = in_lane(lane);
       }
     };
   }
 
   Run load_or_store() const {
-    const bool stores = op_ == "st", is_shared = has("shared");
-    const size_t count = has("v4") ? 4 : has("v2") ? 2 : 1, width = type_.bits / 8;
-    const size_t address_at = stores ? 0 : count;
-    const int base = rows_[address_at];
+    const bool stores = op_ == "st", is_signed = type_.kind == 's';
+    const size_t count = has("v4") ? 4 : has("v2") ? 2 : 1, address_at = stores ? 0 : count;
     const V offset = rows_.size() == count + 2 ? kernel_.constants.at(rows_[address_at + 1]) : 0;
     const auto first = stores ? rows_.end() - count : rows_.begin();
-    return [=, type = type_, values = std::vector(first, first + count)](Block& block,
-                                                                         const Lanes& lanes) {
-      for (int lane : lanes) {
-        V address = block.row(base)[lane] + offset;
-        if (is_shared) address = kShared + uint32_t(address);
-        char* data = block.locate(address, count * width, stores, lane);
-        for (int row : values) {
-          V& value = block.row(row)[lane];
-          stores ? memcpy(data, &value, width) : memcpy(&value, data, width);
-          if (!stores) value = type.extend(value);
-          data += width;
-        }
-      }
+    const Transfer transfer{
+        stores, has("shared"), rows_[address_at], offset, {first, first + count}};
+    const auto of = [&]<class Word>(Word) -> Run {
+      return [transfer](Block& block, const Lanes& lanes) { transfer.run<Word>(block, lanes); };
     };
+    if (type_.bits == 8) return is_signed ? of(int8_t()) : of(uint8_t());
+    if (type_.bits == 16) return is_signed ? of(int16_t()) : of(uint16_t());
+    if (type_.bits == 32) return is_signed ? of(int32_t()) : of(uint32_t());
+    if (type_.bits == 64) return of(uint64_t());
+    throw lacking(text_);
   }
 
   Run pack_or_unpack() const {

@@ -207,15 +207,18 @@ void synchronize_device(Lock& lock, int device) {
   synchronize(lock, all);
 }
 
-bool query(const Clock& clock, bool& polled) {
+bool query(const Clock& clock, int& polls) {
   if (scheduler.done.covers(clock)) {
     scheduler.known.merge(clock);
-    polled = false;
+    polls = 0;
     return true;
   }
-  if (std::exchange(polled, true) && !scheduler.wanted.covers(clock)) {
+  if (++polls == 1) return false;
+  if (!scheduler.wanted.covers(clock)) {
     scheduler.wanted.merge(clock);
     ring();
+  } else {
+    run_ready();  // A thread that spins may have the core that the runner needs.
   }
   return false;
 }

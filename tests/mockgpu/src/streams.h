@@ -60,7 +60,7 @@ struct Stream {
   Clock clock, captured;
   std::deque<Operation> queue;
   std::shared_ptr<Capture> capture;
-  bool polled = false;
+  int polls = 0;
 };
 
 // A null handle is the device's default stream.
@@ -84,7 +84,7 @@ void synchronize(Lock& lock, Clock clock);
 void synchronize_device(Lock& lock, int device);
 
 // Work that is polled ends soon, but the first poll does not hurry it.
-bool query(const Clock& clock, bool& polled);
+bool query(const Clock& clock, int& polls);
 
 // Runs every operation that waits for nothing but its delay.
 void settle();
