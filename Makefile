@@ -15,7 +15,7 @@ PYTHON_SOURCES := $(shell find python -name '*.py')
 CXX_FILES := $(shell find csrc python tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
 .PHONY: demo test soak test-frameworks test-torch test-neon \
-	test-gpu test-cuda-build build mpis lint format clean
+	test-gpu test-mockgpu build mpis lint format clean
 .DELETE_ON_ERROR:
 
 demo: build
@@ -59,21 +59,21 @@ PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 test-neon: build
 	$(BIN)/python -m pytest --full tests/native/test_instruction_sets.py -k neon $(PYTEST_ARGS)
 
+# PARTS="nccl-2 doctor" runs only those again, with no build. MINUTES bounds the whole run.
+PARTS ?=
+MINUTES ?= 10
 test-gpu:
-	PYTHON='$(PYTHON)' tests/on_gpu.sh $(PYTEST_ARGS)
+	PYTHON='$(PYTHON)' PARTS='$(PARTS)' MINUTES='$(MINUTES)' tests/on_gpu.sh $(PYTEST_ARGS)
 
 test-torch: .venv-torch-$(TORCH)/built
 	.venv-torch-$(TORCH)/bin/python $(PYTEST) $(PYTEST_ARGS)
 
-# The CUDA build, against a CUDA wheel of torch. It needs nvcc, and no GPU.
+# test-gpu on the mock GPU, with a CUDA wheel of torch. It needs nvcc, and no GPU. An empty
+# TORCH_CUDA_ARCH_LIST keeps the default architectures, so test-gpu finds its build already made.
 CUDA_TORCH ?= 2.14.1
-CUDA_TESTS ?= --pools shm-2 -k '(shm-2 or test_routes or test_kernels) and not 2_to_the_31 \
-	and (not models or compiled_in_one_graph)'
-
-test-cuda-build: .venv-cuda/built
-	.venv-cuda/bin/python -c 'import torch; from collectives._extension import check_kernels; \
-		check_kernels(torch.device("cuda"))'
-	.venv-cuda/bin/python -m pytest $(CUDA_TESTS) $(PYTEST_ARGS)
+test-mockgpu: .venv-cuda/built .mpi/mvapich-cuda/bin/mpirun
+	TORCH_CUDA_ARCH_LIST="$$TORCH_CUDA_ARCH_LIST" PYTHON=.venv-cuda/bin/python tests/mockgpu/run \
+		$(MAKE) test-gpu PYTHON=.venv-cuda/bin/python MINUTES=25 PYTEST_ARGS='--full $(PYTEST_ARGS)'
 
 .venv-cuda/ready:
 	$(PYTHON) -m venv .venv-cuda
@@ -113,9 +113,9 @@ COMMA := ,
 	$(PIP) install --quiet --editable '.[mpich,test]'
 	touch $@
 
-# The other two MPIs, for the tests. MVAPICH comes from conda-forge.
+# The other MPIs, for the tests. MVAPICH comes from conda-forge, also in its CUDA build.
 CONDA ?= $(firstword $(shell command -v micromamba mamba conda))
-mpis: .mpi/openmpi/bin/mpirun .mpi/mvapich/bin/mpirun
+mpis: .mpi/openmpi/bin/mpirun .mpi/mvapich/bin/mpirun .mpi/mvapich-cuda/bin/mpirun
 
 .mpi/openmpi/bin/mpirun:
 	$(PYTHON) -m venv .mpi/openmpi
@@ -125,6 +125,11 @@ mpis: .mpi/openmpi/bin/mpirun .mpi/mvapich/bin/mpirun
 	$(if $(CONDA),,$(error MVAPICH needs micromamba, mamba or conda on the PATH))
 	$(CONDA) create --yes --quiet --prefix "$(CURDIR)/.mpi/mvapich" --override-channels \
 		--channel conda-forge mvapich=4.1
+
+# Two installs at once would contend for conda's cache.
+.mpi/mvapich-cuda/bin/mpirun: | .mpi/mvapich/bin/mpirun
+	CONDA_OVERRIDE_CUDA=13.0 $(CONDA) create --yes --quiet --prefix "$(CURDIR)/.mpi/mvapich-cuda" \
+		--override-channels --channel conda-forge 'mvapich=4.1=shs_cuda*'
 
 .venv/linters: .ci/linters.txt | .venv/built
 	$(PIP) install --quiet --ignore-installed --requirement .ci/linters.txt

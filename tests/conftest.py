@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from support import launch
 
@@ -24,7 +24,7 @@ settings.load_profile("seeded")
 # Pools on stated hosts, with a letter for each rank's: the launcher's kind, and the settings.
 CLUSTERS = {
     "cluster": ("auto", {"TEST_HOSTS": "abba"}),
-    "cluster_mpi": ("mpi", {"DENSECOLL_CPU": "auto", "TEST_HOSTS": "abac"}),
+    "cluster_mpi": ("any_mpi", {"DENSECOLL_CPU": "auto", "TEST_HOSTS": "abac"}),
 }
 # Pools whose collectives run on a device: the transport on the host, and the settings.
 ROUTES = {
@@ -34,16 +34,19 @@ ROUTES = {
     "staged_gloo": ("gloo", {"DENSECOLL_CUDA": "host"}),
     "staged_cluster": ("auto", {"DENSECOLL_CUDA": "host", "TEST_HOSTS": "abab"}),
     "staged_mpi": (
-        "mpi",
+        "any_mpi",
         {"DENSECOLL_CPU": "shm", "DENSECOLL_CUDA": "mpi", "DENSECOLL_MPI_CUDA": "off"},
     ),
-    "aware": ("mpi", {"DENSECOLL_CUDA": "mpi", "DENSECOLL_MPI_CUDA": "on", "MOCKGPU_UNIFIED": "1"}),
+    "aware": ("aware_mpi", {"DENSECOLL_CUDA": "mpi"}),
 }
 ALL_POOLS = [
     (name, size)
     for name in ("shm", "gloo", *launch.NAMES, *CLUSTERS, *ROUTES)
     for size in ((3, 4) if "cluster" in name else (1, 2, 3, 4))
 ]
+# `make test-gpu` has a pool of all GPUs, however many there are.
+if (_gpus := int(os.environ.get("TEST_GPUS", 0))) > 4:
+    ALL_POOLS.append(("nccl", _gpus))
 # Every transport, and between them every size.
 USUAL_POOLS = (
     "shm-1,shm-2,shm-3,gloo-4,mpich-3,mvapich-2,openmpi-2,cluster-4,"
@@ -70,6 +73,9 @@ def pytest_configure(config):
     assert "support.device" not in sys.modules, "it has read TEST_DEVICE too early"
     if config.getoption("--device") == "cuda":
         os.environ["TEST_DEVICE"] = "cuda"  # For the kernels, which are tested in this process.
+        # Shrinking a failure starts new ranks for each step, which would use up the run's time.
+        settings.register_profile("unshrunk", settings.default, phases=[Phase.generate])
+        settings.load_profile("unshrunk")
     if launch.MOCK_HOME:  # Each worker has a folder, for its own faults and those of its jobs.
         os.environ["MOCKGPU_FAULTS"] = tempfile.mkdtemp(dir=os.environ["MOCKGPU_TMP"])
 
@@ -92,7 +98,10 @@ pytest_runtest_teardown = pytest_runtest_call  # A pool's ranks exit there.
 
 
 def _mpi(request, name):
-    found = launch.installed().get(name)
+    return _present(request, launch.installed().get(name), name)
+
+
+def _present(request, found, name):
     if found is None:
         absent = pytest.fail if request.config.getoption("--full") else pytest.skip
         absent(f"{name} is not installed; `make mpis` installs it")
@@ -117,6 +126,12 @@ def any_mpi(request):
 
 
 @pytest.fixture(scope="session")
+def aware_mpi(request):
+    """An MPI that takes device pointers."""
+    return _present(request, launch.cuda_aware(), "a CUDA-aware MPI")
+
+
+@pytest.fixture(scope="session")
 def device_env():
     """The variables that give a rank the device under test."""
     return {"TEST_DEVICE": "cuda"}
@@ -131,10 +146,10 @@ def ranks(request):
     transport, env = (ROUTES | CLUSTERS).get(name, (name, {}))
     if transport in launch.NAMES:
         launcher = _mpi(request, transport)
+    elif transport.endswith("_mpi"):
+        launcher = request.getfixturevalue(transport)
     else:
-        launcher = (
-            request.getfixturevalue("any_mpi") if transport == "mpi" else launch.Plain(transport)
-        )
+        launcher = launch.Plain(transport)
     if name in ROUTES:
         env = {**env, **request.getfixturevalue("device_env")}
     with Pool(launcher, size, env) as pool:
@@ -202,9 +217,10 @@ def pytest_collection_modifyitems(config, items):
         )
 
     def has_its_device(item):
-        if item.get_closest_marker("mock") and not launch.MOCK_HOME:
-            return False
-        return config.getoption("--device") == "cuda" or not item.get_closest_marker("device")
+        if not item.get_closest_marker("device"):
+            return True
+        excluded = item.get_closest_marker("real_gpu" if launch.MOCK_HOME else "mock")
+        return config.getoption("--device") == "cuda" and not excluded
 
     for item in filter(_needs_a_device, items):
         item.add_marker(pytest.mark.device)

@@ -272,7 +272,7 @@ def test_opcheck(ranks):
 
 
 @pytest.mark.models(usually="shm-2")
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", models.INDUCTOR])
 def test_compiled_in_one_graph(ranks, backend):
     ranks.run(compiled, backend)
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import tensors
-from support.pool import group_with, reduces_in_any_order, spans_hosts
+from support.pool import group_with, reduces_by_nccl, reduces_in_any_order, spans_hosts
 from support.tensors import CHANNELS_LAST, CONTIGUOUS, NARROWED, Layout, guarded
 
 GATHERS = ["all_gather", "all_gather_uneven", "all_gather_flat", "all_gather_stacked"]
@@ -99,7 +99,12 @@ def run_case(rank, size, case):
         any_order = case.reduce == "auto" and reduces_in_any_order(dtype, group)
         if any_order and spans_hosts(group) and case.op != "PRODUCT":
             return remembered(summands, case.shapes[block], dtype, seed)
-        return remembered(tensors.operands, case.shapes[block], dtype, seed, any_order)
+        values = remembered(tensors.operands, case.shapes[block], dtype, seed, any_order)
+        # NCCL averages by multiplying each input by a rounded 1 / size.
+        by_nccl = case.reduce == "auto" and reduces_by_nccl()
+        if by_nccl and case.op == "AVG" and (any_order or dtype.is_complex):
+            return (values.to(torch.complex128 if dtype.is_complex else float) * size).to(dtype)
+        return values
 
     def total(block):
         return tensors.reduced([data(r, block) for r in range(size)], case.op, factors)

@@ -131,16 +131,16 @@ def sparse_of(rank, shape, sparse_dims, dtype):
 def sparse_all_reduce(rank, size, shape, sparse_dims, dtype, op):
     parts = [sparse_of(r, shape, sparse_dims, dtype) for r in range(size)]
     want = tensors.reduced([part.coalesce().to_dense() for part in parts], op)
-    mine = parts[rank].to(device.here()) if device.KIND == "cuda" else parts[rank]
+    mine = parts[rank].to(device.here()) if device.KIND else parts[rank]
     all_reduce = getattr(dist.all_reduce, "__wrapped__" if device.KIND else "__call__")
     work = all_reduce(mine, tensors.reduce_op(op), group_with(workspace="3K"), async_op=True)
     (result,) = work.get_future().wait()
     for tensor in (result, mine):
         assert tensor.is_coalesced() and tensor.sparse_dim() == sparse_dims
-        assert torch.equal(tensor.to_dense().cpu(), want)
+        assert torch.equal(tensor.cpu().to_dense(), want)
 
 
-@pytest.mark.pools("host", *["nccl"] * (device.KIND == "cuda"))
+@pytest.mark.pools("host", "nccl")
 def test_sparse_all_reduce_is_the_dense_one(ranks):
     for case in [
         ((30,), 1, torch.float32, "SUM"),

@@ -9,10 +9,11 @@ from collectives._extension import _C
 from support import device, tensors
 from support.tensors import Layout, as_bytes, assert_same_bytes, guarded, memory_if, memory_of
 
-pytestmark = pytest.mark.parametrize("isa", [device.KIND] if device.KIND else _C.instruction_sets())
-pack, unpack, reduce = (
-    device.mirrored(f) if device.KIND else f for f in (_C.pack, _C.unpack, _C.reduce)
-)
+if device.KIND:
+    pytestmark = [pytest.mark.device, pytest.mark.parametrize("isa", [device.KIND])]
+else:
+    pytestmark = pytest.mark.parametrize("isa", _C.instruction_sets())
+pack, unpack, reduce = map(device.on_twins, (_C.pack, _C.unpack, _C.reduce))
 WIDTHS = [torch.uint8, torch.float16, torch.float32, torch.float64, torch.complex128]
 
 
@@ -125,6 +126,7 @@ def test_every_half_value(isa, dtype, op):
     torch.testing.assert_close(output, tensors.reduced(parts, op), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.real_gpu
 def test_more_than_2_to_the_31_elements(isa):
     rows, columns = 65_537, 32_771
     assert rows * columns > 1 << 31

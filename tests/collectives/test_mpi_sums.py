@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import collectives
 from collectives import Options
 from collectives.bench.measure import added_memory
-from support import device, launch, native, tensors
+from support import device, launch, tensors
 from support.pool import group_with
 from support.tensors import CHANNELS_LAST, CONTIGUOUS, NARROWED, ramp, ramp_sum
 from test_any_layout import SCATTERS, Case, Rank, cases, run_case
@@ -90,7 +90,7 @@ def take_reductions():
     return [(name, datatype, *map(int, counts)) for name, datatype, *counts in lines]
 
 
-def reductions_of(group, place, dtype, op, layout):
+def reductions_of(group, dtype, op, layout):
     """For each MPI function that a form should use: the calls that the form makes."""
     rank, size, op = dist.get_rank(), dist.get_world_size(), tensors.reduce_op(op)
 
@@ -107,17 +107,16 @@ def reductions_of(group, place, dtype, op, layout):
     }
     found = {}
     for name, (collective, *arguments) in forms.items():
-        place(collective)(*arguments, op, group)
+        device.on_twins(collective)(*arguments, op, group)
         found[name] = take_reductions()
     return found
 
 
-def check_sums(group, place, dtype, op):
+def check_sums(group, dtype, op):
     rank, size = dist.get_rank(), dist.get_world_size()
     mixed = [NARROWED, CONTIGUOUS, CHANNELS_LAST][rank]
     found, *others = (
-        reductions_of(group, place, dtype, op, layout)
-        for layout in (CONTIGUOUS, CHANNELS_LAST, mixed)
+        reductions_of(group, dtype, op, layout) for layout in (CONTIGUOUS, CHANNELS_LAST, mixed)
     )
     assert others == [found, found]
     for name, calls in found.items():
@@ -132,15 +131,16 @@ def check_sums(group, place, dtype, op):
 
 def traced_ranks():
     device.install()
+    if device.KIND:
+        torch.cuda.set_device(device.here())
     dist.init_process_group("densecoll")
     small = {"workspace": WORKSPACE, "cuda_workspace": WORKSPACE}
-    routes = {
-        "cpu": (lambda collective: collective, {}),
-        "device pointers": (device.mirrored, {"cuda": "mpi", "mpi_cuda": "on"}),
-        "pinned, beside shm": (device.mirrored, {"cuda": "mpi", "mpi_cuda": "off", "cpu": "shm"}),
-        "pinned": (device.mirrored, {"cuda": "host"}),
+    on_device = {
+        "device pointers": {"cuda": "mpi"},
+        "pinned, beside shm": {"cuda": "mpi", "mpi_cuda": "off", "cpu": "shm"},
+        "pinned": {"cuda": "host"},
     }
-    for route, (place, options) in routes.items():
+    for route, options in (on_device if device.KIND else {"cpu": {}}).items():
         group = dist.new_group(pg_options=Options(reduce="native", **small, **options))
         for dtype, op in [
             (torch.float16, "SUM"),
@@ -149,7 +149,7 @@ def traced_ranks():
             (torch.float64, "AVG"),
             (torch.int64, "SUM"),
         ]:
-            check_sums(group, place, dtype, op)
+            check_sums(group, dtype, op)
         info = collectives.info(group)
         assert ((info.cuda or info.cpu).passed_through_bytes > 0) == ("pinned" not in route)
 
@@ -165,7 +165,7 @@ def traced_ranks():
             *[(default, torch.float32, "SUM")] * (route != "cpu"),
         ]
         for members, dtype, op in left_to_kernels:
-            found = reductions_of(members, place, dtype, op, CONTIGUOUS)
+            found = reductions_of(members, dtype, op, CONTIGUOUS)
             assert not any(found.values()), (route, dtype, op, found)
     dist.destroy_process_group()
 
@@ -178,11 +178,18 @@ def tracer(tmp_path_factory):
     return library
 
 
-@pytest.mark.skipif(device.KIND == "cuda", reason="the traced job uses the lazy device")
+def run_traced(mpi, tracer, env):
+    preload = f"LD_PRELOAD={tracer}:{os.environ.get('LD_PRELOAD', '')}"
+    program = ["env", preload, sys.executable, *launch.job(traced_ranks)]
+    launch.run([*mpi.command(2), *program], {**mpi.env, **env}).check()
+
+
 def test_mpi_gets_blocking_sums_in_chunks_whatever_the_layouts(mpi, tracer):
-    env = {**mpi.env, **native.lazy_env()}
-    program = ["env", f"LD_PRELOAD={tracer}", sys.executable, *launch.job(traced_ranks)]
-    launch.run([*mpi.command(2), *program], env).check()
+    run_traced(mpi, tracer, {})
+
+
+def test_mpi_gets_the_same_sums_of_cuda_tensors(aware_mpi, tracer, device_env):
+    run_traced(aware_mpi, tracer, device_env)
 
 
 # ---- Other transports.
@@ -207,8 +214,9 @@ def without_mpi(rank, size, cpu, text):
     total = ramp(rank, 10_000, dtype=torch.bfloat16)
     dist.all_reduce(total, group=group)
     assert torch.equal(total, ramp_sum(range(size), 10_000, dtype=torch.bfloat16))
-    if os.environ.get("DENSECOLL_CUDA") == "nccl" and device.lazy:
-        assert device.nccls[-1].take_calls() == [("all_reduce", total.nbytes, False)]
+    if os.environ.get("DENSECOLL_CUDA") == "nccl" and device.mock:
+        last = device.mock.take_nccl_calls()[-1]
+        assert (last.name, last.count, last.dtype) == ("AllReduce", len(total), total.dtype)
     dist.destroy_process_group(group)
 
 

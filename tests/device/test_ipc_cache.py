@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import collectives
 from collectives._transports import _cuda_aware, _ipc_cache, _libmpi
-from support import device, launch, native, programs
+from support import device, launch, programs
 from support.stand_in_mpi import NO_CACHE, NUMBER, WORD, StandIn, replace_mpi_variables
 from support.tensors import ramp, ramp_sum
 
@@ -113,7 +113,7 @@ def starts_mpi(with_mpi4py):
 
 
 @pytest.mark.mock
-def test_real_mvapich_however_it_is_started(named_mpi, tmp_path):
+def test_real_mvapich_however_it_is_started(named_mpi, device_env, tmp_path):
     """Its builds without CUDA have the variable too, and MPI_T gives the value in force."""
     mvapich = named_mpi("mvapich")
     (tmp_path / "libmpi.so.12").symlink_to(mvapich.library)  # The name that mpi4py's wheel needs.
@@ -135,7 +135,8 @@ def test_real_mvapich_however_it_is_started(named_mpi, tmp_path):
         "DENSECOLL_CUDA": "mpi",
         "DENSECOLL_MPI_CUDA": "on",
         "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",
-        **native.lazy_env(),
+        "MOCKGPU_UNIFIED": "1",
+        **device_env,
     }
     output = launch.run(command[:-1], env).check()
     assert output.count("staged through host memory") == len(ways), output

@@ -27,6 +27,7 @@ PYTHONPATH = os.pathsep.join(map(str, FOLDERS + [f"{MOCK_HOME}/python"] * bool(M
 NAMES = ("mpich", "mvapich", "openmpi")
 # What a pool or a job that trains would take seconds to import.
 SLOW_IMPORTS = ("hypothesis.strategies", "pytest", "torch._dynamo", "torch.distributed.tensor")
+CUDA_MVAPICH = ROOT / ".mpi" / "mvapich-cuda" / "bin" / "mpirun"  # It needs a GPU, or the mock.
 _MARK = "TEST_JOB_ID"
 
 
@@ -142,9 +143,19 @@ def installed():
     candidates = [Path(sys.executable).with_name("mpirun"), *sorted(ROOT.glob(".mpi/*/bin/mpirun"))]
     found = {}
     for mpirun in [*candidates, *([Path(on_path)] if on_path else [])]:
-        if mpirun.exists() and (name := _identify(mpirun)):
+        if mpirun != CUDA_MVAPICH and mpirun.exists() and (name := _identify(mpirun)):
             found.setdefault(name, Mpi(name, mpirun))
     return found
+
+
+@functools.cache
+def cuda_aware():
+    """An MPI that takes device pointers, or None."""
+    if CUDA_MVAPICH.exists():
+        return Mpi("mvapich", CUDA_MVAPICH)
+    asks = ["-c", "from support import programs; programs.asks_mpi_about_cuda({})"]
+    found = installed().values()
+    return next((mpi for mpi in found if "(True," in mpi.run(1, *asks, fresh=True).output), None)
 
 
 def environment(extra=None):

@@ -7,6 +7,7 @@ single process's record itself, with no communication.
 import contextlib
 import copy
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -19,6 +20,7 @@ RATE = 0.25
 # Where only the order of sums differs. The last bit of a weight is up to 4e-5 of its change.
 FLOAT32 = 2e-4
 
+INDUCTOR = pytest.param("inductor", marks=pytest.mark.real_gpu)  # It needs Triton there.
 # Probing instruction sets and compiling their headers would take most of the time.
 QUICK_INDUCTOR = {
     "cpp.vec_isa_ok": False,

@@ -86,6 +86,8 @@ def serve(address):
     if device.KIND:
         device.install()
         device.mirror_collectives()
+    if device.KIND and "RANK" not in os.environ:
+        torch.cuda.set_device(device.here())  # MPI_Init can make a context on the current device.
     dist.init_process_group("densecoll", timeout=datetime.timedelta(seconds=30))
     with Client(address) as connection:
         connection.send(dist.get_rank())

@@ -387,18 +387,28 @@ def test_failure_of_its_own_ranks_is_reported():
     assert "Traceback" not in ended.output
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.device
 def test_training_steps_on_a_gpu():
     flags = ["ddp", "fsdp2", "-N", "2", "--device", "cuda", "-e", "1M", "--batch", "4", *QUICK]
     output = launch.run(command(*flags), {"DENSECOLL_CUDA": "nccl"}).check()
     assert "Losses that differ from nccl's: 0" in output
 
 
-@pytest.mark.parametrize("target", [["pack"], ["-N", "2", "--compare", "nccl", "--list"]])
-def test_on_a_gpu_or_saying_that_there_is_none(target):
-    flags = ["--device", "cuda", "-b", "1M", "-e", "1M", "--layout", "channels_last", *QUICK]
-    ended = launch.run(command(*target, *flags), {"DENSECOLL_CUDA": "nccl"})
-    if torch.cuda.is_available():
-        assert torch.cuda.get_device_name(0) in ended.check()
-    else:
-        assert ended.status == 1 and "--device cuda needs a GPU" in ended.output
+ON_A_GPU = ["--device", "cuda", "-b", "64K", "-e", "64K", "--layout", "channels_last", *QUICK]
+gpu_targets = pytest.mark.parametrize(
+    "target", [["pack"], ["-N", "2", "--compare", "nccl", "--list"]], ids=["pack", "collectives"]
+)
+
+
+@pytest.mark.device
+@gpu_targets
+def test_on_a_gpu(target):
+    ended = launch.run(command(*target, *ON_A_GPU), {"DENSECOLL_CUDA": "nccl"})
+    assert torch.cuda.get_device_name(0) in ended.check()
+
+
+@gpu_targets
+def test_says_that_there_is_no_gpu(target):
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if torch.cuda.is_available() else {}
+    ended = launch.run(command(*target, *ON_A_GPU), hidden)
+    assert ended.status == 1 and "--device cuda needs a GPU" in ended.output

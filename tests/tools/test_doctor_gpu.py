@@ -17,38 +17,22 @@ from collectives._extension import _C
 from collectives._transports import _libmpi, _nccl
 from collectives.doctor import alone, gpu_test, gpus, ranks
 from collectives.doctor.report import Finding
-from support import device, launch, native
+from support import device, launch
 from test_doctor import DOCTOR, PASSED, is_one_report, says
 
 ON_GPU = f"{PASSED}, async flat all_gather, reused memory$"
 KERNELS = "passed pack, unpack, reduce$"
 _meetings = itertools.count()
 
-# As sitecustomize.py, this runs first in every process that the doctor starts.
-ONE_EMULATED_GPU = """
-import gc; gc.disable()
-from collectives._transports import _nccl
-from collectives.doctor import gpus
-from support import device
-device.install()
-gpus.can_test, gpus.claim = lambda: True, lambda rank: device.here()
-_nccl.gpu_name = lambda _: "the only one"
-gc.freeze()
-"""
 
-
-@pytest.mark.mock
-def test_alone_with_one_gpu_tests_every_transport(named_mpi, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(ONE_EMULATED_GPU)
-    mpich = named_mpi("mpich")
+@pytest.mark.device
+def test_alone_with_one_gpu_tests_every_transport(aware_mpi):
     env = {
-        "PYTHONPATH": f"{tmp_path}:{launch.PYTHONPATH}",
-        "PATH": f"{mpich.mpirun.parent}:{os.environ['PATH']}",
-        "DENSECOLL_LIBMPI": str(mpich.library),
-        "DENSECOLL_MPI_CUDA": "on",
-        **native.lazy_env(),
+        "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
+        "PATH": f"{aware_mpi.mpirun.parent}:{os.environ['PATH']}",
+        "DENSECOLL_LIBMPI": str(aware_mpi.library),
     }
-    output = launch.run([sys.executable, *DOCTOR, "--timeout", "45"], env).check()
+    output = launch.run([sys.executable, *DOCTOR, "--timeout", "90"], env, timeout=240).check()
     assert is_one_report(output, "No problems found."), output
     assert says(output, "CUDA kernels", KERNELS)
     assert says(output, "CUDA transport", r"host \(not nccl, since ranks 0, 1 share a GPU")

@@ -1,13 +1,9 @@
 """The examples, and `make demo`. Those that train print their loss beside a single process's."""
 
-import contextlib
-import functools
-import io
 import re
 import runpy
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +12,7 @@ import torch.distributed as dist
 import collectives
 from collectives import cli
 from collectives.bench import ranks as bench_ranks
-from support import device
+from support import device, launch
 from support.launch import ROOT, SLOW_IMPORTS
 
 
@@ -56,50 +52,33 @@ def test_context_parallel_trains_as_one_process_does(any_mpi, size, options, tol
     assert_same_losses(ended.check(), "", tolerance)
 
 
-def channels_last_on_the_device(rank, size):
-    """Runs the example in a pool. Where it says cuda, it gets the lazy device."""
-
-    def copied(tensor, target):
-        """The lazy device copies only contiguous tensors."""
-        flat = to(tensor.as_strided([tensor.numel()], [1]), target)
-        return flat.as_strided(tensor.shape, tensor.stride())
-
-    def make_group(backend, pg_options):
-        groups.append(dist.new_group(backend=backend, pg_options=pg_options))
-        patch(dist, "all_gather", functools.partial(dist.all_gather, group=groups[0]))
-        patch(dist, "all_reduce", functools.partial(dist.all_reduce, group=groups[0]))
-
-    def moved(tensor, *target, **options):
-        is_cuda = target and getattr(target[0], "type", None) == "cuda"
-        return copied(tensor, device.here()) if is_cuda else to(tensor, *target, **options)
-
-    to, groups = torch.Tensor.to, []
-    with contextlib.ExitStack() as stack:
-
-        def patch(owner, name, value):
-            stack.enter_context(mock.patch.object(owner, name, value))
-
-        patch(sys, "argv", ["channels_last.py", "cuda"])
-        patch(dist, "init_process_group", make_group)
-        patch(dist, "destroy_process_group", lambda: None)
-        patch(torch.cuda, "is_available", lambda: True)
-        patch(torch.cuda, "device_count", lambda: 1)
-        patch(torch.cuda, "set_device", lambda _: None)
-        patch(torch.Tensor, "to", moved)
-        patch(torch.Tensor, "cpu", lambda t: t if t.is_cpu else copied(t, "cpu"))
-        patch(
-            torch.Tensor, "contiguous", lambda t: copied(t.cpu().flatten().view(t.shape), t.device)
-        )
-        output = stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
-        runpy.run_path(str(ROOT / "examples" / "channels_last.py"))
-    return output.getvalue(), collectives.info(groups[0]).cuda.packed_bytes
+# The demo gives it `-n 2` and a rank's command.
+MPIRUN = """#!/bin/sh
+shift 2
+case "$*" in *bench*) set -- "$@" {bench_flags} ;; esac
+exec {mpirun} -n 2 sh -c '{variables} exec "$@"' sh "$@"
+"""
+# NCCL lets ranks share a GPU if it takes them for different hosts.
+SHARING = "NCCL_HOSTID=rank-$$ NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1"
 
 
-@pytest.mark.mock
-@pytest.mark.pools("nccl", "staged")
-def test_channels_last_on_cuda_tensors(peers):
-    output, packed = peers.run(channels_last_on_the_device)[0]
-    assert output.count(": 0 wrong of") == 2 and packed > 0
+@pytest.mark.device
+@pytest.mark.parametrize("transport", ["nccl", "mpi"])
+def test_demo_on_cuda_tensors(request, tmp_path, transport):
+    mpi = request.getfixturevalue("aware_mpi" if transport == "mpi" else "any_mpi")
+    shares = transport == "nccl" and torch.cuda.device_count() == 1
+    script = MPIRUN.format(
+        mpirun=mpi.mpirun,
+        variables=SHARING if shares else "",
+        bench_flags="-e 1M" if device.IS_MOCK else "",  # 16M would take minutes to interpret.
+    )
+    (tmp_path / "mpirun").write_text(script)
+    (tmp_path / "mpirun").chmod(0o755)
+    demo = [sys.executable, ROOT / "examples" / "demo.py", tmp_path / "mpirun"]
+    output = launch.run(demo, {"DENSECOLL_CUDA": transport}, timeout=240).check()
+    assert "== CUDA tensors" in output and output.count(": 0 wrong of") == 2, output
+    assert f"{torch.cuda.get_device_name(0)}, transport {transport}," in output, output
+    assert "Wrong elements from densecoll: 0" in output and "staged through" not in output, output
 
 
 @pytest.mark.parametrize(

@@ -371,7 +371,8 @@ def compiled_unevenly(rank, size, backend, strategies):
 @on_two_ranks
 # Inductor has no kernel to build for a ring, and each would take seconds.
 @pytest.mark.parametrize(
-    ("backend", "strategies"), [("aot_eager", STRATEGIES), ("inductor", ["ring"])]
+    ("backend", "strategies"),
+    [("aot_eager", STRATEGIES), pytest.param("inductor", ["ring"], marks=pytest.mark.real_gpu)],
 )
 def test_compiles_with_empty_shards(ranks, backend, strategies):
     ranks.run(compiled_unevenly, backend, strategies)

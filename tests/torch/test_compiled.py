@@ -74,5 +74,6 @@ def order_under_inductor(rank, size):
     assert config.reorder_for_peak_memory
 
 
+@pytest.mark.real_gpu
 def test_inductor_keeps_the_order_and_its_own_settings(peers):
     peers.run(order_under_inductor)

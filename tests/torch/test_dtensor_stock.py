@@ -10,19 +10,20 @@ from support.dtensors import noise, spread
 
 pytestmark = [
     pytest.mark.models(usually="shm-2"),
-    pytest.mark.skipif("config.getoption('--device') != 'cuda'", reason="needs --device cuda"),
+    pytest.mark.pools("nccl", "agreeing", "staging"),
+    pytest.mark.real_gpu,
 ]
 
 
 @pytest.fixture
 def gpus(peers):
     if not peers.run(has_flash_attention)[0]:
-        pytest.skip("needs a pool on GPUs that have flash attention")
+        pytest.skip("needs GPUs that have flash attention")
     return peers
 
 
 def has_flash_attention(rank, size):
-    return models.here().type == "cuda" and torch.cuda.get_device_capability(models.here()) >= (8,)
+    return torch.cuda.get_device_capability(models.here()) >= (8,)
 
 
 def problem(size):

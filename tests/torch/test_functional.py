@@ -135,7 +135,7 @@ def compiled_in_place(rank, size, mode):
 
 
 @pytest.mark.models(usually="shm-2")
-@pytest.mark.parametrize("mode", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("mode", ["aot_eager", models.INDUCTOR])
 def test_compiled_all_reduce_on_a_view_with_gaps(ranks, mode):
     ranks.run(compiled_in_place, mode)
 
