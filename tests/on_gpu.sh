@@ -11,8 +11,9 @@ fail() {
 
 "$PYTHON" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' 2>/dev/null ||
   fail "there is no GPU here that the torch of $PYTHON can use."
-"$PYTHON" -c 'import hypothesis, pip, pytest, setuptools' ||
-  fail "$PYTHON needs hypothesis, pip, pytest and setuptools."
+for package in hypothesis pip pytest setuptools; do
+  "$PYTHON" -c "import $package" 2>/dev/null || fail "$PYTHON needs $package."
+done
 
 bin=$PWD/.venv-gpu/bin
 PATH=$PATH:$("$PYTHON" -c 'import sysconfig; print(sysconfig.get_path("scripts"))')

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import os
 from collections import Counter
 from typing import NamedTuple
 
@@ -118,7 +119,7 @@ def ignoring(name):
 @functools.cache
 def watch_mpi():
     """Checks and counts the device buffers that MPI is given. Call it before MPI is loaded."""
-    return ctypes.CDLL("libmpi_watch.so", ctypes.RTLD_GLOBAL)
+    return ctypes.CDLL(f"{os.environ['MOCKGPU_HOME']}/libmpi_watch.so", ctypes.RTLD_GLOBAL)
 
 
 def take_mpi_requests():

@@ -135,7 +135,7 @@ def passes(part, deadline):
         failure = "compute-sanitizer cannot run here, which says nothing about the kernels"
     verdict = f"FAILED, since {failure}" if failure else "passed"
     heading = f"== {part.name}: {verdict} ({time.monotonic() - began:.0f} s, {launches} launches)"
-    print("\n".join([heading, *output.splitlines()[-150:]]), flush=True)
+    print(f"{heading}\n{output}", end="", flush=True)
     return not failure
 
 

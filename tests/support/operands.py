@@ -1,5 +1,7 @@
 """On a rank: groups and tensors for the tests of streams."""
 
+import contextlib
+
 import torch
 import torch.distributed as dist
 
@@ -42,3 +44,14 @@ def backend_of(group):
 def synchronize():
     """Waits for the current stream."""
     torch.accelerator.current_stream(device.here()).synchronize()
+
+
+@contextlib.contextmanager
+def on_a_stalled_stream():
+    """For a call that fails, and so leaves kernels behind. It waits for the GPU at both ends."""
+    with torch.cuda.device(device.here()):
+        torch.cuda.synchronize()
+    with device.on_stream(), device.stalled():
+        yield
+    with torch.cuda.device(device.here()):
+        torch.cuda.synchronize()

@@ -1,5 +1,6 @@
 #include "machine.h"
 
+#include <execinfo.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -38,7 +39,10 @@ void fault(const std::string& what) {
   machine().faults.push_back(what);
   fprintf(stderr, "mockgpu: FAULT in process %d: %s\n", getpid(), what.c_str());
   std::ofstream(fault_file(), std::ios::app) << what << '\n';
-  if (setting("MOCKGPU_ABORT", 0)) abort();
+  if (!setting("MOCKGPU_ABORT", 0)) return;
+  void* frames[32];
+  backtrace_symbols_fd(frames, backtrace(frames, std::size(frames)), STDERR_FILENO);
+  abort();
 }
 
 long setting(const char* name, long otherwise) {
