@@ -11,15 +11,12 @@ from support import launch
 
 sys.path += map(str, launch.FOLDERS)  # Test modules import each other, as they do on a rank.
 
-settings.register_profile(
-    "seeded",
-    max_examples=40,
+SEEDED = settings(
     derandomize=True,
     database=None,
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
-settings.load_profile("seeded")
 
 # Pools on stated hosts, with a letter for each rank's: the launcher's kind, and the settings.
 CLUSTERS = {
@@ -44,9 +41,6 @@ ALL_POOLS = [
     for name in ("shm", "gloo", *launch.NAMES, *CLUSTERS, *ROUTES)
     for size in ((3, 4) if "cluster" in name else (1, 2, 3, 4))
 ]
-# `make test-gpu` has a pool of all GPUs, however many there are.
-if (_gpus := int(os.environ.get("TEST_GPUS", 0))) > 4:
-    ALL_POOLS.append(("nccl", _gpus))
 # Every transport, and between them every size.
 USUAL_POOLS = (
     "shm-1,shm-2,shm-3,gloo-4,mpich-3,mvapich-2,openmpi-2,cluster-4,"
@@ -60,7 +54,8 @@ def pytest_addoption(parser):
         action="store_true",
         help="fail if an MPI is absent, and also test installing, which needs a package index",
     )
-    parser.addoption("--pools", default=USUAL_POOLS, help="such as shm-2,mpich-3, or all")
+    parser.addoption("--pools", default=USUAL_POOLS, help="such as shm-2,mpich-3, or all, or none")
+    parser.addoption("--cases", type=int, default=40, help="random cases of each form, on a pool")
     parser.addoption(
         "--device",
         default="cpu",
@@ -71,11 +66,14 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     assert "support.device" not in sys.modules, "it has read TEST_DEVICE too early"
+    _chosen_pools(config)  # A wrong name is an error at once.
+    chosen = {"max_examples": config.getoption("--cases")}
     if config.getoption("--device") == "cuda":
         os.environ["TEST_DEVICE"] = "cuda"  # For the kernels, which are tested in this process.
         # Shrinking a failure starts new ranks for each step, which would use up the run's time.
-        settings.register_profile("unshrunk", settings.default, phases=[Phase.generate])
-        settings.load_profile("unshrunk")
+        chosen["phases"] = [Phase.generate]
+    settings.register_profile("seeded", SEEDED, **chosen)
+    settings.load_profile("seeded")
     if launch.MOCK_HOME:  # Each worker has a folder, for its own faults and those of its jobs.
         os.environ["MOCKGPU_FAULTS"] = tempfile.mkdtemp(dir=os.environ["MOCKGPU_TMP"])
 
@@ -137,7 +135,24 @@ def device_env():
     return {"TEST_DEVICE": "cuda"}
 
 
-@pytest.fixture(scope="session", params=ALL_POOLS, ids=lambda param: "{}-{}".format(*param))
+def _chosen_pools(config):
+    words = config.getoption("--pools")
+    if words in ("all", "none"):
+        return ALL_POOLS if words == "all" else []
+    names, pools = {name for name, _ in ALL_POOLS}, [w.rpartition("-") for w in words.split(",")]
+    if not all(name in names and size.isdigit() for name, _, size in pools):
+        raise pytest.UsageError(f"--pools takes NAME-SIZE, with a name in {sorted(names)}")
+    return [(name, int(size)) for name, _, size in pools]
+
+
+def pytest_generate_tests(metafunc):
+    if "ranks" in metafunc.fixturenames:
+        pools = _chosen_pools(metafunc.config) or ALL_POOLS[:1]  # That one is dropped again.
+        ids = [f"{name}-{size}" for name, size in pools]
+        metafunc.parametrize("ranks", pools, indirect=True, ids=ids, scope="session")
+
+
+@pytest.fixture(scope="session")
 def ranks(request):
     """A pool of live ranks. If it has a device, collectives run on twins of the CPU tensors."""
     from support.pool import Pool  # It imports support.device, which reads TEST_DEVICE.
@@ -197,7 +212,7 @@ def _suits_models(config, item, name, size):
 @pytest.hookimpl(tryfirst=True)  # xdist reads the marks in its own hook.
 def pytest_collection_modifyitems(config, items):
     """Keeps a test on the chosen pools that have a name or kind in each of its `pools` marks."""
-    chosen = config.getoption("--pools").split(",")
+    chosen = _chosen_pools(config)
 
     def applies(item):
         if "ranks" not in item.fixturenames:
@@ -205,7 +220,7 @@ def pytest_collection_modifyitems(config, items):
         name, size = item.callspec.params["ranks"]
         marks = [mark.args for mark in item.iter_markers("pools")]
         return (
-            (chosen == ["all"] or f"{name}-{size}" in chosen)
+            (name, size) in chosen
             and (size > 1 or "peers" not in item.fixturenames)
             and all(size >= mark.args[0] for mark in item.iter_markers("min_ranks"))
             and all(any(name in _KINDS.get(kind, {kind}) for kind in mark) for mark in marks)

@@ -40,7 +40,8 @@ def tensor_at(pointer, count):
 
 
 def allocate(count):
-    assert LIBRARY.cudaMalloc(byref(pointer := c_void_p()), c_size_t(count)) == 0
+    pointer = c_void_p()
+    assert LIBRARY.cudaMalloc(byref(pointer), c_size_t(count)) == 0
     return pointer
 
 
@@ -104,7 +105,8 @@ def ipc_exports_one_allocation(rank, size):
     assert second.value == first.value + 2 * MIB
     tensor_at(first, 2 * MIB).copy_(ramp(rank, 2 * MIB, dtype=torch.uint8))
     torch.cuda.synchronize()
-    assert LIBRARY.cudaIpcGetMemHandle(byref(handle := IpcHandle()), first) == 0
+    handle = IpcHandle()
+    assert LIBRARY.cudaIpcGetMemHandle(byref(handle), first) == 0
     dist.all_gather_object(handles := [None] * size, bytes(handle))
     theirs, mapped = IpcHandle.from_buffer_copy(handles[rank - 1]), c_void_p()
     assert LIBRARY.cudaIpcOpenMemHandle(byref(mapped), theirs, 1) == 0
@@ -134,7 +136,8 @@ class UniqueId(ctypes.Structure):
 
 
 def shared_id():
-    assert LIBRARY.ncclGetUniqueId(byref(own := UniqueId())) == 0
+    own = UniqueId()
+    assert LIBRARY.ncclGetUniqueId(byref(own)) == 0
     dist.all_gather_object(ids := [None] * dist.get_world_size(), bytes(own))
     return UniqueId.from_buffer_copy(ids[0])
 
@@ -230,7 +233,8 @@ def mismatched_calls_run_until_all_are_aborted(rank, size):
 
 def only_the_newest_communicator_fails(rank, size):
     def error_of(comm):
-        assert LIBRARY.ncclCommGetAsyncError(comm, byref(error := ctypes.c_int())) == 0
+        error = ctypes.c_int()
+        assert LIBRARY.ncclCommGetAsyncError(comm, byref(error)) == 0
         return error.value
 
     with communicator() as older, communicator() as newer:

@@ -195,6 +195,12 @@ def _copy_kernel():
     return copy
 
 
+@_below_the_modes
+def _add_sparse(tensor, other, *, alpha=1, out):
+    """Gradients and to_dense() need this one. It computes on copies."""
+    return out.copy_(torch.add(tensor.cpu(), other.cpu(), alpha=alpha))
+
+
 def _has_a_kernel_to_replace(name):
     packet, _, overload = name.partition(".")
     if packet == "copy_" or _KEPT.fullmatch(packet):
@@ -209,6 +215,10 @@ def install():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that a kernel is overridden.
         _registrations.impl("copy_", _copy_kernel(), "CUDA", with_keyset=True)
+        _registrations.impl("add.out", _add_sparse, "SparseCUDA")
+        _registrations.impl(
+            "add_.Tensor", lambda x, y, **o: _add_sparse(x, y, **o, out=x), "SparseCUDA"
+        )
         for qualified in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"):
             namespace, _, name = qualified.partition("::")
             if namespace == "aten" and _has_a_kernel_to_replace(name):

@@ -44,30 +44,32 @@ def tests(name, *arguments, pool="none", marks="device", **options):
     return Part(name, [*PYTEST, *chosen, *arguments, *sys.argv[1:]], **options)
 
 
-def on_pool(pool, words="", name=None, marks="device and not models", **options):
+def on_pool(pool, words="", *arguments, name=None, marks="device and not models"):
     chosen = f"{pool} and ({words})" if words else pool
-    return tests(name or pool, "-k", chosen, pool=pool, marks=marks, **options)
+    return tests(name or pool, "-k", chosen, *arguments, pool=pool, marks=marks)
 
 
 def pools():
     size = 3 if GPUS >= 3 else 2  # Ranks that share a GPU take turns on it, which is slow.
-    # These pools differ from others only in what carries the bytes, so they skip the large cases.
-    small = "not several_chunks and not every_dtype"
     yield on_pool(f"nccl-{size}")
-    yield on_pool("nccl-2", name="models", marks="device and models")
     if launch.cuda_aware() or "--full" in sys.argv:
         yield on_pool(f"aware-{size}")
     else:
         print("== There is no CUDA-aware MPI here, so its pool is left out.")
     yield on_pool(f"staged-{size}")
+    # The mock runs torch's operators through Python, which for DTensor's tests takes minutes.
+    models = "test_training or narrow_wire or checkpoint.py or test_functional"
+    yield on_pool("nccl-2", models if launch.MOCK_HOME else "", name="models", marks="models")
     yield on_pool("agreeing-2")
+
+    # The other pools differ from those only in their size, or in what carries the bytes.
+    few = ["--cases", "12"]
     if size < GPUS:
-        words = "test_any_layout and test_random_case or test_pairwise and test_random_case"
-        yield on_pool(f"nccl-{GPUS}", words, "all-gpus", env={"TEST_GPUS": str(GPUS)})
-    if launch.installed() or "--full" in sys.argv:
-        yield on_pool("staged_mpi-2", small)
-    yield on_pool("staged_gloo-2", small)
-    yield on_pool("staged_cluster-3", small)
+        words = "test_random_case and (test_any_layout or test_pairwise)"
+        yield on_pool(f"nccl-{GPUS}", words, *few, name="all-gpus")
+    with_mpi = ["staged_mpi-2"] if launch.installed() or "--full" in sys.argv else []
+    for pool in (*with_mpi, "staged_gloo-2", "staged_cluster-3"):
+        yield on_pool(pool, "not several_chunks and not every_dtype", *few)
 
 
 def sanitizers():

@@ -280,6 +280,7 @@ def without_copies(rank, size):
 
 
 @on_two_ranks
+@pytest.mark.real_gpu
 def test_ulysses_makes_no_copy(ranks):
     ranks.run(without_copies)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import models, sharding
+from support import device, models, sharding
 from support.models import Transformer
 
 pytestmark = pytest.mark.models(usually="shm-2,mpich-3")
@@ -54,6 +54,9 @@ def resume(rank, size, folder, before, after, in_background=False):
     train(before, model, optimizer, replica, steps=[0, 1])
     if in_background:
         dcp.async_save(state_of(model, optimizer), checkpoint_id=folder).result()
+        # torch's thread for this waits for a stream of device 0.
+        faults = device.mock.take_faults() if device.mock else []
+        assert all(fault.startswith("a context on device 0") for fault in faults), faults
     else:
         dcp.save(state_of(model, optimizer), checkpoint_id=folder)
 

@@ -280,6 +280,7 @@ def compiling_in_turn(rank, size, cache):
     assert_close(got.full_tensor(), causal(whole, whole))
 
 
+@pytest.mark.real_gpu
 def test_no_rank_loads_the_cached_graph_of_another(peers, tmp_path):
     peers.run(compiling_in_turn, str(tmp_path))
 

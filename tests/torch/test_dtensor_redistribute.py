@@ -229,6 +229,7 @@ def refusing(rank, size):
     assert_is(redistribute(x, [1]), whole, [1])
 
 
+@pytest.mark.pools("host", "agreeing", "staging")  # On "nccl", the peers learn of it later.
 def test_bad_arguments_are_named(peers):
     peers.run(refusing)
 

@@ -186,7 +186,8 @@ def pipeline(rank, size, microbatches=5):
 
     got, want = models.record(part, backward), models.alone(ConvNet, microbatches)
     models.assert_within(got, want)
-    assert stage.is_last or not any(output.is_contiguous() for output in outputs)
+    if not stage.is_last and not device.IS_MOCK:  # On a GPU, only cuDNN keeps the layout.
+        assert not any(output.is_contiguous() for output in outputs)
     return set(got), set(want)
 
 
