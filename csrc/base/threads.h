@@ -1,5 +1,6 @@
 #pragma once
 
+#include <dlfcn.h>
 #include <pthread.h>
 
 #include <stdexcept>
@@ -16,12 +17,31 @@ struct ThreadShortage : std::runtime_error {
             "for their stacks: see ulimit -u, ulimit -v and the cgroup's pids.max.") {}
 };
 
+// A CUDA-aware MPI asks the CUDA runtime about every buffer, even the host's. On a thread with no
+// context, that makes one on GPU 0. So a new thread takes its creator's, if there is one.
+class CudaContext {
+ public:
+  CudaContext() { call("cuCtxGetCurrent", &context_); }
+  void make_current() const {
+    if (context_) call("cuCtxSetCurrent", context_);
+  }
+
+ private:
+  static void call(const char* name, void* argument) {
+    void* const driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    if (driver) reinterpret_cast<int (*)(void*)>(dlsym(driver, name))(argument);
+  }
+
+  void* context_ = nullptr;
+};
+
 // Starts a thread under a name of at most 15 characters, or throws ThreadShortage.
 template <class Body>
 std::thread start_thread(const char* name, Body body) {
   try {
-    return std::thread([name, body = std::move(body)]() mutable {
+    return std::thread([name, context = CudaContext(), body = std::move(body)]() mutable {
       pthread_setname_np(pthread_self(), name);
+      context.make_current();
       body();
     });
   } catch (const std::system_error&) {

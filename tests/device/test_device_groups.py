@@ -10,8 +10,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import collectives
 from collectives import Options
+from collectives._extension import _C
 from collectives._transports import _nccl
-from support import device, launch
+from support import device, launch, nccl
 from support.tensors import ramp, ramp_sum
 
 pytestmark = pytest.mark.pools("nccl")
@@ -20,12 +21,10 @@ send, recv = device.on_twins(dist.send), device.on_twins(lambda *a: dist.recv(*a
 
 
 def refusals(rank, size):
-    tensor, peer = torch.empty(4, device=device.here()), (rank + 1) % size
+    tensor = torch.empty(4, device=device.here())
     dist.all_reduce(tensor)
-    tagged, own = (dist.P2POp(dist.isend, tensor, *to) for to in [(peer, None, 7), (rank,)])
+    own = dist.P2POp(dist.isend, tensor, rank)
     for text, call in [
-        ("NCCL matches messages by their order alone", lambda: dist.isend(tensor, peer, tag=7)),
-        ("by their order alone", lambda: dist.batch_isend_irecv([tagged])),
         ("NCCL cannot receive from any rank", lambda: dist.irecv(tensor)),
         ("only in batch_isend_irecv", lambda: dist.isend(tensor, rank)),
         ("do not match its receives from itself", lambda: dist.batch_isend_irecv([own])),
@@ -38,36 +37,39 @@ def test_what_nccl_cannot_do_is_refused_with_the_reason(ranks):
     ranks.run(refusals)
 
 
-def slices(rank, size, strided):
+def tagged(rank, size):
+    tensor = ramp(rank, 30, 40).t()
+    if rank < 2:
+        (recv if rank else send)(tensor, 1 - rank, None, 7 + rank)
+        assert torch.equal(tensor.t(), ramp(0, 30, 40))
+
+
+def test_tags_are_ignored_as_by_torchs_backend(peers):
+    peers.run(tagged)
+
+
+def one_message(rank, size, strided):
     group = dist.new_group(pg_options=Options(cuda_workspace="8K"))
     dist.all_reduce(torch.ones(1), group=group)
-    device.nccls[-1].take_calls()
-    host = ramp(rank, 50, 50).t() if strided else ramp(rank, 50, 50)
-    if rank > 1:
-        return None
-    twin = device.Twin(host)
-
-    def move():
-        (dist.recv if rank else dist.send)(twin.view_like(host), 1 - rank, group)
-        twin.download()
-
-    device.lazy.take_launches()
-    move()
-    return [size for _, size, _ in device.nccls[-1].take_calls()], device.lazy.take_launches()
+    nccl.take_calls()
+    host, before = ramp(rank, 50, 50).t() if strided else ramp(rank, 50, 50), _C.cuda_launches()
+    if rank < 2:
+        (recv if rank else send)(host, 1 - rank, group)
+        assert torch.equal(host.t() if strided else host, ramp(0, 50, 50))
+    return nccl.take_calls(), _C.cuda_launches() - before
 
 
-@pytest.mark.lazy
+@pytest.mark.mock
 @pytest.mark.parametrize("strided", [False, True])
-def test_a_message_goes_in_the_same_slices_whatever_its_layout(peers, strided):
-    assert peers.run(slices, strided)[:2] == [([4096, 4096, 1808], 3 * strided)] * 2
+def test_a_message_is_one_call_whatever_its_layout(peers, strided):
+    wanted = [([(name, 10_000)], strided) for name in ("Send", "Recv")]
+    assert peers.run(one_message, strided)[:2] == wanted
 
 
 def message_comes_first(rank, size, gpus, any_source):
     """The other ranks pass no CUDA tensor until the first two are done."""
-    dist.all_reduce(torch.ones(1), group=dist.new_group())  # All ranks make the stand-in for NCCL.
     with (
         mock.patch.object(_nccl, "gpu_name", lambda _: gpus[rank]),
-        mock.patch.object(_nccl, "create", lambda *_: device.nccls[-1]),
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")
@@ -86,7 +88,7 @@ def message_comes_first(rank, size, gpus, any_source):
     return collectives.info(group).cuda.transport
 
 
-@pytest.mark.lazy
+@pytest.mark.mock
 def test_a_message_between_two_ranks_can_choose_the_route(peers):
     assert peers.run(message_comes_first, "abcd", False) == ["nccl"] * peers.size
     assert peers.run(message_comes_first, "aabb", True) == ["host"] * peers.size
@@ -94,30 +96,29 @@ def test_a_message_between_two_ranks_can_choose_the_route(peers):
         peers.run(message_comes_first, "aba", False)
 
 
-def first_call_moves_nothing(rank, size, batch):
-    group, nothing = dist.new_group(), torch.empty(0, device=device.here())
-    ring = [
-        dist.P2POp(dist.isend, nothing, (rank + 1) % size, group),
-        dist.P2POp(dist.irecv, nothing, (rank - 1) % size, group),
-    ]
-    for _ in range(2):
-        dist.batch_isend_irecv(ring) if batch else dist.all_to_all_single(
-            nothing, nothing, group=group
-        )
-    dist.barrier(group)
-    return [name for name, _, _ in device.nccls[-1].take_calls()]
+def last_rank_is_idle(rank, size):
+    """Its parts of an all_to_all in chunks are all empty, and that is the group's first call."""
+    group, sizes = dist.new_group(), [int(size - 1 not in (rank, peer)) for peer in range(size)]
+    x = ramp(rank, 2, sum(sizes)).to(device.here())
+    nccl.take_events()
+    got = collectives.all_to_all(x, 1, 1, split_sizes=sizes, concat_sizes=sizes, group=group).cpu()
+    assert nccl.take_events() == ["Init"]
+    for peer in range(got.shape[1]):
+        assert torch.equal(got[:, peer], ramp(peer, 2, size - 1)[:, rank])
 
 
-@pytest.mark.lazy
-def test_nccl_is_connected_by_all_ranks_even_if_they_have_nothing_to_move(peers):
-    for batch in (False, True):
-        assert peers.run(first_call_moves_nothing, batch) == [["broadcast"]] * peers.size
+@pytest.mark.mock
+def test_nccl_is_connected_by_a_rank_that_has_nothing_to_move(peers):
+    peers.run(last_rank_is_idle)
 
 
 def bound_to_a_device():
     device.install()
     dist.init_process_group("densecoll", device_id=device.here())
     assert collectives.info().cuda.transport == "nccl"
+    assert not device.mock or nccl.take_events() == ["Init"]
+    assert torch.cuda.current_device() == 0  # On the mock, a context there would be a fault.
+    torch.cuda.set_device(device.here())
     with mock.patch("torch.distributed.device_mesh.new_group", side_effect=AssertionError):
         mesh = DeviceMesh(device.here().type, [[0], [1]])  # So it has to split.
     all_reduce = device.mirrored(dist.all_reduce)
@@ -129,8 +130,6 @@ def bound_to_a_device():
             total = ramp(rank, 20, 30).t()
             all_reduce(total, group=group)
             assert torch.equal(total.t(), ramp_sum(members, 20, 30))
-    if device.KIND == "lazy":
-        assert {nccl.take_calls()[0][0] for nccl in device.nccls} == {"connect"}
     dist.destroy_process_group()
 
 

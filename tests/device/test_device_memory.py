@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import collectives
-from support import device, tensors
+from support import device, nccl, tensors
 from support.device import Twin, on_stream, stalled
 from support.operands import Operand, small_group, synchronize
 from support.pool import eventually
@@ -32,14 +32,14 @@ def gathers_into(rank, size, shape, layouts, source):
     whole = Twin(output)
     own = whole if source == "in place" else Twin(part)
     arguments = whole.view_like(output), own.view_like(part)
-    if device.lazy:
-        device.nccls[-1].take_calls()
+    if device.mock:
+        nccl.take_calls()
     added = device.added_memory(lambda: all_gather_flat(*arguments, group=group))
     whole.download(), own.download()
     tensors.assert_same_bytes(tensors.memory_of(output), expected)
     if source != "in place":
         tensors.assert_same_bytes(tensors.memory_of(part), before)
-    return added, device.nccls[-1].take_calls() if device.lazy else None
+    return added, nccl.take_calls() if device.mock else None
 
 
 @pytest.mark.pools("nccl")
@@ -53,7 +53,7 @@ def test_flat_gather_into_a_dense_output_stays_within_the_workspace(peers, sourc
         bytes_in_all = peers.size * torch.Size(shape).numel() * 2
         for added, calls in peers.run(gathers_into, shape, layouts, source):
             assert added <= WORKSPACE < bytes_in_all
-            assert calls in (None, [("all_gather", bytes_in_all, False)])
+            assert calls in (None, [("AllGather", bytes_in_all // peers.size)])
 
 
 @pytest.mark.pools("nccl")
@@ -64,10 +64,10 @@ def test_a_slab_beyond_the_workspace_is_all_that_is_staged(peers):
 
 def gathers_from_a_flat_input(rank, size):
     """No rank's part is a whole number of images."""
-    want = ramp(0, 2 * size + 1, 4 * size, 9, 10)
+    want = ramp(0, 8 * size + 1, 2 * size, 9, 10)
     output = torch.zeros_like(want, memory_format=torch.channels_last)
     whole, part = Twin(output), want.view(size, -1)[rank].clone()
-    arguments, group = (whole.view_like(output), Twin(part).view_like(part)), small_group("32K")
+    arguments, group = (whole.view_like(output), Twin(part).view_like(part)), small_group("16K")
     added = device.added_memory(lambda: group._allgather_base(*arguments).wait())
     whole.download()
     return torch.equal(output, want) and added < output.nbytes / 2
@@ -78,6 +78,29 @@ def test_flat_gather_whose_parts_end_inside_a_slab(peers):
     assert all(peers.run(gathers_from_a_flat_input))
 
 
+def reduces_in_place(rank, size, async_op):
+    """One rank is contiguous. Returns the memory added."""
+    group, shape = small_group(WORKSPACE), (23, 3, 11, 13)
+    layout = [CHANNELS_LAST, tensors.CONTIGUOUS, Layout.dense(0, 1, 3, 2)][rank % 3]
+    host = guarded(shape, torch.float32, layout, ramp(rank, *shape))
+    expected, twin = tensors.memory_if(host, ramp_sum(range(size), *shape)), Twin(host)
+
+    def call():
+        if work := dist.all_reduce(twin.view_like(host), group=group, async_op=async_op):
+            work.wait()
+
+    added = device.added_memory(call)
+    twin.download()
+    tensors.assert_same_bytes(tensors.memory_of(host), expected)
+    return added
+
+
+@pytest.mark.pools("nccl")
+@pytest.mark.parametrize("async_op", [False, True])
+def test_all_reduce_of_a_dense_tensor_stays_within_the_workspace(peers, async_op):
+    assert 0 < max(peers.run(reduces_in_place, async_op)) <= WORKSPACE
+
+
 def gather_runs_out_of_memory(rank, size):
     group, want = small_group(), ramp(0, 4 * size, 5, 6, 7)
     output = torch.zeros_like(want, memory_format=torch.channels_last)
@@ -85,30 +108,43 @@ def gather_runs_out_of_memory(rank, size):
     twin = Twin(output)
     arguments = twin.view_like(output), twin.view_like(part)
     if rank == 0:
-        device.lazy.set_full(True)
-        with pytest.raises(torch.OutOfMemoryError):
+        with nccl.out_of_memory(), pytest.raises(torch.OutOfMemoryError):
             all_gather_flat(*arguments, group=group)
-        device.lazy.set_full(False)
     all_gather_flat(*arguments, group=group)
     twin.download()
     return torch.equal(output, want)
 
 
-@pytest.mark.lazy
+@pytest.mark.mock
 @pytest.mark.pools("nccl")
 def test_flat_gather_in_place_can_be_made_again_after_memory_ran_out(peers):
     assert all(peers.run(gather_runs_out_of_memory))
 
 
+def unavailable_bytes():
+    """What is allocated, is awaiting record_stream's events, or is cached for another stream."""
+    torch.empty(1, device=device.here())  # The allocator looks at its events only now.
+    stream = torch.cuda.current_stream().cuda_stream
+    return sum(
+        segment["active_size" if segment["stream"] == stream else "total_size"]
+        for segment in torch.cuda.memory_snapshot()
+    )
+
+
 def unavailable_after(steps):
     """The memory that the steps keep from the caller's stream, while the GPU is behind the host."""
     gc.collect()
-    with torch.accelerator.device_index(device.here().index), stalled():
-        before = device.lazy.unavailable_bytes()
+    with torch.cuda.device(device.here()), stalled():
+        before = unavailable_bytes()
         kept = steps()
-        after = device.lazy.unavailable_bytes()
+        after = unavailable_bytes()
     del kept
     return after - before
+
+
+def with_gaps(rows, columns):
+    """It copies nothing from the host, which would wait for the stream."""
+    return torch.zeros(columns, rows + 1, device=device.here())[:, :rows].t()
 
 
 def waited_steps(rank, size, async_op):
@@ -116,15 +152,12 @@ def waited_steps(rank, size, async_op):
 
     def steps():
         for group in groups * 4:
-            output, source = Operand(torch.zeros(size * 20, 30)), Operand(ramp(rank, 20, 30))
-            parts = [output.tensor[20 * r : 20 * r + 20] for r in range(size)]
-            work = dist.all_gather(parts, source.tensor, group, async_op)
+            output, source = with_gaps(size * 20, 30), with_gaps(20, 30)
+            work = dist.all_gather(list(output.chunk(size)), source, group, async_op)
             if async_op:
                 work.wait()
             # This one is staged whole.
-            work = tensors.reduce_scatter_flat(
-                source.tensor, output.tensor, group=group, async_op=async_op
-            )
+            work = tensors.reduce_scatter_flat(source, output, group=group, async_op=async_op)
             if async_op:
                 work.wait()
 
@@ -133,7 +166,7 @@ def waited_steps(rank, size, async_op):
     return kept
 
 
-@pytest.mark.lazy
+@pytest.mark.mock
 @pytest.mark.pools("nccl")
 @pytest.mark.parametrize("async_op", [False, True])
 def test_tensors_and_staging_are_reusable_once_a_call_is_waited_for(peers, async_op):
@@ -153,11 +186,12 @@ def calls_in_flight(rank, size, keep_works):
     return kept
 
 
-@pytest.mark.lazy
+@pytest.mark.mock
 @pytest.mark.pools("nccl")
 @pytest.mark.parametrize("keep_works", [False, True])
 def test_calls_in_flight_share_one_workspace(peers, keep_works):
-    assert peers.run(calls_in_flight, keep_works) == [4096] * peers.size
+    """It holds the one tensor of 8,000 bytes that each call packs."""
+    assert all(8000 <= kept < 16_000 for kept in peers.run(calls_in_flight, keep_works))
 
 
 def small_call(rank, size):
@@ -192,7 +226,7 @@ def one_group_waits_for_a_peer(rank, size):
     assert torch.equal(first.read(), ramp_sum(range(size), 40, 50))
 
 
-@pytest.mark.lazy
+@pytest.mark.mock
 @pytest.mark.pools("nccl", "aware")
 def test_groups_share_the_workspace_and_never_wait_for_it(peers):
     assert max(peers.run(groups_in_turn)) < 16 << 10
@@ -201,19 +235,17 @@ def test_groups_share_the_workspace_and_never_wait_for_it(peers):
 
 def warms_up(rank, size, async_op):
     group, operand = small_group("20K"), Operand(ramp(rank, 40, 50))
-    device.lazy.set_warming_up(True)
-    try:
-        work = dist.all_reduce(operand.tensor, group=group, async_op=async_op)
-        if async_op:
-            work.wait()
-    finally:
-        device.lazy.set_warming_up(False)
-    left = device.lazy.live_in_graph_pool()
+    with torch.cuda.device(device.here()):
+        pool = torch.cuda.MemPool()
+        with torch.cuda.use_mem_pool(pool):
+            if work := dist.all_reduce(operand.tensor, group=group, async_op=async_op):
+                work.wait()
+        left = sum(segment["allocated_size"] for segment in pool.snapshot())
+        del pool
     assert torch.equal(operand.read(), ramp_sum(range(size), 40, 50))
     return left
 
 
-@pytest.mark.lazy
 @pytest.mark.pools("nccl", "staging")
 @pytest.mark.parametrize("async_op", [False, True])
 def test_nothing_outlives_the_warm_up_of_reduce_overhead(peers, async_op):
@@ -233,14 +265,16 @@ def compiled_with_graphs(rank, size):
 
 
 @pytest.mark.pools("nccl")
-@pytest.mark.skipif(device.KIND != "cuda", reason="the lazy device cannot run a model")
+@pytest.mark.skipif(device.IS_MOCK, reason="the mock GPU cannot run Triton's kernels")
 def test_reduce_overhead(peers):
     peers.run(compiled_with_graphs)
 
 
 def with_expandable_segments(rank, size, who, reduce):
     """Returns the bytes that MPI took from the tensors. It would abort on the wrong ones."""
-    with device.expandable_segments(rank in who):
+    # torch caches blocks by stream, so a new one gets none that were made under another setting.
+    stream = torch.cuda.Stream(device.here(), priority=-1 - (rank in who))
+    with device.expandable_segments(rank in who), on_stream(stream):
         group = small_group("36K", reduce=reduce)
         totals = [ramp(rank + i, 50, 60) for i in range(3)]
         whole, other = torch.zeros(size * 50, 60), torch.zeros(size * 50, 60)
@@ -272,9 +306,29 @@ def test_mpi_is_given_only_memory_that_cuda_ipc_can_export(peers, reduce):
     assert all(peers.run(with_expandable_segments, [], reduce))
 
 
+def gathers_into_neighbours(rank, size):
+    """Each part is an allocation of its own, and their addresses touch."""
+    group, count = small_group("64M"), 3 << 20
+    with torch.cuda.device(device.here()):
+        pool = torch.cuda.MemPool()
+        with torch.cuda.use_mem_pool(pool):
+            parts = [torch.empty(count, device=device.here()) for _ in range(size)]
+        assert {b.data_ptr() - a.data_ptr() for a, b in itertools.pairwise(parts)} == {4 * count}
+        dist.all_gather(parts, ramp(rank, count).to(device.here()), group)
+        assert all(torch.equal(part.cpu(), ramp(r, count)) for r, part in enumerate(parts))
+        del parts, pool
+
+
+@pytest.mark.mock
+@pytest.mark.pools("aware", "agreeing")
+def test_two_allocations_are_never_passed_on_as_one_buffer(peers):
+    peers.run(gathers_into_neighbours)
+
+
 def message_on_the_first_gpu(rank, size):
     """Nobody waits for it, so a new thread of ours hands it to MPI."""
-    first = torch.device(device.here().type, 0)
+    first = torch.device("cuda", 0)
+    device.mock.allow_contexts(0, device.here().index)
     with mock.patch.object(device, "here", lambda: first):
         group, host = small_group(), ramp(rank, 50, 60)
         twin = Twin(host)
@@ -285,7 +339,7 @@ def message_on_the_first_gpu(rank, size):
             assert torch.equal(host, ramp(0, 50, 60))
 
 
-@pytest.mark.lazy
+@pytest.mark.mock
 @pytest.mark.pools("aware")
 def test_the_thread_for_messages_has_a_context_on_the_first_gpu(peers):
     peers.run(message_on_the_first_gpu)

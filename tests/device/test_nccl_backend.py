@@ -1,6 +1,5 @@
 """What a group passes on to torch's NCCL backend, and what torch's own machinery expects of it."""
 
-import contextlib
 import datetime
 import types
 from unittest import mock
@@ -13,9 +12,10 @@ from torch.distributed import _functional_collectives as funcol
 from torch.distributed import distributed_c10d as c10d
 
 import collectives
+from _densecoll_torch_versions import nccl2_factory
 from collectives._transports import _nccl
-from support import device, launch, tensors
-from support.device import Twin
+from support import device, launch, nccl, tensors
+from support.device import Twin, stalled
 from support.operands import Operand, backend_of, small_group
 from support.tensors import CHANNELS_LAST, CONTIGUOUS, NARROWED, guarded, ramp, ramp_sum
 
@@ -23,7 +23,7 @@ SHAPES = [(2, 3, 4, 5), (1, 7, 3, 3), (0, 2, 2, 2), (3, 2, 5, 4), (2, 2, 2, 2)]
 
 
 def coalesced(rank, size, form, shapes, dtypes, options):
-    """Returns NCCL's calls and the memory added. Neighbours differ in layout, in list and job."""
+    """Returns NCCL's calls, its groups and the memory added. Neighbours differ in layout."""
     group, layouts = small_group(**options), [CONTIGUOUS, CHANNELS_LAST, NARROWED]
     hosts, wants = [], []
     for i, (shape, dtype) in enumerate(zip(shapes, dtypes, strict=False)):
@@ -50,34 +50,33 @@ def coalesced(rank, size, form, shapes, dtypes, options):
                 function(*map(Twin.view_like, on_device, pair), group=group)
         manager.wait()
 
-    device.nccls[-1].take_calls()
+    nccl.take_calls()
     added = device.added_memory(call)
     for (host, *_), (twin, *_), want in zip(hosts, twins, wants, strict=True):
         twin.download()
         assert torch.equal(host, want)
-    return [name for name, _, _ in device.nccls[-1].take_calls()], added
+    calls = nccl.take_full_calls()
+    return [call.name for call in calls], len({call.launch for call in calls}), added
 
 
-@pytest.mark.lazy
+@pytest.mark.mock
 @pytest.mark.pools("nccl")
 @pytest.mark.parametrize("form", ["all_gather", "reduce_scatter", "all_reduce"])
 def test_a_coalesced_list_is_one_nccl_group(peers, form):
-    def calls(shapes, dtypes, **options):
-        results = peers.run(coalesced, form, shapes, dtypes, options)
-        assert all(names == results[0][0] for names, _ in results)
-        return results[0][0], max(added for _, added in results)
+    name, floats = form.title().replace("_", ""), [torch.float32] * 5
+    # torch refuses an all_reduce of mixed dtypes.
+    for dtypes in [floats, *[[torch.bfloat16] * 3 + floats] * (form != "all_reduce")]:
+        for names, groups, _ in peers.run(coalesced, form, SHAPES, dtypes, {"workspace": 512}):
+            assert set(names) == {name} and groups == 1
 
-    group, floats = f"{form} group", [torch.float32] * 5
-    for agree in ("auto", "always"):
-        assert calls(SHAPES, floats, workspace="1M", agree=agree)[0] == [group]
-    if form != "all_reduce":  # torch refuses that one with mixed dtypes.
-        mixed = [torch.bfloat16] * 3 + floats
-        assert calls(SHAPES, mixed, workspace="1M")[0] == [group] * (1 + (form != "all_gather"))
-    each = (
-        1024 * {"all_gather": peers.size, "reduce_scatter": peers.size + 1, "all_reduce": 1}[form]
-    )
-    names, added = calls([(4, 4, 4, 4)] * 5, floats, workspace=2 * each)
-    assert names[:2] == [group] * 2 and set(names[2:]) == {form} and added <= 2 * each
+
+@pytest.mark.mock
+@pytest.mark.pools("nccl")
+@pytest.mark.parametrize("form", ["all_gather", "reduce_scatter", "all_reduce"])
+def test_with_an_agreement_a_coalesced_list_stays_within_the_workspace(peers, form):
+    options = {"workspace": "4K", "agree": "always"}
+    for *_, added in peers.run(coalesced, form, [(4, 4, 8, 8)] * 3, [torch.float32] * 3, options):
+        assert added <= 2 * 4096  # A call that is asynchronous may outgrow its first block once.
 
 
 def registered_works(rank, size):
@@ -99,48 +98,86 @@ def test_wait_takes_a_work_out_of_torchs_registry(ranks):
 
 
 def result_and_duration(rank, size):
-    group, operand = (
-        dist.new_group(pg_options=collectives.Options(cuda_workspace="4K")),
-        Operand(ramp(rank, 40, 50)),
-    )
+    group, operand = dist.new_group(), Operand(ramp(rank, 40, 50))
     group._enable_collectives_timing()  # Before the group has NCCL.
-    work = dist.all_reduce(operand.tensor, group=group, async_op=True)
-    work.wait()
-    operand.read()
-    assert work._get_duration() == 8000  # The stand-in takes a millisecond for each byte.
-    assert WorkResult(work.get_future_result().wait()) == WorkResult.SUCCESS
-    nothing = dist.all_reduce(operand.tensor[:0], group=group, async_op=True)
-    assert WorkResult(nothing.get_future_result().wait()) == WorkResult.SUCCESS
+    for tensor in (operand.tensor, torch.ones(8, device=device.here())):
+        work = dist.all_reduce(tensor, group=group, async_op=True)
+        work.wait()
+        assert WorkResult(work.get_future_result().wait()) == WorkResult.SUCCESS
+        assert work._get_duration() > 0
+    assert work._get_sequence_number() == 2
     assert backend_of(group).get_error() == ErrorType.SUCCESS
-    device.nccls[-1].fail()
-    assert WorkResult(work.get_future_result().wait()) == WorkResult.TIMEOUT
-    assert backend_of(group).get_error() == ErrorType.TIMEOUT
 
 
 def memory_of_nccl(rank, size):
     backend = backend_of(group := dist.new_group())
     assert not backend.supports_tensor_alloc(device.here())
-    with pytest.raises(dist.DistBackendError, match=r"mem_allocator needs NCCL.*Pass device_id="):
-        _ = backend.mem_allocator
     dist.all_reduce(torch.ones(1), group=group)
-    device.nccls[-1].take_calls()
-    assert backend.supports_tensor_alloc(device.here())
-    with contextlib.suppress(TypeError):  # A torch without CUDA has no class for the result.
-        _ = backend.mem_allocator
-    assert backend.allocate_tensor(7, dtype=torch.half, device=device.here()).nbytes == 14
-    backend.register_mem_pool(5, symm=True)
-    assert device.nccls[-1].take_calls() == [
-        ("mem_allocator", 0, False),
-        ("allocate_tensor", 7, False),
-        ("register_mem_pool", 5, True),
-    ]
+    with torch.cuda.device(device.here()):
+        before = device.mock.counts()
+        pool = torch.cuda.MemPool(backend.mem_allocator)
+        with torch.cuda.use_mem_pool(pool):
+            tensor = torch.ones(8, device=device.here())
+        backend.register_mem_pool(pool)
+        dist.all_reduce(tensor, group=group)
+        assert tensor.tolist() == [size] * 8
+        backend.deregister_mem_pool(pool)
+        assert backend.supports_tensor_alloc(device.here())
+        made = device.mock.counts() - before
+        assert made["ncclCommRegister"] == made["ncclCommDeregister"] == 1
+        del tensor, pool
 
 
-@pytest.mark.lazy
+def private_methods(rank, size):
+    backend = backend_of(group := dist.new_group(timeout=datetime.timedelta(seconds=30)))
+    dist.all_reduce(torch.ones(1), group=group)
+    with torch.cuda.device(device.here()):
+        assert backend.comm_ptr if nccl2_factory() else backend._comm_ptr()
+    assert nccl2_factory() or backend._is_initialized()
+    assert not hasattr(backend, "_group_start")
+    before = device.mock.counts()
+    backend.suspend()
+    backend.resume()
+    assert backend.memory_stats()
+    made = device.mock.counts() - before
+    assert made["ncclCommSuspend"] == made["ncclCommResume"] == 1
+
+
+def timeouts_reach_nccl(rank, size):
+    backend, seconds = backend_of(group := dist.new_group()), datetime.timedelta(seconds=1)
+    backend._set_default_timeout(40 * seconds)
+    backend._add_ephemeral_timeout(5 * seconds)  # Before the group has NCCL.
+    tensor = torch.ones(8, device=device.here())
+    with stalled():
+        first = dist.all_reduce(tensor, group=group, async_op=True)
+        backend._add_ephemeral_timeout(7 * seconds)
+        second = dist.all_reduce(tensor, group=group, async_op=True)
+    second.wait()
+    assert (first.timeout, second.timeout) == (45 * seconds, 52 * seconds)
+
+
+@pytest.mark.mock
 @pytest.mark.pools("nccl")
-@pytest.mark.parametrize("scenario", [result_and_duration, memory_of_nccl])
+@pytest.mark.parametrize(
+    "scenario", [result_and_duration, memory_of_nccl, private_methods, timeouts_reach_nccl]
+)
 def test_nccl_answers_for_the_group(peers, scenario):
+    if scenario in (private_methods, timeouts_reach_nccl) and torch.__version__ < "2.14":
+        pytest.skip("this torch cannot show them")
     peers.run(scenario)
+
+
+def lacks_nccl(rank, size):
+    backend = backend_of(dist.group.WORLD)
+    dist.all_reduce(torch.ones(1))
+    with pytest.raises(dist.DistBackendError, match="mem_allocator needs NCCL, but the group uses"):
+        _ = backend.mem_allocator
+    assert not hasattr(backend, "_comm_ptr")
+
+
+@pytest.mark.pools("staged")
+def test_nccls_features_say_when_the_group_does_not_use_it(ranks):
+    ranks.run(lacks_nccl)
 
 
 def errors_on_the_host(rank, size):
@@ -173,53 +210,49 @@ def shrinks(rank, size):
     """The last rank takes no part."""
     group, survivors = dist.new_group(), list(range(size - 1))
     dist.all_reduce(torch.ones(1), group=group)
-    nccl = device.nccls[-1] if device.lazy else None
-    spare = dist.new_group(survivors)
     if rank not in survivors:
         return
-    if nccl:
-        dist.all_reduce(torch.ones(1), group=spare)
-        nccl.set_shrunk(device.nccls[-1])
-        nccl.take_calls(), device.nccls[-1].take_calls()
+    if device.KIND:
         group.bound_device_id = device.here()  # torch gives the new group that device alone.
-    with mock.patch.object(_nccl, "create", side_effect=AssertionError("NCCL was made anew")):
-        shrunk = dist.shrink_group([size - 1], group, c10d.SHRINK_ABORT)
-        if nccl:  # A batch needs only its own ranks, since NCCL is connected.
-            nothing = torch.empty(0, device=device.here())
-            dist.batch_isend_irecv(
-                [dist.P2POp(f, nothing, rank, shrunk) for f in (dist.isend, dist.irecv)]
-            )
-        total = ramp(rank, 20, 30).t()
-        dist.all_reduce(total, group=shrunk)
+        nccl.take_events()
+    shrunk = dist.shrink_group([size - 1], group, c10d.SHRINK_ABORT)
+    if device.KIND and rank == 0:  # A batch needs only its own ranks, since NCCL is connected.
+        both = torch.empty(2, device=device.here())
+        posts = zip((dist.isend, dist.irecv), both.split(1), strict=True)
+        dist.batch_isend_irecv([dist.P2POp(*post, rank, shrunk) for post in posts])[0].wait()
+    total = ramp(rank, 20, 30).t()
+    dist.all_reduce(total, group=shrunk)
     assert shrunk.size() == size - 1 and torch.equal(total.t(), ramp_sum(survivors, 20, 30))
-    if nccl:
-        assert nccl.take_calls() == [("shrink", size - 1, True), ("shutdown", 0, False)]
-        assert len(device.nccls[-1].take_calls()) == (size > 2)
+    assert not device.KIND or ("Shrink" in (events := nccl.take_events()) and "Init" not in events)
 
 
-@pytest.mark.lazy
-@pytest.mark.pools("nccl", "host")
+@pytest.mark.pools("host")
 def test_shrink_group(peers):
+    peers.run(keeping_in_step, shrinks)
+
+
+@pytest.mark.mock
+@pytest.mark.pools("nccl")
+def test_shrink_group_shrinks_nccls_communicator(peers):
     peers.run(keeping_in_step, shrinks)
 
 
 def shrinks_after_one_rank_aborted(rank, size):
     group, survivors = small_group(), list(range(size - 1))
-    nccl = device.nccls[-1]
     dist.barrier()
     if rank not in survivors:
         return
-    nccl.take_calls()
+    nccl.take_events()
     if rank == 0:
         backend_of(group).abort()
     group.bound_device_id = device.here()
     total = ramp(rank, 20, 30).t()
     dist.all_reduce(total, group=dist.shrink_group([size - 1], group, c10d.SHRINK_ABORT))
     assert torch.equal(total.t(), ramp_sum(survivors, 20, 30))
-    assert nccl.take_calls() == [("abort", 0, False)]
+    assert nccl.take_events() == ["Abort", "Init"]
 
 
-@pytest.mark.lazy
+@pytest.mark.mock
 @pytest.mark.pools("nccl")
 def test_no_rank_shrinks_nccl_unless_all_can(peers):
     peers.run(keeping_in_step, shrinks_after_one_rank_aborted)
@@ -230,11 +263,10 @@ def sparse_on_the_device(rank, size, has_route):
     if has_route:
         dist.all_reduce(ramp(rank, 4), group=group)
     dense = ramp(rank, 6, 5) * (torch.arange(6)[:, None] % 3 == rank % 3)
-    with device.sparse_tensors():
-        tensor = dense.to_sparse(1).to(device.here())
-        work = backend_of(group).allreduce([tensor])
-        assert work.wait(datetime.timedelta(seconds=30))
-        result = work.get_future().wait()[0].cpu().to_dense()
+    tensor = dense.to_sparse(1).to(device.here())
+    work = backend_of(group).allreduce([tensor])
+    assert work.wait(datetime.timedelta(seconds=30))
+    result = work.get_future().wait()[0].cpu().to_dense()
     want = sum(ramp(r, 6, 5) * (torch.arange(6)[:, None] % 3 == r % 3) for r in range(size))
     assert torch.equal(result, want)
     dist.destroy_process_group(group)
@@ -263,15 +295,10 @@ def subgroup_comes_first(rank, size):
     FirstWins.made = ()
     with (
         mock.patch.object(dist, "ProcessGroupNCCL", FirstWins, create=True),
-        mock.patch.multiple(
-            _nccl,
-            nccl_factory=lambda: None,
-            nccl_takes_first_rank=lambda: True,
-            _has_made_one=False,
-        ),
+        mock.patch.object(_nccl, "_has_made_one", False),
     ):
-        assert _nccl.create(members, device=None, options=None).global_rank == rank
-        whole = _nccl.create(mock.Mock(rank=rank, size=size, global_ranks=[]), None, None)
+        assert _nccl.create_lazy(members, dist.HashStore(), None).global_rank == rank
+        whole = _nccl.create_lazy(mock.Mock(rank=rank, size=size, global_ranks=[]), None, None)
     assert whole.options.global_ranks_in_group == list(range(size)) and len(FirstWins.made) == 3
 
 
@@ -280,40 +307,26 @@ def test_the_flight_recorder_gets_the_global_rank_if_a_subgroup_comes_first(peer
     peers.run(subgroup_comes_first)
 
 
-def standing_in_for_torchs_nccl():
-    """So that torch's own set-up of "nccl" runs, for the lazy device."""
-
-    class Maker(type):
-        def __call__(cls, store, rank, size, options):
-            gloo = dist.ProcessGroupGloo(store, rank, size)
-            device.nccls.append(device.lazy.StrictNccl(gloo, device.here()))
-            return device.nccls[-1]
-
-        def __instancecheck__(cls, backend):
-            return isinstance(backend, device.lazy.StrictNccl)
-
-    nccl = Maker("ProcessGroupNCCL", (), {"Options": types.SimpleNamespace})
-    return mock.patch.multiple(
-        c10d, create=True, ProcessGroupNCCL=nccl, is_nccl_available=lambda: True
-    )
-
-
 def beside_torchs_nccl():
     device.install()
-    with standing_in_for_torchs_nccl() if device.lazy else contextlib.nullcontext():
-        dist.init_process_group(f"cpu:densecoll,{device.here().type}:nccl")
-        rank = dist.get_rank()
-        for group in (dist.group.WORLD, dist.new_group([0, 1])):
-            on_cpu, on_gpu = ramp(rank, 20, 30).t(), ramp(rank, 600).to(device.here())
-            for tensor in (on_cpu, on_gpu):
-                dist.all_reduce(tensor, group=group)
-            assert torch.equal(on_cpu.t(), ramp_sum(range(2), 20, 30))
-            assert torch.equal(on_gpu.cpu(), ramp_sum(range(2), 600))
-            info = collectives.info(group)
-            assert info.cpu.transport == "shm" and info.cuda is None
-        dist.destroy_process_group()
+    torch.cuda.set_device(device.here())
+    dist.init_process_group("cpu:densecoll,cuda:nccl")
+    rank = dist.get_rank()
+    for group in (dist.group.WORLD, dist.new_group([0, 1])):
+        dist.barrier(group)
+        on_cpu, on_gpu = ramp(rank, 20, 30).t(), ramp(rank, 600).to(device.here())
+        for tensor in (on_cpu, on_gpu):
+            dist.all_reduce(tensor, group=group)
+        assert torch.equal(on_cpu.t(), ramp_sum(range(2), 20, 30))
+        assert torch.equal(on_gpu.cpu(), ramp_sum(range(2), 600))
+        info = collectives.info(group)
+        assert info.cpu.transport == "shm" and info.cuda is None
+    dist.destroy_process_group()
 
 
 def test_densecoll_for_the_cpu_beside_torchs_nccl(device_env):
-    env = {**device_env, "TORCH_DIST_USE_NCCL2": "0"}  # The class for which there is a stand-in.
+    env = {
+        **device_env,
+        "TORCH_DIST_USE_NCCL2": "0",
+    }  # The other class takes the GPU from the rank.
     launch.Plain().run(2, *launch.job(beside_torchs_nccl), env=env).check()

@@ -9,15 +9,15 @@ from hypothesis import strategies as st
 
 import collectives
 import test_conversions
-from support import device
+from support import device, nccl
 from support.launch import Plain
 from support.pool import Pool, group_with
 from support.tensors import ramp
 
-pytestmark = [pytest.mark.lazy, pytest.mark.xdist_group("eight on NCCL")]
+pytestmark = [pytest.mark.mock, pytest.mark.xdist_group("eight on NCCL")]
 
 SIZE = 8
-COUNT = 1 << 16
+COUNT = 1 << 15
 BF16, FP32 = torch.bfloat16, torch.float32
 
 
@@ -52,35 +52,30 @@ def calls_and_memory(rank, size, hosts):
         lambda: collectives.all_gather(half[: COUNT // size], out=x, dtype=FP32, group=group),
     ]:
         call()
-        for each in device.nccls:
-            each.take_calls()
+        nccl.take_calls()
         memory, moved = device.added_memory(call), {}
-        for kind, count, *_ in (made for each in device.nccls for made in each.take_calls()):
-            moved[kind] = moved.get(kind, 0) + count
+        for kind, count in nccl.take_calls():
+            moved[kind] = moved.get(kind, 0) + count * size
         found.append((moved, memory))
     return found
 
 
-# A rank sends and receives the parts of its seven peers.
-HALVES = 2 * 2 * COUNT * (SIZE - 1) // SIZE
+HALVES, FLOATS = 2 * COUNT, 4 * COUNT
+WIDENED = {"ReduceScatter": FLOATS, "AllGather": HALVES}
 
 
 @pytest.mark.parametrize(
     ("hosts", "scattered", "reduced"),
     [
-        ("aaaaaaaa", {"messages": HALVES}, {"messages": 2 * HALVES}),
+        ("aaaaaaaa", {"AlltoAll": HALVES}, {"AlltoAll": HALVES, "AllGather": HALVES}),
         # Each link carries 12 parts of bfloat16, where a ring of float32 would carry 7 of that.
-        ("aabbccdd", {"messages": HALVES}, {"reduce_scatter": 4 * COUNT, "all_gather": 2 * COUNT}),
-        (
-            "aaaabbbb",
-            {"reduce_scatter": 4 * COUNT},
-            {"reduce_scatter": 4 * COUNT, "all_gather": 2 * COUNT},
-        ),
+        ("aabbccdd", {"AlltoAll": HALVES}, WIDENED),
+        ("aaaabbbb", {"ReduceScatter": FLOATS}, WIDENED),
     ],
 )
 def test_the_form_with_fewer_bytes_on_a_link_runs_within_the_workspace(
     eight, hosts, scattered, reduced
 ):
     for found in eight.run(calls_and_memory, hosts):
-        assert [moved for moved, _ in found] == [scattered, reduced, {"all_gather": 2 * COUNT}]
+        assert [moved for moved, _ in found] == [scattered, reduced, {"AllGather": HALVES}]
         assert max(memory for _, memory in found) <= 32 << 10

@@ -8,13 +8,14 @@ import torch
 import torch.distributed as dist
 
 import collectives
+from _densecoll_torch_versions import nccl2_factory
 from collectives import Options
-from support import device, launch
+from support import device, launch, nccl
 from support.operands import backend_of, small_group, synchronize
 from support.pool import eventually
 from support.programs import say, start
 
-pytestmark = pytest.mark.lazy
+pytestmark = pytest.mark.mock
 on_nccl = pytest.mark.pools("nccl")
 DIFFER = "the ranks made different calls on NCCL. "
 
@@ -97,6 +98,11 @@ CASES = {
     "per rank in the flat form, ~ passed 4 x float32 per rank in the list form.": gather,
     "rank 1 passed [3, 4": gather_uneven,
     "rank 1 sends 5 x float32 to rank 0, which expects 4.": all_to_all,
+    "to go in chunks, ~ passed": lambda group, odd: (
+        collectives.all_to_all(on_gpu(1, 4 * dist.get_world_size()), 1, 1, group=group)
+        if odd
+        else dist.all_to_all_single(*on_gpu(2, 4 * dist.get_world_size()), group=group)
+    ),
     "The lists must match in size and dtype, tensor by tensor.": coalesced,
     "rank 1 passed shape [4, 2] with dim 0; ~ passed shape [2, 4] with dim 0.": lambda group, odd: (
         collectives.all_gather(on_gpu(4, 2) if odd else on_gpu(2, 4), group=group)
@@ -111,10 +117,10 @@ CASES = {
 }
 
 
-def astray_group(hangs=False, **options):
+def connected_group(**options):
     group = small_group(**options)
+    synchronize()
     dist.barrier()
-    device.nccls[-1].go_astray(hangs)
     return group
 
 
@@ -126,9 +132,10 @@ def error_of(*calls):
 
 
 def mismatch_before_a_barrier(rank, size, text, options):
-    group = astray_group(**options)
-    error = error_of(lambda: CASES[text](group, rank == 1), lambda: dist.barrier(group))
-    eventually(device.nccls[-1].is_aborted)
+    group, aborts = connected_group(**options), nccl.aborts()
+    with device.mock.skipping_nccl():  # The calls end at once, and with wrong values.
+        error = error_of(lambda: CASES[text](group, rank == 1), lambda: dist.barrier(group))
+    eventually(lambda: nccl.aborts() > aborts)
     later = error_of(lambda: dist.all_reduce(on_gpu(4), group=group))
     dist.destroy_process_group(group)
     return error, later
@@ -157,36 +164,36 @@ def test_the_check_also_runs_over_gloo_and_beside_an_agreement(peers, function, 
 
 
 def stuck_in_nccl(rank, size, then):
-    group = astray_group(hangs=True)
+    group, aborts = connected_group(), nccl.aborts()
     work = dist.all_reduce(on_gpu(4 + rank), group=group, async_op=True)
     if then == "destroy":
         error = error_of(lambda: dist.destroy_process_group(group))
     elif then == "wait":
         error = error_of(lambda: work.wait(datetime.timedelta(seconds=60)))
     else:  # A program that waits for the GPU makes no call, and only an abort releases it.
-        eventually(device.nccls[-1].is_aborted)
+        eventually(lambda: nccl.aborts() > aborts)
         error = error_of(work.wait)
     dist.destroy_process_group(group)
-    return error, [name for name, *_ in device.nccls[-1].take_calls()][-1]
+    return error, nccl.aborts() - aborts
 
 
 @on_nccl
 @pytest.mark.parametrize("then", ["nothing", "wait", "destroy"])
 def test_a_stuck_communicator_is_aborted(peers, then):
-    for error, last_call in peers.run(stuck_in_nccl, then):
+    for error, aborts in peers.run(stuck_in_nccl, then):
         assert f"{DIFFER}In all_reduce #2, rank 0 passed 4 x float32, rank 1 passed 5" in error
-        assert last_call == "abort"
+        assert aborts == 1
 
 
 def one_call_too_many(rank, size, peers_leave):
-    group = astray_group()
+    group = connected_group()
     error = None
     if rank == 1:
         backend_of(group).set_timeout(datetime.timedelta(seconds=60 if peers_leave else 0.2))
         call = lambda: dist.all_reduce(on_gpu(4), group=group)  # noqa: E731
         error = error_of(call, lambda: dist.destroy_process_group(group))
     if not peers_leave:
-        dist.barrier()
+        dist.all_gather_object([None] * size, None)
     try:
         dist.destroy_process_group(group)
     except dist.DistBackendError as also:  # A peer that has not left yet is told too.
@@ -209,14 +216,16 @@ def test_destroying_waits_for_the_peers_calls_only_until_the_timeout(peers):
 
 def runs_ahead(rank, size):
     """The others make no call until rank 1 has made all of its own."""
-    group, x = astray_group(), on_gpu(4)
+    group, x, aborts = connected_group(), on_gpu(4), nccl.aborts()
     for turn in (rank == 1, rank != 1):
-        for _ in range(3000 if turn else 0):
-            dist.all_reduce(x, group=group)
-        dist.barrier()
+        with device.mock.skipping_nccl():
+            for _ in range(3000 if turn else 0):
+                dist.all_reduce(x, group=group)
+            synchronize()
+        dist.all_gather_object([None] * size, None)
     dist.barrier(group)
     dist.destroy_process_group(group)
-    return device.nccls[-1].is_aborted()
+    return nccl.aborts() - aborts
 
 
 @on_nccl
@@ -225,7 +234,7 @@ def test_a_caller_never_waits_for_its_peers(peers):
 
 
 def lawful_differences(rank, size):
-    group = astray_group()
+    group, aborts = connected_group(), nccl.aborts()
     if rank == 0:  # It declares a shape, which the others do not.
         collectives.all_gather(on_gpu(2, 4), group=group)
     else:
@@ -233,16 +242,19 @@ def lawful_differences(rank, size):
     dist.all_reduce(on_gpu(4, 2).t() if rank else on_gpu(8), group=group, async_op=rank == 1)
     dist.all_reduce(on_gpu(4), dist._make_nccl_premul_sum(rank + 1.0), group)
     # Before torch 2.15, single messages and batches have a communicator each, and no common order.
-    if rank == 0 and torch.__version__ < "2.15":
-        dist.irecv(on_gpu(3), 1, group)
-        dist.batch_isend_irecv([dist.P2POp(dist.irecv, on_gpu(5), 1, group)])
-    dist.barrier(group)
-    if rank == 1 and torch.__version__ < "2.15":
-        dist.batch_isend_irecv([dist.P2POp(dist.isend, on_gpu(5), 0, group)])
-        dist.isend(on_gpu(3), 0, group)
+    if rank < 2 and not nccl2_factory():
+        post = dist.isend if rank else dist.irecv
+        post(on_gpu(1), 1 - rank, group).wait()  # This makes the pair's communicator.
+        dist.batch_isend_irecv([dist.P2POp(post, on_gpu(1), 1 - rank, group)])[0].wait()
+        calls = [
+            lambda: post(on_gpu(3), 1 - rank, group),
+            lambda: dist.batch_isend_irecv([dist.P2POp(post, on_gpu(5), 1 - rank, group)])[0],
+        ]
+        for work in [call() for call in (reversed(calls) if rank else calls)]:
+            work.wait()
     dist.barrier(group)
     dist.destroy_process_group(group)
-    return device.nccls[-1].is_aborted()
+    return nccl.aborts() - aborts
 
 
 @on_nccl
@@ -256,13 +268,14 @@ def unchecked(rank, size):
         group = small_group(agree=agree)
         x = on_gpu(2, 30, 30, 3).permute(0, 3, 1, 2)
         before = collectives.info(group).cuda.packed_bytes
+        nccl.take_calls()
         dist.all_reduce(x, group=group)
         dist.barrier(group)
         packed = collectives.info(group).cuda.packed_bytes - before
-        calls.append((device.nccls[-1].take_calls(), packed))
+        calls.append((nccl.take_calls(), packed))
         if agree == "off":
-            device.nccls[-1].go_astray(False)
-            dist.all_reduce(on_gpu(4 + rank), group=group)
+            with device.mock.skipping_nccl():
+                dist.all_reduce(on_gpu(4 + rank), group=group)
             dist.barrier(group)
         dist.destroy_process_group(group)
     return calls
@@ -284,8 +297,8 @@ def ends_after(difference, thread_level):
     rank = start(pg_options=Options(cuda="nccl"))
     dist.all_reduce(on_gpu(4))
     synchronize()
-    device.nccls[-1].go_astray(False)
-    dist.all_reduce(on_gpu(4 + difference * rank))
+    with device.mock.skipping_nccl():
+        dist.all_reduce(on_gpu(4 + difference * rank))
     say("the program has ended")
 
 

@@ -8,10 +8,10 @@ import torch.distributed as dist
 
 import collectives
 from collectives import Options
-from support import device, tensors
+from support import device, nccl, tensors
 from support.tensors import CHANNELS_LAST, CONTIGUOUS, NARROWED, ramp, ramp_sum
 
-pytestmark = [pytest.mark.lazy, pytest.mark.pools("nccl")]
+pytestmark = [pytest.mark.mock, pytest.mark.pools("nccl")]
 
 # A part is several times the workspace, so a call that is staged in chunks shows as several.
 BYTES = 8 << 10
@@ -23,12 +23,6 @@ def on_device(values, layout=CONTIGUOUS):
     return device.Twin(host).view_like(host)
 
 
-def on_host(tensor):
-    count = tensor.untyped_storage().nbytes() // tensor.element_size()
-    memory = torch.empty(count, dtype=tensor.dtype).copy_(tensor.as_strided((count,), (1,), 0))
-    return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-
 def observed(rank, size, shape, dim, layouts, options):
     """For each function and gradient: NCCL's calls, and the bytes staged. Checks the results."""
     group = dist.new_group(pg_options=Options(**{"cuda_workspace": BYTES // 2, **options}))
@@ -36,12 +30,12 @@ def observed(rank, size, shape, dim, layouts, options):
     layout, everyone, found = layouts[rank % len(layouts)], range(size), {}
 
     def observe(name, call, want):
-        device.nccls[-1].take_calls()
+        nccl.take_calls()
         before = collectives.info(group).cuda.staged_bytes
         result = call()
         staged = collectives.info(group).cuda.staged_bytes - before
-        found[name] = [call[:2] for call in device.nccls[-1].take_calls()], staged
-        assert torch.equal(on_host(result.detach()), want), name
+        found[name] = nccl.take_calls(), staged
+        assert torch.equal(result.detach().cpu(), want), name
         return result
 
     def whole(sender):
@@ -66,8 +60,8 @@ def observed(rank, size, shape, dim, layouts, options):
     return found
 
 
-def flat_calls(size):
-    gather, scatter = [("all_gather", size * BYTES)], [("reduce_scatter", size * BYTES)]
+def flat_calls():
+    gather, scatter = [("AllGather", BYTES)], [("ReduceScatter", BYTES)]
     return {
         "all_gather": gather,
         "all_gather gradient": scatter,
@@ -79,15 +73,17 @@ def flat_calls(size):
 @pytest.mark.parametrize(("shape", "dim"), OUTERMOST)
 def test_contiguous_tensors_take_one_call_and_no_copy(peers, shape, dim):
     for found in peers.run(observed, shape, dim, [CONTIGUOUS], {}):
-        for name, calls in flat_calls(peers.size).items():
+        for name, calls in flat_calls().items():
             assert found[name] == (calls, 0)
-        assert found["all_to_all"][1] == found["all_to_all gradient"][1] == 0
+        for calls, staged in (found["all_to_all"], found["all_to_all gradient"]):
+            assert sorted(calls) == sorted([("Send", BYTES), ("Recv", BYTES)] * peers.size)
+            assert staged == 0
 
 
 @pytest.mark.parametrize(("shape", "dim"), OUTERMOST)
 def test_the_calls_do_not_depend_on_a_ranks_strides(peers, shape, dim):
     for found in peers.run(observed, shape, dim, [CHANNELS_LAST, CONTIGUOUS, NARROWED], {}):
-        for name, calls in flat_calls(peers.size).items():
+        for name, calls in flat_calls().items():
             assert found[name][0] == calls
 
 
@@ -95,13 +91,13 @@ def test_the_calls_do_not_depend_on_a_ranks_strides(peers, shape, dim):
 def test_an_inner_dimension_goes_in_chunks_even_if_it_is_outermost_in_memory(peers, shape):
     layouts = [tensors.Layout.dense(1, 0, 2, 3), CONTIGUOUS, CHANNELS_LAST]
     for found in peers.run(observed, shape, 1, layouts, {}):
-        for name in flat_calls(peers.size):
-            assert max(size for _, size in found[name][0]) <= BYTES // 4
+        for name in flat_calls():
+            assert max(size for _, size in found[name][0]) <= BYTES // 4 // peers.size
 
 
 def test_with_an_agreement_channels_last_takes_one_call_and_no_copy(peers):
     for found in peers.run(observed, *OUTERMOST[0], [CHANNELS_LAST], {"agree": "always"}):
-        for name, calls in flat_calls(peers.size).items():
+        for name, calls in flat_calls().items():
             assert found[name] == (calls, 0)
 
 
@@ -109,15 +105,31 @@ def rows_become_columns(rank, size):
     """A row for each rank is cut along dimension 0, and joined along 1 after a dimension of 1."""
     x, group = on_device(ramp(rank, size, 4, 16, 32)), dist.new_group()
     collectives.all_to_all(x, 0, 0, group=group)
-    device.nccls[-1].take_calls()
+    nccl.take_calls()
     result = collectives.all_to_all(x, 0, 1, group=group)
     want = torch.cat([ramp(r, size, 4, 16, 32)[rank, None] for r in range(size)], 1)
-    assert torch.equal(on_host(result), want)
-    calls = device.nccls[-1].take_calls()
+    assert torch.equal(result.cpu(), want)
+    calls = nccl.take_calls()
     dist.destroy_process_group(group)
     return calls
 
 
-def test_all_to_all_between_two_outermost_dimensions_is_one_group_of_messages(peers):
-    for calls in peers.run(rows_become_columns):
-        assert calls == [("messages", 2 * (peers.size - 1) * BYTES, True)]
+def test_all_to_all_between_two_dimensions_is_one_all_to_all(peers):
+    assert peers.run(rows_become_columns) == [[("AlltoAll", BYTES)]] * peers.size
+
+
+def transposes(rank, size, layouts):
+    group = dist.new_group(pg_options=Options(cuda_workspace="16K"))
+    x = on_device(ramp(rank, 2, 4 * size, 16, 16), layouts[rank % len(layouts)])
+    out = collectives.all_to_all(x, 1, 2, group=group)
+    nccl.take_calls()
+    added = device.added_memory(lambda: collectives.all_to_all(x, 1, 2, out=out, group=group))
+    want = torch.cat([ramp(r, 2, 4 * size, 16, 16).chunk(size, 1)[rank] for r in range(size)], 2)
+    assert torch.equal(out.cpu(), want)
+    return nccl.take_calls(), added
+
+
+def test_an_inner_all_to_all_makes_one_call_for_each_chunk(peers):
+    for calls, added in peers.run(transposes, [CHANNELS_LAST, CONTIGUOUS, NARROWED]):
+        assert {name for name, _ in calls} == {"AlltoAll"} and added <= 16 << 10
+        assert sum(count for _, count in calls) == BYTES and len(calls) <= 2 * peers.size + 1

@@ -10,8 +10,10 @@ import torch.distributed as dist
 
 import collectives
 from collectives import Options
+from collectives._extension import _C
 from collectives._transports import _gpu, _nccl
-from support import device, tensors
+from support import device, nccl, tensors
+from support.operands import synchronize
 from support.tensors import (
     CHANNELS_LAST,
     CONTIGUOUS,
@@ -52,18 +54,18 @@ def schedule(rank, size, layout, options, dtype=torch.float32):
     dist.all_to_all_single(torch.ones(size), torch.ones(size), group=group)
     found = {}
     for name, call in calls_of(size, layout, group, dtype).items():
-        device.nccls[-1].take_calls(), device.lazy.take_launches()
-        before = collectives.info(group).cuda.staged_bytes
+        nccl.take_calls()
+        before, launches = collectives.info(group).cuda.staged_bytes, _C.cuda_launches()
         call()
         staged = collectives.info(group).cuda.staged_bytes - before
-        found[name] = device.nccls[-1].take_calls(), device.lazy.take_launches(), staged
-    torch.accelerator.current_stream(device.here()).synchronize()
+        found[name] = nccl.take_calls(), _C.cuda_launches() - launches, staged
+    synchronize()
     dist.destroy_process_group(group)
-    assert device.nccls[-1].take_calls() == [("shutdown", 0, False)]
+    assert nccl.take_events() == ["Destroy"]
     return found
 
 
-@pytest.mark.lazy
+@pytest.mark.mock
 @pytest.mark.pools("nccl")
 @pytest.mark.parametrize("reduce", ["auto", "exact"])
 def test_nccl_calls_do_not_depend_on_layout(peers, reduce):
@@ -75,32 +77,35 @@ def test_nccl_calls_do_not_depend_on_layout(peers, reduce):
         for layout in (CONTIGUOUS, CHANNELS_LAST, NARROWED)
     )
     assert others == [plain, plain]
-    assert plain["flat gather"] == [("all_gather", peers.size * BYTES, False)]
-    assert plain["broadcast"] == [("broadcast", BYTES // 4, True)] * 4
+    assert plain["flat gather"] == [("AllGather", BYTES)]
+    assert plain["broadcast"] == [("Broadcast", BYTES)]
+    assert plain["all_to_all"] == [("AlltoAll", BYTES)]
     if reduce == "auto":
-        assert plain["flat scatter"] == [("reduce_scatter", peers.size * BYTES, False)]
-        assert plain["all_reduce"] == [("all_reduce", BYTES // 4, True)] * 4
-        assert plain["reduce"] == [("reduce", BYTES // 4, True)] * 4
-    else:
-        assert {call[0] for call in plain["flat scatter"] + plain["all_reduce"]} == {"messages"}
+        assert plain["flat scatter"] == [("ReduceScatter", BYTES)]
+        assert plain["all_reduce"] == [("AllReduce", BYTES)]
+        assert plain["reduce"] == [("Reduce", BYTES)]
+        return
+    assert {name for name, _ in plain["flat scatter"]} == {"AlltoAll"}
+    assert sum(count for _, count in plain["flat scatter"]) == BYTES
+    for form in ("all_reduce", "reduce"):
+        names = [name for name, _ in plain[form]]
+        assert 2 * names.count("AlltoAll") == 2 * names.count("AllGather") == len(names) > 2
 
 
-@pytest.mark.lazy
+@pytest.mark.mock
 @pytest.mark.pools("nccl")
 @pytest.mark.parametrize(
-    ("layout", "agree", "chunks"),
-    [(CONTIGUOUS, "auto", 2), (CHANNELS_LAST, "always", 1), (CHANNELS_LAST, "assume", 1)],
+    ("layout", "agree"),
+    [(CONTIGUOUS, "auto"), (CHANNELS_LAST, "always"), (CHANNELS_LAST, "assume")],
 )
-def test_dense_single_tensors_go_to_nccl_uncopied(peers, layout, agree, chunks):
-    """With `auto`, a peer may be strided, so all_reduce and broadcast go in its chunks."""
-    wanted = {"flat gather": 1, "flat scatter": 1, "all_reduce": chunks, "broadcast": chunks}
+def test_dense_single_tensors_go_to_nccl_uncopied(peers, layout, agree):
     for found in peers.run(schedule, layout, {"agree": agree}, torch.bfloat16):
-        for name, count in wanted.items():
+        for name in ("flat gather", "flat scatter", "all_reduce", "broadcast"):
             calls, launches, staged = found[name]
-            assert (len(calls), launches, staged) == (count, 0, 0), name
+            assert (len(calls), launches, staged) == (1, 0, 0), name
 
 
-@pytest.mark.lazy
+@pytest.mark.mock
 @pytest.mark.pools("nccl")
 def test_a_list_takes_one_launch_per_chunk(peers):
     for found in peers.run(schedule, CONTIGUOUS, {}):
@@ -108,12 +113,12 @@ def test_a_list_takes_one_launch_per_chunk(peers):
             assert launches == len(calls) > 1
 
 
-def memory_used(rank, size, agree):
+def memory_used(rank, size, agree, layout=NARROWED):
     group = dist.new_group(pg_options=Options(cuda_workspace="256K", workspace="256K", agree=agree))
     dist.all_to_all_single(torch.ones(size), torch.ones(size), group=group)
-    calls = calls_of(size, NARROWED, group, shape=(16, 4, 64, 64))
+    calls = calls_of(size, layout, group, shape=(16, 4, 64, 64))
     used = {name: device.added_memory(call) for name, call in calls.items()}
-    torch.accelerator.current_stream(device.here()).synchronize()
+    synchronize()
     dist.destroy_process_group(group)
     return used
 
@@ -127,13 +132,22 @@ def test_staging_is_the_workspace(peers, agree):
 
 @pytest.mark.pools("nccl")
 @pytest.mark.parametrize(
-    ("agree", "whole"), [("auto", {"flat gather", "flat scatter"}), ("always", set())]
+    ("agree", "layout"), [("auto", NARROWED), ("auto", CHANNELS_LAST), ("always", NARROWED)]
 )
-def test_nccl_stages_beyond_the_workspace_only_what_the_docs_list(peers, agree, whole):
-    """Such a call takes one copy of its input and one of its output. A part is 1 MiB."""
-    for used in peers.run(memory_used, agree):
+def test_nccl_stages_beyond_the_workspace_only_what_the_docs_list(peers, agree, layout):
+    """Those calls copy each tensor that is only read or has gaps. A part is 1 MiB."""
+    size, has_gaps = peers.size, layout == NARROWED
+    for rank, used in enumerate(peers.run(memory_used, agree, layout)):
+        copies = {
+            "flat gather": size * has_gaps,
+            "flat scatter": size,
+            "all_reduce": has_gaps,
+            "broadcast": has_gaps or rank == 0,
+            "reduce": has_gaps or rank > 0,
+            "all_to_all": size + size * has_gaps,
+        }
         beyond = {name: count >> 20 for name, count in used.items() if count > 256 << 10}
-        assert beyond == dict.fromkeys(whole, peers.size + 1), used
+        assert beyond == {name: n for name, n in copies.items() if n and agree == "auto"}, used
 
 
 def route_of(rank, size):
@@ -201,8 +215,10 @@ def mixed_devices(rank, size):
     dist.all_reduce(ours)
     with pytest.raises(dist.DistBackendError, match="passed tensors on both cpu and"):
         all_gather_flat.__wrapped__(on_device(CONTIGUOUS, size), torch.ones(SHAPE))
-    if device.KIND == "lazy" or torch.cuda.device_count() > 1:
-        other = torch.device(ours.device.type, int(ours.device.index == 0))
+    if torch.cuda.device_count() > 1:
+        other = torch.device("cuda", (ours.device.index + 1) % torch.cuda.device_count())
+        if device.mock:
+            device.mock.allow_contexts(ours.device.index, other.index)
         with pytest.raises(dist.DistBackendError, match="Each rank has one device"):
             dist.all_reduce(torch.empty(4, device=other))
     if os.environ["DENSECOLL_CUDA"] == "host" and size > 1:
@@ -231,30 +247,13 @@ def trains_on_the_gpu(rank, size):
 
 
 @pytest.mark.pools("nccl", "staging")
-@pytest.mark.skipif(device.KIND != "cuda", reason="the lazy device cannot run a model")
 def test_data_parallel_training(ranks):
     ranks.run(trains_on_the_gpu)
 
 
-@pytest.mark.skipif(torch.version.cuda is None, reason="this torch has no CUDA")
-def test_torchs_own_nccl_is_what_gets_made():
-    """With no GPU, torch gets as far as saying so."""
-    members = mock.Mock(rank=0, size=1, global_ranks=[0], timeout=dist.default_pg_timeout)
-    members.label.id, members.store_for = "test", lambda _: dist.HashStore()
-    if not torch.cuda.is_available():
-        if torch.__version__ >= "2.15":
-            pytest.skip("this torch's NCCL backend aborts the process where there is no driver")
-        with pytest.raises(Exception, match=r"no GPUs found|NVIDIA driver|CUDA driver|CUDA device"):
-            _nccl.create(members, torch.device("cuda", 0), None)
-        return
-    backend = _nccl.create(members, torch.device("cuda", 0), None)
-    assert "NCCL" in type(backend).__name__
-    backend.shutdown()
-
-
 def test_build_without_cuda_says_how_to_get_it(monkeypatch):
     monkeypatch.setattr(_gpu._C, "has_kernels", lambda _: False)
-    chooser = _gpu.Chooser(mock.Mock(), {"cuda": "host"}, None)
+    chooser = _gpu.Chooser(mock.Mock(), {"cuda": "host"}, None, "densecoll")
     with pytest.raises(dist.DistBackendError, match=r"without nvcc.*CUDA_HOME.*--force-reinstall"):
         chooser.choose(torch.device("cuda", 0), None, False)
 
@@ -263,13 +262,13 @@ def premul_calls(rank, size):
     piece, whole = (on_device(CONTIGUOUS, n, torch.bfloat16) for n in (1, size))
     group = dist.new_group()
     op = tensors.reduce_op("PREMUL_SUM", 0.5 + rank)
+    nccl.take_calls()
     dist.all_reduce(piece, op, group)
     reduce_scatter_flat(piece, whole, op, group)
-    dist.barrier(group)
-    return [call[0] for call in device.nccls[-1].take_calls()]
+    return [name for name, _ in nccl.take_calls()]
 
 
-@pytest.mark.lazy
+@pytest.mark.mock
 @pytest.mark.pools("nccl")
 def test_premul_sum_of_bfloat16_needs_no_exchange_of_factors(peers):
-    assert peers.run(premul_calls) == [["all_reduce", "reduce_scatter"]] * peers.size
+    assert peers.run(premul_calls) == [["AllReduce", "ReduceScatter"]] * peers.size

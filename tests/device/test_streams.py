@@ -2,7 +2,6 @@
 
 import datetime
 import gc
-import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,10 +10,9 @@ import torch
 import torch.distributed as dist
 
 import collectives
-from support import device
+from support import device, nccl
 from support.device import Twin, on_stream, stalled
-from support.launch import ROOT
-from support.operands import Operand, backend_of, small_group
+from support.operands import Operand, backend_of, on_a_stalled_stream, small_group, synchronize
 from support.tensors import all_gather_flat, ramp, ramp_sum, reduce_op
 
 pytestmark = pytest.mark.pools("nccl", "staging")
@@ -58,7 +56,7 @@ def input_freed_at_once(rank, size):
     with stalled():
         work = all_gather_flat(output.tensor, source.tensor, group=group, async_op=True)
         del source
-        newcomers = [Twin(torch.full((630,), -1.0)) for _ in range(4)]
+        newcomers = [torch.full((630,), -1.0, device=device.here()) for _ in range(4)]
     work.wait()
     del newcomers
     return torch.equal(output.read(), torch.cat([ramp(r, 20, 30) for r in range(size)]))
@@ -143,7 +141,7 @@ def batch_with_a_tensor_freed_at_once(rank, size):
         if collectives.info(group).cuda.transport == "nccl":
             works.clear()  # They hold the tensors. A later call on the stream stands for them.
         del source
-        newcomers = [Twin(torch.full((630,), -1.0)) for _ in range(4)]
+        newcomers = [torch.full((630,), -1.0, device=device.here()) for _ in range(4)]
     while works:
         works.pop().wait()
     dist.all_reduce(torch.ones(1), group=group, async_op=True).wait()
@@ -151,35 +149,54 @@ def batch_with_a_tensor_freed_at_once(rank, size):
     return torch.equal(output.read(), ramp((rank - 1) % size, 20, 30))
 
 
-# Each wait and keep-alive, and for each kind of route that has it, a scenario that needs it.
-HAZARDS = {
-    "kInputs": dict.fromkeys(["nccl", "staging"], produced_and_used_on_other_streams),
-    "kOutputs": {"nccl": produced_and_used_on_other_streams},
-    "kFuture": {"nccl": used_through_the_future},
-    "kTensorsFreed": dict.fromkeys(["nccl", "staging"], input_freed_at_once),
-    "kTransfer": {"nccl": synchronous_on_the_callers_stream},
-    "kWorkspaceFreed": {"nccl": group_destroyed_while_work_is_queued},
-    "kPacked": {"staging": synchronous_on_the_callers_stream},
-    "kUnpacked": {"staging": synchronous_on_the_callers_stream},
-    "kBarrier": dict.fromkeys(["nccl", "staging"], barrier_waits_for_the_stream),
-}
-MESSAGE_HAZARDS = {
-    "kInputs": dict.fromkeys(["nccl", "staging"], message_between_other_streams),
-    "kOutputs": {"nccl": message_between_other_streams},
-    "kTensorsFreed": {"nccl": batch_with_a_tensor_freed_at_once},
-    "kPacked": {"staging": message_between_other_streams},
-    "kUnpacked": {"staging": message_between_other_streams},
-}
-RELEASE_HAZARDS = {
-    "kTensorsFreed": {"nccl": input_freed_after_another_stream_waited},
-    "kWorkspaceFreed": {"nccl": only_the_first_of_two_is_waited_for},
-}
-NEEDS = [
-    (hazard, route, scenario)
-    for hazard, routes in [*HAZARDS.items(), *MESSAGE_HAZARDS.items(), *RELEASE_HAZARDS.items()]
-    for route, scenario in routes.items()
-]
-SCENARIOS = list(dict.fromkeys(scenario for _, _, scenario in NEEDS))
+def follows_an_unwaited_call(rank, size, gaps, wait_elsewhere=False):
+    """torch's backend runs asynchronous calls in order. Each is on a part of one tensor."""
+    group, want = small_group(), ramp_sum(range(size), 40, 50)
+    with on_stream():
+        tensor = Twin(ramp(rank, 40, 50)).view_like(want)
+        device.produce_slowly(tensor)
+        for gap in gaps:
+            work = dist.all_reduce(tensor[:, : 50 - gap], group=group, async_op=True)
+            if wait_elsewhere:
+                with on_stream():
+                    work.wait()
+        work.wait()
+        return torch.equal(tensor.cpu()[:, :49], size ** (len(gaps) - 1) * want[:, :49])
+
+
+def kinds_of_call_alternate(rank, size):
+    return all(
+        [
+            follows_an_unwaited_call(rank, size, gaps, wait_elsewhere)
+            for gaps in ([0, 1], [1, 0], [0, 0, 1, 1, 0, 1])
+            for wait_elsewhere in (False, True)
+        ]
+    )
+
+
+def packs_what_an_unwaited_batch_receives(rank, size):
+    """The batch's own tensors are dropped at once."""
+    group, received = small_group(), torch.zeros(40, 50, device=device.here())
+    dist.batch_isend_irecv(
+        [
+            dist.P2POp(dist.isend, ramp(rank, 40, 50).to(device.here()), (rank + 1) % size, group),
+            dist.P2POp(dist.irecv, received, (rank - 1) % size, group),
+        ]
+    )
+    work = dist.all_reduce(received[:, :49], group=group, async_op=True)
+    torch.zeros(40, 50, device=device.here())
+    work.wait()
+    return torch.equal(received.cpu()[:, :49], ramp_sum(range(size), 40, 50)[:, :49])
+
+
+def contiguous_future_has_the_outputs(rank, size):
+    """torch's own future of an uneven list has no tensors."""
+    group = small_group()
+    parts = [torch.zeros(3 + r, device=device.here()) for r in range(size)]
+    work = dist.all_gather(parts, ramp(rank, 3 + rank).to(device.here()), group, async_op=True)
+    with torch.cuda.device(device.here()), on_stream():
+        got = [part.cpu() for part in work.get_future().wait()]
+    return len(got) == size and all(map(torch.equal, got, (ramp(r, 3 + r) for r in range(size))))
 
 
 def many_in_flight(rank, size):
@@ -207,7 +224,18 @@ def called_from_a_new_thread(rank, size):
 @pytest.mark.parametrize(
     "scenario",
     [
-        *SCENARIOS,
+        produced_and_used_on_other_streams,
+        synchronous_on_the_callers_stream,
+        used_through_the_future,
+        input_freed_at_once,
+        group_destroyed_while_work_is_queued,
+        only_the_first_of_two_is_waited_for,
+        input_freed_after_another_stream_waited,
+        barrier_waits_for_the_stream,
+        message_between_other_streams,
+        batch_with_a_tensor_freed_at_once,
+        kinds_of_call_alternate,
+        contiguous_future_has_the_outputs,
         two_streams_use_one_group,
         many_in_flight,
         callback_starts_another_collective,
@@ -218,29 +246,37 @@ def test_scenario(ranks, scenario):
     assert all(ranks.run(scenario))
 
 
-def test_every_hazard_is_listed():
-    header = (ROOT / "csrc" / "device" / "accelerator.h").read_text()
-    assert re.findall(r"^  (k\w+),", header, re.MULTILINE) == list(HAZARDS)
+@pytest.mark.pools("nccl")
+def test_a_strided_call_follows_an_unwaited_batch(ranks):
+    assert all(ranks.run(packs_what_an_unwaited_batch_receives))
 
 
-def ignoring(rank, size, hazard, scenario):
-    device.lazy.ignore(list(HAZARDS).index(hazard))
-    try:
-        return scenario(rank, size)
-    finally:
-        device.lazy.ignore(-1)
+def without_waits(rank, size, call, scenario):
+    with device.mock.ignoring(call):
+        is_right = scenario(rank, size)
+    with torch.cuda.device(device.here()):
+        torch.cuda.synchronize()
+    return not device.mock.take_faults() and is_right
 
 
-@pytest.mark.lazy
+@pytest.mark.mock
 @pytest.mark.parametrize(
-    ("hazard", "scenario"),
+    ("call", "scenario"),
     [
-        pytest.param(hazard, scenario, marks=pytest.mark.pools(route), id=hazard)
-        for hazard, route, scenario in NEEDS
+        pytest.param(call, scenario, marks=pytest.mark.pools(pool))
+        for call, pool, scenarios in [
+            ("cudaStreamWaitEvent", "nccl", [used_through_the_future, kinds_of_call_alternate]),
+            ("cudaEventQuery", "staged", [barrier_waits_for_the_stream]),
+        ]
+        for scenario in [
+            produced_and_used_on_other_streams,
+            message_between_other_streams,
+            *scenarios,
+        ]
     ],
 )
-def test_leaving_out_one_wait_or_keep_alive_gives_a_wrong_result(peers, hazard, scenario):
-    assert not all(peers.run(ignoring, hazard, scenario))
+def test_the_scenarios_go_wrong_without_their_waits(peers, call, scenario):
+    assert not all(peers.run(without_waits, call, scenario))
 
 
 def host_runs_ahead(rank, size):
@@ -282,7 +318,7 @@ def graph_of_collectives(rank, size, async_op):
     graph = device.captured(step)
     for offset in (1, 2):
         total.write(ramp(rank + offset, 40, 50))
-        with torch.accelerator.device_index(device.here().index):
+        with torch.cuda.device(device.here()):
             graph.replay()
         want = ramp_sum(range(offset, size + offset), 40, 50)
         assert torch.equal(whole.read(), want.repeat(size, 1))
@@ -313,8 +349,9 @@ def test_graph_capture_needs_nccl(ranks):
 
 def unrelated_capture(rank, size, message):
     group = small_group()
+    operand = Operand(ramp(rank, 40, 50))
+    synchronize()
     with on_stream(), stalled():
-        operand = Operand(ramp(rank, 40, 50))
         if not message:
             work = dist.all_reduce(operand.tensor, group=group, async_op=True)
         elif rank < 2:
@@ -334,7 +371,7 @@ def test_a_pending_call_leaves_an_unrelated_capture_alone(peers, message):
 
 def wait_times_out(rank, size):
     group, operand = small_group(), Operand(ramp(rank, 4, 5))
-    with on_stream(), stalled():
+    with on_a_stalled_stream():
         work = dist.all_reduce(operand.tensor, group=group, async_op=True)
         with pytest.raises(dist.DistBackendError, match=r"wait\(\) reached its timeout of 50 ms"):
             work.wait(datetime.timedelta(milliseconds=50))
@@ -346,30 +383,11 @@ def test_wait_with_a_timeout_ends_the_group(ranks):
     ranks.run(wait_times_out)
 
 
-def events_on_other_devices(rank, size):
-    gc.collect()
-    device.lazy.take_strays()
-    group = small_group()
-    dist.all_reduce(Operand(ramp(rank, 40, 50)).tensor, group=group, async_op=True).wait()
-    dist.barrier(group)
-    dist.destroy_process_group(group)
-    del group
-    gc.collect()
-    return device.lazy.take_strays()
-
-
-@pytest.mark.lazy
-def test_no_thread_touches_a_device_that_the_tensors_are_not_on(ranks):
-    assert ranks.run(events_on_other_devices) == [0] * ranks.size
-
-
 def retries_after_running_out_of_memory(rank, size):
     group, operand = small_group(), Operand(ramp(rank, 40, 50))
     if rank == 0:
-        device.lazy.set_full(True)
-        with pytest.raises(torch.OutOfMemoryError):
+        with nccl.out_of_memory(), pytest.raises(torch.OutOfMemoryError):
             dist.all_reduce(operand.tensor, group=group)
-        device.lazy.set_full(False)
     dist.all_reduce(operand.tensor, group=group)
     assert torch.equal(operand.read(), ramp_sum(range(size), 40, 50))
     assert backend_of(group)._get_sequence_number_for_group() == 2
@@ -384,10 +402,8 @@ def retries_a_premultiplied_list(rank, size):
     operands, options = [*map(Twin.view_like, twins, hosts)], dist.AllreduceCoalescedOptions()
     options.reduceOp = reduce_op("PREMUL_SUM", 2.0)
     if rank == 0:
-        device.lazy.set_full(True)
-        with pytest.raises(torch.OutOfMemoryError):
+        with nccl.out_of_memory(), pytest.raises(torch.OutOfMemoryError):
             group.allreduce_coalesced(operands, options)
-        device.lazy.set_full(False)
     group.allreduce_coalesced(operands, options).wait()
     for twin, host, total in zip(twins, hosts, want, strict=True):
         twin.download()
@@ -406,12 +422,12 @@ def captures_premul_sum(rank, size, agree):
         step()
     else:
         graph = device.captured(step)
-        with torch.accelerator.device_index(device.here().index):
+        with torch.cuda.device(device.here()):
             graph.replay()
     assert torch.equal(operand.read(), sum((r + 1) * ramp(r, 4, 5) for r in range(size)))
 
 
-@pytest.mark.lazy
+@pytest.mark.mock
 @pytest.mark.pools("nccl")
 def test_errors_that_leave_an_nccl_group_usable(peers):
     peers.run(retries_after_running_out_of_memory)

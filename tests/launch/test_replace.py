@@ -15,6 +15,7 @@ from torch.distributed import distributed_c10d as c10d
 import _densecoll_replace
 import _densecoll_torch_versions
 import collectives
+from _densecoll_torch_versions import nccl2_factory
 from collectives import _settings
 from collectives._transports import _nccl
 from collectives.doctor import install, settings
@@ -186,24 +187,11 @@ def test_a_program_without_a_launcher_is_one_rank(backend):
 
 def asks_for_nccl(backend):
     device.install()
-    kind = device.here().type
-    if device.KIND == "lazy":  # torch is to take it for a GPU.
-        dist.Backend.backend_capability["nccl"].append(kind)
-        dist.Backend.default_device_backend_map[kind] = "nccl"
-    if dist.is_nccl_available():
-        options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-    else:
-
-        class NcclOptions(torch._C._distributed_c10d.Backend.Options):
-            is_high_priority_stream = True
-
-            def __copy__(self):
-                return self
-
-        options = NcclOptions("nccl")
+    torch.cuda.set_device(device.here())
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     collectives.replace("nccl", "gloo")
-    backend = backend and backend.replace("cuda", kind)
-    with mock.patch.object(_nccl, "create", wraps=_nccl.create) as create:
+    maker = "create_bound" if nccl2_factory() else "create_lazy"
+    with mock.patch.object(_nccl, maker, wraps=getattr(_nccl, maker)) as create:
         dist.init_process_group(backend, pg_options=options, device_id=device.here())
         assert create.call_args.args[2].is_high_priority_stream
         assert (dist.get_backend(), dist.group.WORLD.name()) == (backend or "nccl", "nccl")
@@ -212,8 +200,8 @@ def asks_for_nccl(backend):
         dist.barrier(side)
         assert create.call_count == 1 and collectives.info(side).cuda is None
     with mock.patch("torch.distributed.device_mesh.new_group", wraps=dist.new_group) as new_group:
-        split = dist.DeviceMesh(kind, [[0], [1]]).get_group(0)
-    assert not new_group.called or torch.__version__ < "2.13"  # Those split only on a real GPU.
+        split = dist.DeviceMesh("cuda", [[0], [1]]).get_group(0)
+    assert not new_group.called
     for group in (dist.group.WORLD, split, dist.new_group(), dist.new_group(backend="nccl")):
         check_sum(group, device.mirrored(dist.all_reduce))
         assert collectives.info(group).cuda.transport == group.name() == "nccl"

@@ -62,7 +62,7 @@ NcclRoute::~NcclRoute() {
 
 // For a call that needs no kernel of ours.
 void NcclRoute::leave_to_nccl(Launch& launch, bool is_in_turn) {
-  launch.queued.is_nccls_alone = true;
+  launch.is_nccls_alone = true;
   if (!is_in_turn || !state_->order.must_pass_our_stream(launch.callers)) return;
   launch.guard.reset_stream(gpu_->own_stream());
   Event(launch.callers).block(gpu_->own_stream());
@@ -81,10 +81,11 @@ Route::Handle NcclRoute::new_work(Launch& launch, bool is_in_turn) {
   StreamWork::Queued& queued = launch.queued;
   std::erase(queued.nccl_works, nullptr);
   // torch returns no work for a list with nothing in it to move.
-  queued.is_nccls_alone &= !queued.nccl_works.empty();
-  if (is_in_turn && (queued.is_nccls_alone || queued.tensors)) {
-    queued.turn = state_->order.note_queued(
-        launch.callers, queued.is_nccls_alone ? queued.nccl_works.back()->getFuture() : nullptr);
+  if (launch.is_nccls_alone && !queued.nccl_works.empty()) {
+    queued.nccls = std::make_shared<NcclsCall>(*gpu_, queued.nccl_works.back(), launch.request);
+  }
+  if (is_in_turn && (queued.nccls || queued.tensors)) {
+    queued.turn = state_->order.note_queued(launch.callers, queued.nccls);
   }
   return c10::make_intrusive<StreamWork>(setup_.rank, launch.request, weak_from_this(), state_,
                                          std::move(queued));
@@ -136,6 +137,7 @@ Route::Handle NcclRoute::launch(Call& call, const Request& request) {
   Handle work;
   {
     const std::lock_guard lock(mutex_);
+    const c10::DeviceGuard guard(setup_.device);  // Coalescing uses the current device.
     const bool is_barrier = call.operation == Operation::kBarrier;
     Launch launch{request, gpu_->current_stream(), request.async || nccl_->blocking || is_barrier};
     std::exception_ptr harmless;
@@ -292,6 +294,7 @@ Route::Handle NcclRoute::post(std::span<MessageCall> messages, bool batched) {
                         end_all};
 
   const std::lock_guard lock(mutex_);
+  const c10::DeviceGuard guard(setup_.device);
   Launch launch{
       request, gpu_->current_stream(), /*keeps_works=*/true, {prefix, first.call.timeout}};
   std::vector<Handle>& works = launch.queued.nccl_works;

@@ -63,6 +63,7 @@ class NcclRoute final : public Route, public std::enable_shared_from_this<NcclRo
     const bool keeps_works;  // The call gets a StreamWork.
     StreamWork::Queued queued{};
     c10::OptionalStreamGuard guard{};
+    bool is_nccls_alone = false;
     bool has_sent = false;
   };
 

@@ -4,8 +4,25 @@
 
 namespace densecoll {
 
-AsyncOrder::~AsyncOrder() {
-  drop_future(last_.future, gpu_);
+NcclsCall::NcclsCall(const Gpu& gpu, c10::intrusive_ptr<c10d::Work> work, const Request& request)
+    : gpu_(gpu), work_(std::move(work)) {
+  for (const c10::Storage& storage : request.storages()) {
+    memory_.push_back(storage.getWeakStorageImpl());
+  }
+}
+
+NcclsCall::~NcclsCall() {
+  drop_on_device(work_, gpu_);
+}
+
+// The work lets go of the tensors once any stream has waited for it.
+void NcclsCall::block_side_stream() const {
+  std::vector<c10::Storage> alive;
+  for (const auto& weak : memory_) {
+    if (auto storage = weak.lock()) alive.emplace_back(std::move(storage));
+  }
+  work_->synchronize();
+  for (const c10::Storage& storage : alive) gpu_.keep(storage, gpu_.current_stream());
 }
 
 // CUDA allows no wait across the bounds of a graph capture.
@@ -22,29 +39,25 @@ bool AsyncOrder::must_pass_our_stream(c10::Stream callers) {
 
 void AsyncOrder::follow_nccls_stream(c10::Stream callers) {
   const std::optional<Last> last = ahead_of(callers, /*is_ours=*/false);
-  if (last && last->future) {
-    last->future->wait();
+  if (last && last->nccls) {
+    last->nccls->block_side_stream();
   } else if (last && capture_of(*last->waiter) == last->capture) {
     Event(*last->waiter).block(gpu_.own_stream());
   }
 }
 
-uint64_t AsyncOrder::note_queued(c10::Stream callers,
-                                 c10::intrusive_ptr<c10::ivalue::Future> future) {
-  Last queued{true, !future, capture_of(callers), std::move(future), std::nullopt};
-  std::unique_lock lock(mutex_);
+uint64_t AsyncOrder::note_queued(c10::Stream callers, std::shared_ptr<NcclsCall> nccls) {
+  Last queued{true, !nccls, capture_of(callers), std::move(nccls), std::nullopt};
+  const std::lock_guard lock(mutex_);
   std::swap(queued, last_);
-  const uint64_t turn = ++turn_;
-  lock.unlock();
-  drop_future(queued.future, gpu_);
-  return turn;
+  return ++turn_;
 }
 
-// The call's work still holds the future, so nothing is freed here.
+// The call's work still holds `nccls`, so nothing is freed here.
 void AsyncOrder::note_waited(uint64_t turn, std::optional<c10::Stream> stream) {
   const std::lock_guard lock(mutex_);
   if (turn != turn_) return;
-  last_.future.reset();
+  last_.nccls.reset();
   last_.is_pending &= stream.has_value();
   if (!last_.waiter) last_.waiter = stream;
 }

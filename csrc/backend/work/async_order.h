@@ -1,12 +1,29 @@
 #pragma once
 
-#include <ATen/core/ivalue.h>
-
 #include <mutex>
+#include <torch/csrc/distributed/c10d/Work.hpp>
 
+#include "backend/request.h"
 #include "device/gpu.h"
 
 namespace densecoll {
+
+// A call that needs no kernel of ours. It is one work of torch's NCCL backend, which orders streams
+// and holds the tensors.
+class NcclsCall {
+ public:
+  NcclsCall(const Gpu& gpu, c10::intrusive_ptr<c10d::Work> work, const Request& request);
+  ~NcclsCall();
+
+  // Makes the current stream, which is not the caller's, wait for the call. The work's future would
+  // not do: that of a coalesced call has no tensors, and so records no event.
+  void block_side_stream() const;
+
+ private:
+  const Gpu gpu_;
+  c10::intrusive_ptr<c10d::Work> work_;
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> memory_;
+};
 
 // torch's NCCL backend runs a group's asynchronous calls on one stream, so a call may use the
 // result of the one before with no wait() in between. Here a call that needs no kernel of ours is
@@ -17,15 +34,13 @@ namespace densecoll {
 class AsyncOrder {
  public:
   explicit AsyncOrder(const Gpu& gpu) : gpu_(gpu) {}
-  ~AsyncOrder();
 
   // Whether a call with no kernel must be made from the group's stream, to follow the last one.
   bool must_pass_our_stream(c10::Stream callers);
   // Makes the group's stream, which must be current, wait for the last call if that was not on it.
   void follow_nccls_stream(c10::Stream callers);
-  // Records a call and returns its turn. `future` is NCCL's, or null if the call ends on our
-  // stream.
-  uint64_t note_queued(c10::Stream callers, c10::intrusive_ptr<c10::ivalue::Future> future);
+  // Records a call and returns its turn. `nccls` is null if the call ends on our stream.
+  uint64_t note_queued(c10::Stream callers, std::shared_ptr<NcclsCall> nccls);
   // Says that `stream` has waited for that call, or with no stream, that the call has ended.
   void note_waited(uint64_t turn, std::optional<c10::Stream> stream);
 
@@ -34,8 +49,8 @@ class AsyncOrder {
     bool is_pending = false;
     bool is_ours = false;
     uint64_t capture = 0;
-    // The future holds the call's outputs, so a stream that has waited for it takes its place.
-    c10::intrusive_ptr<c10::ivalue::Future> future;
+    // It holds the call's outputs, so a stream that has waited for it takes its place.
+    std::shared_ptr<NcclsCall> nccls;
     std::optional<c10::Stream> waiter;
   };
 

@@ -15,7 +15,7 @@ MessageWork::MessageWork(const Route::Setup& setup, const Request& request,
       progress_engine_(setup.group->progress_engine()) {}
 
 MessageWork::~MessageWork() {
-  if (gpu_) drop_future(future_, *gpu_);
+  if (gpu_) drop_on_device(future_, *gpu_);
 }
 
 c10::intrusive_ptr<MessageWork> MessageWork::posted(const Route::Setup& setup, MessageCall posted,

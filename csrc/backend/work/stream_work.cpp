@@ -1,5 +1,7 @@
 #include "backend/work/stream_work.h"
 
+#include <c10/core/StreamGuard.h>
+
 #include <torch/csrc/distributed/c10d/Utils.hpp>
 
 #include "backend/python_exit.h"
@@ -25,7 +27,7 @@ StreamWork::StreamWork(int rank, const Request& request, std::weak_ptr<Route> ro
       nccl_(*state_->nccl),
       queued_(std::move(queued)),
       outputs_(request.outputs.vec()) {
-  if (!queued_.is_nccls_alone) {
+  if (!queued_.nccls) {
     done_.emplace(state_->gpu.current_stream());
     // The future records an event on the current stream, and makes whoever uses its value wait for
     // that.
@@ -36,20 +38,24 @@ StreamWork::StreamWork(int rank, const Request& request, std::weak_ptr<Route> ro
 }
 
 StreamWork::~StreamWork() {
-  drop_future(future_, state_->gpu);
+  drop_on_device(future_, state_->gpu);
+  for (Route::Handle& work : queued_.nccl_works) drop_on_device(work, state_->gpu);
 }
 
 // For some forms NCCL's future has other tensors than the outputs, or none.
 c10::intrusive_ptr<c10::ivalue::Future> StreamWork::getFuture() {
   if (future_) return future_;
-  const auto nccls = last().getFuture();
-  const c10::IValue& value = nccls->constValue();
   const auto is_same = [](const at::Tensor& a, const at::Tensor& b) { return a.is_same(b); };
-  if (value.isTensorList() && std::ranges::equal(value.toTensorVector(), outputs_, is_same)) {
+  if (const auto nccls = last().getFuture();
+      nccls && nccls->constValue().isTensorList() &&
+      std::ranges::equal(nccls->constValue().toTensorVector(), outputs_, is_same)) {
     return nccls;
   }
-  return nccls->then([outputs = outputs_](c10::ivalue::Future&) { return c10::IValue(outputs); },
-                     c10::ListType::ofTensors());
+  const c10::StreamGuard guard(state_->gpu.another_stream());
+  queued_.nccls->block_side_stream();
+  const auto future = new_future(state_->gpu);
+  future->markCompleted(c10::IValue(outputs_));
+  return future;
 }
 
 void StreamWork::note_waited(std::optional<c10::Stream> waiter) {
@@ -116,7 +122,8 @@ bool StreamWork::wait(std::chrono::milliseconds timeout) {
   const bool is_limited = timeout > kNoTimeout;
   const bool is_plain = !is_limited && !nccl_.blocking && !queued_.await_on_host;
   // Polling the work would cost driver calls.
-  const bool is_sound = !nccl_.aborted && nccl_.torch->getError() == c10d::ErrorType::SUCCESS;
+  const bool is_sound = !nccl_.aborted && nccl_.torch->getError() == c10d::ErrorType::SUCCESS &&
+                        (queued_.nccl_works.empty() || !last().exception());
   if (is_plain && is_sound && !done_) {
     last().wait();  // The profiler shows this, unlike synchronize().
     note_waited(state_->gpu.current_stream());
@@ -124,10 +131,8 @@ bool StreamWork::wait(std::chrono::milliseconds timeout) {
     synchronize();
   }
   raise_mismatch();
-  if (is_plain && is_sound) return true;
-  if (is_limited || (!is_plain && !state_->gpu.is_capturing())) {
-    block(is_limited ? timeout : queued_.timeout, /*is_callers=*/is_limited);
-  }
+  if (is_sound && (is_plain || (!is_limited && state_->gpu.is_capturing()))) return true;
+  if (!is_plain) block(is_limited ? timeout : queued_.timeout, /*is_callers=*/is_limited);
   if (const Failure error = failure()) abort_and_raise(*error);
   raise_mismatch();
   return true;

@@ -41,11 +41,10 @@ class StreamWork final : public c10d::Work {
     std::function<std::string()> error_prefix;
     Timeout timeout{};
     std::vector<Route::Handle> nccl_works{};  // In the order of the calls.
-    // The call is NCCL's one work and nothing else, so that work orders streams and holds tensors.
-    bool is_nccls_alone = false;
-    std::unique_ptr<HeldTensors> tensors{};  // Null unless the call is on a stream of the group's.
-    std::optional<uint64_t> staging_user{};  // The call's number for AsyncStaging.
-    uint64_t turn = 0;                       // Its number for AsyncOrder, or 0.
+    std::shared_ptr<NcclsCall> nccls{};       // Null unless the call is NCCL's alone.
+    std::unique_ptr<HeldTensors> tensors{};   // Null unless the call is on a stream of the group's.
+    std::optional<uint64_t> staging_user{};   // The call's number for AsyncStaging.
+    uint64_t turn = 0;                        // Its number for AsyncOrder, or 0.
     // Set for a barrier, whose wait() blocks. It first calls this, which may throw.
     std::function<void(const OperationContext&)> await_on_host{};
   };
@@ -84,7 +83,7 @@ class StreamWork final : public c10d::Work {
   const std::weak_ptr<Route> route_;
   const std::shared_ptr<NcclState> state_;
   NcclBackend& nccl_;
-  const Queued queued_;
+  Queued queued_;  // Only the destructor changes it.
   const std::vector<at::Tensor> outputs_;
   std::atomic<bool> succeeded_{false};  // Seen to end before any error. Publishes only itself.
   // Neither is made for a call that is NCCL's alone.

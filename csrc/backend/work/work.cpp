@@ -49,15 +49,6 @@ void fulfil(c10::ivalue::Future& future, const Failure& failure,
   future.markCompleted(c10::IValue(tensors));
 }
 
-void drop_future(c10::intrusive_ptr<c10::ivalue::Future>& future, const Gpu& gpu) noexcept {
-  if (!future) return;
-  try {
-    const c10::DeviceGuard guard(gpu.device());
-    future.reset();
-  } catch (const c10::Error&) {  // The driver has failed, or is shutting down.
-  }
-}
-
 Work::Work(int rank, const Request& request, const std::optional<Gpu>& gpu)
     : c10d::Work(rank, request.type), outputs_(request.outputs.vec()), gpu_(gpu) {}
 

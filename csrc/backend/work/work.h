@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/core/DeviceGuard.h>
+
 #include <memory>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 #include <vector>
@@ -21,8 +23,17 @@ c10::intrusive_ptr<c10::ivalue::Future> new_future(const std::optional<Gpu>& gpu
 // Completes the future with the tensors, or the error.
 void fulfil(c10::ivalue::Future& future, const Failure& failure,
             const std::vector<at::Tensor>& tensors, const std::optional<Gpu>& gpu);
-// Destroys a future under a device guard, which its events need for the reason given in event.h.
-void drop_future(c10::intrusive_ptr<c10::ivalue::Future>& future, const Gpu& gpu) noexcept;
+// Destroys a future or a work of torch's under a device guard, which its events need for the reason
+// given in event.h.
+template <typename T>
+void drop_on_device(c10::intrusive_ptr<T>& owner, const Gpu& gpu) noexcept {
+  if (!owner) return;
+  try {
+    const c10::DeviceGuard guard(gpu.device());
+    owner.reset();
+  } catch (const c10::Error&) {  // The driver has failed, or is shutting down.
+  }
+}
 
 // torch's handle on a collective that completes on the host. Any thread may call it.
 class Work final : public c10d::Work {
@@ -37,7 +48,7 @@ class Work final : public c10d::Work {
 
   Work(int rank, const Request& request, const std::optional<Gpu>& gpu);
   ~Work() override {
-    if (gpu_) drop_future(future_, *gpu_);
+    if (gpu_) drop_on_device(future_, *gpu_);
   }
 
   // If `timeout` or Ctrl-C comes first, the group is put out of use, so that nothing is written

@@ -35,6 +35,15 @@ Capabilities staged_capabilities(const Connection& host, const StagedConnection:
   // Not every CUDA-aware MPI takes device pointers in its nonblocking collectives.
   staged.native.overlaps = !setup.device_pointers;
   staged.native.preferred = {};  // By default, the GPU's kernels do the arithmetic.
+  if (setup.device_pointers) {
+    // MVAPICH 4.1 reduces other types on the host, and its reduce_scatter then copies back as much
+    // as it was given, past the end of the output.
+    staged.native.on_request = ReductionSet([&](Reduction sum) {
+      using enum Scalar;
+      return host.capabilities().native.on_request.contains(sum) &&
+             (sum.scalar == kFloat32 || sum.scalar == kInt32 || sum.scalar == kInt64);
+    });
+  }
   return staged;
 }
 
