@@ -146,7 +146,7 @@ def traced_ranks():
             (torch.float16, "SUM"),
             (torch.bfloat16, "AVG"),
             (torch.float32, "SUM"),
-            (torch.float64, "AVG"),
+            *[(torch.float64, "AVG")] * (route != "device pointers"),
             (torch.int64, "SUM"),
         ]:
             check_sums(group, dtype, op)
@@ -161,6 +161,8 @@ def traced_ranks():
             (group, torch.int64, "AVG"),
             (group, torch.bool, "SUM"),
             (group, torch.float8_e5m2, "SUM"),
+            # MVAPICH's reduce_scatter of these writes past the end of a device buffer.
+            *[(group, torch.float64, "SUM")] * (route == "device pointers"),
             (default, torch.bfloat16, "SUM"),
             *[(default, torch.float32, "SUM")] * (route != "cpu"),
         ]

@@ -117,7 +117,9 @@ def test_real_mvapich_however_it_is_started(named_mpi, device_env, tmp_path):
     """Its builds without CUDA have the variable too, and MPI_T gives the value in force."""
     mvapich = named_mpi("mvapich")
     (tmp_path / "libmpi.so.12").symlink_to(mvapich.library)  # The name that mpi4py's wheel needs.
-    findable = f"LD_LIBRARY_PATH={tmp_path}:{mvapich.library.parent}"
+    findable = (
+        f"LD_LIBRARY_PATH={tmp_path}:{mvapich.library.parent}:{os.environ['LD_LIBRARY_PATH']}"
+    )
     chosen = [findable, f"MPI4PY_LIBMPI={mvapich.library}"]
     ways = [
         ([], "", False),

@@ -275,6 +275,6 @@ def forgets_its_device():
 
 def test_a_fault_fails_the_run_script(device_env):
     command = [launch.TESTS / "mockgpu" / "run", sys.executable, *launch.job(forgets_its_device)]
-    ended = launch.run(command, device_env)
+    ended = launch.run(command, {**device_env, "CUDA_VISIBLE_DEVICES": "0,1"})
     assert ended.status == 1 and "Traceback" not in ended.output, ended.output
     assert "there were faults:\na context on device 0" in ended.output

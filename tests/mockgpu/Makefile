@@ -19,7 +19,7 @@ METADATA := python/mockgpu-0.dist-info
 all: libmockgpu.so libmpi_watch.so $(ALIASES) $(METADATA)/entry_points.txt
 
 ptx_decode.o ptx_run.o: FLAGS += -O3
-%.o: $(HERE)src/%.cpp
+%.o: $(HERE)src/%.cpp $(HERE)Makefile
 	$(CXX) $(FLAGS) -c $<
 
 # Whatever else the real libraries export is a fault, and returns "not supported".
