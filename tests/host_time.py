@@ -41,7 +41,7 @@ def forms(rank, size):
 
 
 def microseconds(call, group, async_op):
-    """Of this thread's time on a core, which a peer or a watchdog on the same cores leaves alone."""
+    """Counts only this thread's time on a core, which it may share with a peer or a watchdog."""
     began = time.thread_time()
     for _ in range(CALLS):
         if work := call(group=group, async_op=async_op):
