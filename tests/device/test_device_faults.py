@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from _densecoll_torch_versions import nccl2_factory
 from collectives._extension import _C
 from support import device, launch, nccl
 from support.device import Twin, stalled
@@ -89,6 +90,7 @@ def nccl_fails_under_a_wait(rank, size):
 
 @pytest.mark.mock
 @pytest.mark.pools("nccl")
+@pytest.mark.skipif(nccl2_factory() is not None, reason="that class then sees only the timeout")
 def test_a_blocking_wait_raises_nccls_error(peers):
     peers.run(nccl_fails_under_a_wait)
 
@@ -104,9 +106,8 @@ def nccls_watchdog_ends_a_call(rank, size, polled, contiguous):
     dist.all_gather_object([None] * size, None)
     device.mock.fail_nccl(newest_only=True)
     eventually(work.is_completed if polled else lambda: backend_of(group).get_error().value)
-    with pytest.raises(
-        dist.DistBackendError, match=r"(?s)remote process exited.*The group was aborted"
-    ):
+    cause = "NCCL operation failed" if nccl2_factory() else "remote process exited"
+    with pytest.raises(dist.DistBackendError, match=f"(?s){cause}.*The group was aborted"):
         work.wait()
     tensor.cpu()
 

@@ -98,9 +98,9 @@ def test_a_message_between_two_ranks_can_choose_the_route(peers):
 
 def last_rank_is_idle(rank, size):
     """Its parts of an all_to_all in chunks are all empty, and that is the group's first call."""
+    nccl.take_events()
     group, sizes = dist.new_group(), [int(size - 1 not in (rank, peer)) for peer in range(size)]
     x = ramp(rank, 2, sum(sizes)).to(device.here())
-    nccl.take_events()
     got = collectives.all_to_all(x, 1, 1, split_sizes=sizes, concat_sizes=sizes, group=group).cpu()
     assert nccl.take_events() == ["Init"]
     for peer in range(got.shape[1]):

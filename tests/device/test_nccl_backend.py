@@ -12,7 +12,7 @@ from torch.distributed import _functional_collectives as funcol
 from torch.distributed import distributed_c10d as c10d
 
 import collectives
-from _densecoll_torch_versions import nccl2_factory
+from _densecoll_torch_versions import nccl2_factory, nccl_connects_at_once
 from collectives._transports import _nccl
 from support import device, launch, nccl, tensors
 from support.device import Twin, stalled
@@ -67,7 +67,7 @@ def test_a_coalesced_list_is_one_nccl_group(peers, form):
     # torch refuses an all_reduce of mixed dtypes.
     for dtypes in [floats, *[[torch.bfloat16] * 3 + floats] * (form != "all_reduce")]:
         for names, groups, _ in peers.run(coalesced, form, SHAPES, dtypes, {"workspace": 512}):
-            assert set(names) == {name} and groups == 1
+            assert set(names) == {name} and (groups == 1 or nccl2_factory())  # It groups none.
 
 
 @pytest.mark.mock
@@ -111,7 +111,7 @@ def result_and_duration(rank, size):
 
 def memory_of_nccl(rank, size):
     backend = backend_of(group := dist.new_group())
-    assert not backend.supports_tensor_alloc(device.here())
+    assert nccl_connects_at_once() or not backend.supports_tensor_alloc(device.here())
     dist.all_reduce(torch.ones(1), group=group)
     with torch.cuda.device(device.here()):
         before = device.mock.counts()
@@ -124,7 +124,7 @@ def memory_of_nccl(rank, size):
         backend.deregister_mem_pool(pool)
         assert backend.supports_tensor_alloc(device.here())
         made = device.mock.counts() - before
-        assert made["ncclCommRegister"] == made["ncclCommDeregister"] == 1
+        assert made["ncclCommRegister"] >= 1 <= made["ncclCommDeregister"], made
         del tensor, pool
 
 

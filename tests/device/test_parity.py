@@ -168,6 +168,7 @@ def nan_checks(rank, size):
 
 
 @pytest.mark.mock
+@pytest.mark.skipif(nccl2_factory() is not None, reason="that class has no such check")
 def test_torchs_check_for_nans_sees_the_same_tensors(peers):
     for stock, ours in peers.run(nan_checks):
         assert ours == stock and stock["flat all_gather"]

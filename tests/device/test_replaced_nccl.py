@@ -12,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 
 import collectives
 from support import device, launch
+from support.pool import eventually
 from support.tensors import ramp, ramp_sum
 
 BOTH = "cpu:gloo,cuda:nccl"
@@ -70,7 +71,9 @@ def peer_never_comes():
     dist.barrier()  # NCCL's first call blocks the host, where no watchdog sees it.
     if rank == 0:
         dist.all_reduce(torch.ones(4, device=device.here()))
-    time.sleep(60)
+        time.sleep(30)  # The watchdog ends the process.
+    eventually(lambda: os.path.exists(os.environ["TORCH_FR_DUMP_TEMP_FILE"] + "0"))
+    os._exit(0)
 
 
 @pytest.mark.mock

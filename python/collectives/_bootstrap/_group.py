@@ -33,10 +33,15 @@ def create_backend(group: Any, options: object) -> _C.Backend:
     whole_job = launcher and launcher.size == group.group_size and not group.global_ranks_in_group
     with _siblings.all_needed() if whole_job else contextlib.nullcontext():
         members = Members(group, options)
-    return _create(members, None if foreign else options, nccl_options, asked_for_cuda())
+    # torch itself connects a group that has a device.
+    may_connect = not argument_of_new_group("device_id")
+    ours = None if foreign else options
+    return _create(members, ours, nccl_options, asked_for_cuda(), may_connect)
 
 
-def _create(members: Members, options: Any, nccl_options: Any, asked: str | None) -> _C.Backend:
+def _create(
+    members: Members, options: Any, nccl_options: Any, asked: str | None, may_connect: bool
+) -> _C.Backend:
     """`asked` is the backend that the program named for CUDA tensors, if this one gets those."""
     with members.sharing_errors():
         settings = _settings.resolve(options)
@@ -50,8 +55,7 @@ def _create(members: Members, options: Any, nccl_options: Any, asked: str | None
         reason = _explain_native(settings, name, reason)
     gpu = _gpu.Chooser(members, settings, copy.copy(nccl_options), asked)
     second = gpu.connect_second(connection)
-    # torch itself connects a group that has a device.
-    connects = not argument_of_new_group("device_id") and gpu.connects_at_once()
+    connects = may_connect and gpu.connects_at_once()
     members.clear_store(connection)
     if settings["log"] != "off" and members.rank == 0:
         where = f" on {hosts_in_words(members.hosts)}" if len(members.hosts) > 1 else ""
@@ -121,6 +125,7 @@ def _split(
         settings,
         options if _nccl.is_options(options) else nccl_options,
         asked,
+        may_connect=store is not None,  # A group that is shrunk gets its parent's communicator.
     )
 
 
