@@ -167,11 +167,14 @@ def stalled():
 
 
 def captured(action):
-    """A graph of the action, with a method replay()."""
-    with torch.cuda.device(here()):
+    """A graph of the action. Unlike torch.cuda.graph, it does not first wait for the device."""
+    with torch.cuda.device(here()), on_stream():
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+        graph.capture_begin()
+        try:
             action()
+        finally:
+            graph.capture_end()
     return graph
 
 

@@ -142,6 +142,8 @@ def passes(part, deadline):
 
 
 def main():
+    # A shell's background job ignores SIGINT, and the parts would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     deadline = time.monotonic() + int(os.environ["SECONDS_LEFT"])
     together, alone = list(all_tests()), list(benchmarks())
     names = [part.name for part in together + alone]
