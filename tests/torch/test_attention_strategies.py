@@ -29,6 +29,7 @@ from test_dtensor_attention import (
     peak_memory,
     qkv,
     reference,
+    trusting_sizes,
 )
 
 pytestmark = pytest.mark.models(usually="shm-2,gloo-4")
@@ -95,7 +96,9 @@ def placed_differently(rank, size, strategy):
         for index in chosen[:12].tolist():
             compare(mesh, qkv(rows=5), triples[index], is_causal=index % 2 == 0, strategy=strategy)
         for placed in [(HEADS, HEADS, HEADS), (SEQUENCE, "R", "R")]:
-            compare(mesh, qkv(), [[p] * mesh.ndim for p in placed], silent=True, strategy=strategy)
+            with trusting_sizes():
+                placements = [[p] * mesh.ndim for p in placed]
+                compare(mesh, qkv(), placements, silent=True, strategy=strategy)
 
 
 @both
@@ -127,11 +130,63 @@ def masked(rank, size, strategy):
     with sdpa_kernel(SDPBackend.MATH):
         placements = [placed] * 3 + [["R"] * mesh.ndim]
         compare(mesh, [*qkv(rows=9, keys=6), lowest], placements, strategy=strategy)
+    # The same with a fused kernel. transformers hides the padding on the left so.
+    seen = (
+        torch.ones(14, 14, device=here()).tril().bool().index_fill(1, torch.arange(5).to(here()), 0)
+    )
+    for dtype, least in itertools.product((torch.float32, torch.bfloat16), (None, -1e9)):
+        wholes = qkv(rows=14, keys=14, dtype=dtype)
+        mask = torch.zeros_like(seen, dtype=dtype).masked_fill(
+            ~seen, least or torch.finfo(dtype).min
+        )
+        whole_mask = spread(mask, mesh, ["R"] * mesh.ndim)
+        got = attention(*by_sequence(wholes, mesh), whole_mask, strategy=strategy).full_tensor()
+        tolerance = 100 * torch.finfo(dtype).eps if dtype == torch.float32 else 0.03
+        torch.testing.assert_close(got, reference(*wholes, mask), atol=tolerance, rtol=0)
 
 
 @both
 def test_masks(ranks, strategy):
     ranks.run(masked, strategy)
+
+
+@models.computing()
+def cut_otherwise(rank, size, strategy):
+    """The first and last ranks have other sizes than Shard gives, and those between do not."""
+    from torch.distributed.tensor import DTensor
+
+    mesh, whole = dtensors.meshes()[0], noise(1, size, 3 * size, 8)
+    local = whole.split([2, *[3] * (size - 2), 4], 2)[rank]
+    x = DTensor.from_local(
+        local, mesh, dtensors.placements([SEQUENCE]), shape=whole.shape, stride=whole.stride()
+    )
+    for keys in (x, spread(whole, mesh, ["R"])):
+        expected = "query has a shard of shape" if rank in (0, size - 1) else "a peer's shard"
+        with pytest.raises(ValueError, match=expected):
+            attention(x, keys, keys, is_causal=True, strategy=strategy)
+
+
+@on_four_ranks
+@pytest.mark.pools("host")
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_all_ranks_refuse_shards_of_other_sizes(ranks, strategy):
+    ranks.run(cut_otherwise, strategy)
+
+
+@models.computing()
+def beside_a_pending_message(rank, size):
+    mesh, arrived = dtensors.meshes()[0], torch.zeros(3, 3, 2, 8, dtype=torch.float64)
+    pending = dist.irecv(arrived, 1 - rank, mesh.get_group())
+    compare(mesh, qkv(rows=8, keys=8), [[SEQUENCE]] * 3, strategy="ring")
+    dist.send(torch.full_like(arrived, 7), 1 - rank, mesh.get_group())
+    pending.wait()
+    return arrived.unique().tolist()
+
+
+@pytest.mark.models(usually="shm-2", size=2)
+@pytest.mark.pools("host")
+def test_ring_leaves_the_programs_messages_alone(ranks):
+    assert ranks.run(beside_a_pending_message) == [[7], [7]]
 
 
 @models.computing()
@@ -271,7 +326,7 @@ def without_copies(rank, size):
         wholes = qkv(2, (heads,) * 3, 4 * size + 3, 4 * size + 3, dtype=torch.float32)
         shards = by_sequence([x if transposed else x.contiguous() for x in wholes], mesh)
         gradient = shards[0].detach()
-        with Allocations() as seen:
+        with trusting_sizes(), Allocations() as seen:
             result = attention(*shards, is_causal=True, strategy="ulysses")
             torch.autograd.grad(result, shards, gradient)
         exchanges = [name for name in seen.names if name.startswith("densecoll::all_to_all")]

@@ -36,6 +36,11 @@ def compare(mesh, wholes, placed, **options):
     return dtensors.compare("scaled_dot_product_attention", reference, mesh, operands, **options)
 
 
+def trusting_sizes():
+    """Leaves out the one byte by which ranks check their shards, to show that no data moves."""
+    return mock.patch("collectives.dtensor._attention._check_sizes")
+
+
 def qkv(batch=3, heads=(3, 3, 3), rows=7, keys=7, features=(8, 8), dtype=torch.float64):
     """Transposed, as a model's projections leave them."""
     shapes = zip((rows, keys, keys), heads, (features[0], *features), strict=True)
@@ -110,7 +115,8 @@ def grouped(rank, size):
                 silent = SEQUENCE not in placed if heads == even else None
                 compare(mesh, qkv(heads=heads), [placed] * 3, silent=silent, **options)
             placed = [[p] * mesh.ndim for p in (HEADS, "R", "R")]
-            compare(mesh, qkv(heads=heads), placed, silent=True, **options)
+            with trusting_sizes():
+                compare(mesh, qkv(heads=heads), placed, silent=True, **options)
 
 
 def test_groups_of_heads_that_may_not_divide_among_ranks(ranks):

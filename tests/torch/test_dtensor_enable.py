@@ -18,7 +18,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import collectives
-from support import dtensors, models
+from support import dtensors, models, sharding
 from support.dtensors import noise, placements, spread
 
 pytestmark = pytest.mark.models(usually="shm-2")
@@ -126,6 +126,22 @@ def redistributing(rank, size):
 
 def test_redistributions_are_ours_where_they_can_be(peers):
     peers.run(redistributing)
+
+
+@models.computing()
+def nested_unevenly(rank, size):
+    mesh = sharding.grid()
+    mesh._flatten()  # torch then gathers along both axes at once.
+    for rows, count in (5, 1), (8, 0):
+        x = spread(whole := noise(rows, 3), mesh, [0, 0])
+        with collectives.dtensor.enable(), counting() as ours:
+            got = x.redistribute(placements=placements(["R", "R"]), async_op=True).to_local() + 0
+        assert torch.equal(got, whole) and ours.call_count == count
+
+
+@pytest.mark.models(usually="gloo-4", size=4)
+def test_an_asynchronous_gather_of_nested_uneven_shards_is_ours(ranks):
+    ranks.run(nested_unevenly)
 
 
 @models.computing()

@@ -3,6 +3,7 @@
 from typing import Literal, get_args
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -77,6 +78,7 @@ def _attention(
         mask = _shards.settled(mask)
         _refuse_to_assemble(mask, work)
     key, value = _shards.settled(key), _shards.settled(value)
+    _check_sizes({"query": query, "key": key, "value": value, "attn_mask": mask}, work)
     dropout = Dropout.agreed(dropout_p, work.mesh, work.placements, query.device)
     axes = work.sequence_axes()
     if not any(a in _shards.axes_of(x.placements, x.dim() - 2) for x in (key, value) for a in axes):
@@ -104,6 +106,36 @@ def _attention(
         ring,
     )
     return _shards.assembled(local, work.mesh, work.placements, shape, order)
+
+
+def _check_sizes(named: dict[str, DTensor | None], work: Work) -> None:
+    """Raises unless the shards are cut as Shard cuts them, also on the ranks that rely on that.
+
+    A compiled graph checks only this rank's own, as it is traced.
+    """
+    operands, mesh = {name: x for name, x in named.items() if x is not None}, work.mesh
+    faults = [
+        f"{name} has a shard of shape {list(x._local_tensor.shape)}, but its placements need {want}"
+        for name, x in operands.items()
+        if (want := _shards.shape_if_wrong(x))
+    ]
+    axes = [
+        axis
+        for axis in range(0 if torch.compiler.is_compiling() else mesh.ndim)
+        if mesh.size(axis) > 1 and any(work.needs_peers_sizes(x, axis) for x in operands.values())
+    ]
+    advice = "Shards must have the sizes of torch.chunk."
+    on_a_peer = f"densecoll: a peer's shard does not fit its placements. {advice}"
+    if axes:
+        fits = torch.full((), not faults, dtype=torch.uint8, device=operands["query"].device)
+        for axis in axes:
+            dist.all_reduce(fits, dist.ReduceOp.MIN, mesh.get_group(axis))
+        if not faults and not fits.is_cpu:
+            torch._assert_async(fits, on_a_peer)  # The host must not wait for the GPU.
+        elif not faults and not fits:
+            raise ValueError(on_a_peer)
+    if faults:
+        raise ValueError(f"densecoll: {faults[0]}. {advice}")
 
 
 def _refuse_to_assemble(mask: DTensor, work: Work) -> None:

@@ -155,10 +155,15 @@ class _Fused(Kernel):
         bias = self._bias(tile)
         weighted, logarithm, *_ = self._call(tile, bias)
         shift = logarithm[:, :, : tile.query.size(2), None]
-        if bias is not None:
-            # For a hidden row the kernels give 0, which would count as a key with that score.
-            shift = shift.masked_fill(bias.amax(-1, keepdim=True) == -math.inf, -math.inf)
-        return Softmax(weighted, shift, shift.new_ones(()))
+        if bias is None:
+            return Softmax(weighted, shift, shift.new_ones(()))
+        most = bias.amax(-1, keepdim=True)
+        # A mask such as finfo.min absorbs the scores, so that a row weighs those keys alike. It
+        # also absorbs the logarithm of their number.
+        is_absorbed = (shift == most) & (shift.abs() * torch.finfo(shift.dtype).eps > 32)
+        total = torch.where(is_absorbed, (bias == most).sum(-1, keepdim=True, dtype=shift.dtype), 1)
+        # For a hidden row the kernels give 0, which would count as a key with that score.
+        return Softmax(weighted * total, shift.masked_fill(most == -math.inf, -math.inf), total)
 
     @staticmethod
     def _logarithm(rows: Softmax) -> Tensor:

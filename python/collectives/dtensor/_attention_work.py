@@ -54,6 +54,16 @@ class Work:
             found += axes[aligned:]
         return found
 
+    def needs_peers_sizes(self, x: DTensor, axis: int) -> bool:
+        """Whether this rank's result would be wrong if a peer's shard had another size."""
+        ours, dims = self.placements[axis], len(self.shape)
+        if not isinstance(ours, Shard):
+            return x.placements[axis].is_shard()
+        if ours.dim == dims - 2 or axis in self.missing(x, dims - 2):
+            return True
+        dim = ours.dim - dims + x.dim()
+        return not x.placements[axis].is_shard() and dim >= 0 and x.size(dim) > 1
+
     def fetch(self, x: DTensor, follows: int) -> Tensor:
         """What this rank needs of `x`, with as many dims as the result."""
         missing = self.missing(x, follows)

@@ -19,6 +19,8 @@ from collectives.dtensor import _shards
 # The keys go round in this many slices, one after another. More would save more memory for blocks
 # and their gradients, and cost more messages and smaller tiles.
 LAPS = 2
+# Keeps the ring's messages apart from those that the program has pending on the same group.
+_TAG = 0x52494E47
 
 
 def empty_as(x: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -161,7 +163,7 @@ class _Transfer:
         ]
         directions = (dist.irecv, source, self._arriving), (dist.isend, to, leaving)
         self._messages = [
-            dist.P2POp(call, x.detach(), group=group, group_peer=peer)
+            dist.P2POp(call, x.detach(), group=group, tag=_TAG, group_peer=peer)
             for call, peer, pieces in directions
             for piece in pieces
             for x in piece

@@ -35,6 +35,13 @@ def span_of(size: int, mesh: DeviceMesh, axes: Iterable[int]) -> range:
     return span
 
 
+def shape_if_wrong(x: DTensor) -> list[int] | None:
+    """The shape that this rank's shard should have, unless it has. An empty one may have any."""
+    mesh, local = x.device_mesh, x._local_tensor
+    shape = [len(span_of(size, mesh, axes_of(x.placements, d))) for d, size in enumerate(x.shape)]
+    return None if list(local.shape) == shape or (0 in shape and not local.numel()) else shape
+
+
 def settled(x: DTensor, *, keep_partial: bool = False) -> DTensor:
     """`x`, replicated where it was partial or had one of torch's private placements."""
     kinds = (Shard, Replicate, Partial) if keep_partial else (Shard, Replicate)

@@ -1,5 +1,6 @@
 """What enable() puts in the place of torch's code. A call that we do not take goes on to torch."""
 
+import math
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +12,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
-from collectives.dtensor import _redistribute
+from collectives._api._shapes import surely
+from collectives.dtensor import _redistribute, _shards
 from collectives.dtensor._attention import Strategy, scaled_dot_product_attention
 from collectives.dtensor._attention_arguments import UnsupportedMask
 from collectives.dtensor._checks import runs_on_densecoll
@@ -123,14 +125,21 @@ def torch_function(strategy: Callable[[], Strategy]) -> Any:
     return classmethod(torch.compiler.disable(dispatch))
 
 
-def _takes(source: Sequence[Placement], target: Sequence[Placement], async_op: bool) -> bool:
-    """With `async_op` torch overlaps a collective with compute, but copies for an inner dim."""
+def _takes(source: DTensorSpec, target: Sequence[Placement], async_op: bool) -> bool:
+    """With `async_op` torch overlaps a collective with compute. But it copies for an inner dim, and
+    pads uneven shards, which it gets wrong if several axes split one dim.
+    """
     return not async_op or any(
-        isinstance(p, Shard) and p.dim > 0
-        for change in zip(source, target, strict=False)
+        isinstance(p, Shard) and (p.dim > 0 or _is_nested_unevenly(source, side))
+        for change in zip(source.placements, target, strict=False)
         if change[0] != change[1]
-        for p in change
+        for p, side in zip(change, (source.placements, target), strict=True)
     )
+
+
+def _is_nested_unevenly(spec: DTensorSpec, placements: Sequence[Placement]) -> bool:
+    parts = [spec.mesh.size(axis) for axis in _shards.axes_of(placements, 0)]
+    return len(parts) > 1 and not surely(spec.shape[0] % math.prod(parts) == 0)
 
 
 def redistribute_method(stock: _Function) -> _Function:
@@ -151,8 +160,8 @@ def redistribute_method(stock: _Function) -> _Function:
             )
             if (
                 device_mesh in (None, self.device_mesh)
-                and _takes(self.placements, target, options.get("async_op", False))
                 and _redistribute.can_move(self._local_tensor, self._spec, target)
+                and _takes(self._spec, target, options.get("async_op", False))
             ):
                 return _redistribute.redistributed(self, target, contiguous=True)
         return stock(self, device_mesh, placements, **options)
@@ -172,7 +181,7 @@ def redistribute_local_tensor(stock: _Function) -> _Function:
             and _redistribute.can_move(local_tensor, current_spec, target)
             and _redistribute.shards_in_mesh_order(target_spec)
             and _redistribute.communicates(source, target)
-            and _takes(source, target, options.get("async_op", False))
+            and _takes(current_spec, target, options.get("async_op", False))
         ):
             order = range(len(current_spec.shape))
             return _redistribute.moved(local_tensor, current_spec, target, order)
