@@ -148,7 +148,9 @@ void StreamWork::block(Timeout timeout, bool is_callers) {
       backoff.pause();
       if (!context.overdue(Clock::now() - context.began)) continue;
       if (is_callers) cancellation.request(Cancellation::kExpiry, timeout);
-      context.time_out("work on " + state_->gpu.device().str() + " has not ended.");
+      // Programs and log scanners look for the words of torch's watchdog.
+      context.time_out("work on " + state_->gpu.device().str() +
+                       " has not ended (caught collective operation timeout).");
     }
   } catch (const std::runtime_error& error) {
     abort_and_raise(error.what());
