@@ -183,7 +183,7 @@ Backend::Handle Backend::launch(Operation operation, c10d::OpType type, const Ma
     const Request request{
         type, manner.async, outputs, inputs, observe(call, route, outputs, inputs), &manner};
     Handle work = route.launch(call, request);
-    if (Batch* const batch = open_batch()) batch->works.push_back(work);
+    if (Batch* const batch = work ? open_batch() : nullptr) batch->works.push_back(work);
     return work;
   } catch (const Refusal& refusal) {
     refuse(prefix(announce_refusal(operation, device, call.timeout)), refusal);

@@ -1,10 +1,8 @@
 """The barrier of a group that uses NCCL, and the first calls that depend on it."""
 
 import datetime
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
@@ -112,10 +110,9 @@ def test_a_barrier_is_not_ordered_among_another_threads_calls_on_the_cpu(peers):
 
 
 def one_rank_stays_away(rank, size, is_first):
-    with mock.patch.dict(os.environ, TORCH_NCCL_ASYNC_ERROR_HANDLING="2"):  # It spares the process.
-        group = fresh_group()
-        if not is_first:
-            sums(group)
+    group = fresh_group()
+    if not is_first:
+        sums(group)
     dist.all_gather_object([None] * size, None)
     backend_of(group).set_timeout(datetime.timedelta(seconds=2 if rank else 1))
     if rank < size - 1:

@@ -97,8 +97,7 @@ def test_a_blocking_wait_raises_nccls_error(peers):
 
 def nccls_watchdog_ends_a_call(rank, size, polled, contiguous):
     """NCCL's kernel exits when the communicator is aborted, so the stream goes on."""
-    with mock.patch.dict(os.environ, TORCH_NCCL_ASYNC_ERROR_HANDLING="2"):  # It spares the process.
-        group = small_group()
+    group = small_group()
     tensor = ramp(rank, 4, 5).to(device.here())
     dist.barrier(group)
     device.mock.hang_nccl(newest_only=True)

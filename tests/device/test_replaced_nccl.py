@@ -21,6 +21,7 @@ BOTH = "cpu:gloo,cuda:nccl"
 def start(backend, *replaced, **options):
     device.install()
     torch.cuda.set_device(device.here())
+    os.environ["DENSECOLL_CUDA"] = "nccl"  # Even if the ranks must share a GPU.
     collectives.replace(*replaced)
     dist.init_process_group(backend, device_id=device.here(), **options)
     return dist.get_rank()

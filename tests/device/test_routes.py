@@ -218,7 +218,8 @@ def mixed_devices(rank, size):
     if torch.cuda.device_count() > 1:
         other = torch.device("cuda", (ours.device.index + 1) % torch.cuda.device_count())
         if device.mock:
-            device.mock.allow_contexts(ours.device.index, other.index)
+            earlier = filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))
+            device.mock.allow_contexts(*earlier, other.index)
         with pytest.raises(dist.DistBackendError, match="Each rank has one device"):
             dist.all_reduce(torch.empty(4, device=other))
     if os.environ["DENSECOLL_CUDA"] == "host" and size > 1:

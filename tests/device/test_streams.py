@@ -21,8 +21,8 @@ pytestmark = pytest.mark.pools("nccl", "staging")
 # These return whether the result is right. One that raised would leave its peers behind.
 
 
-def produced_and_used_on_other_streams(rank, size):
-    group = small_group()
+def produced_and_used_on_other_streams(rank, size, group=None):
+    group = group or small_group()
     with on_stream():
         operand = Operand(ramp(rank, 40, 50))
         work = dist.all_reduce(operand.tensor, group=group, async_op=True)
@@ -218,7 +218,9 @@ def callback_starts_another_collective(rank, size):
 
 def called_from_a_new_thread(rank, size):
     with ThreadPoolExecutor() as threads:
-        return threads.submit(produced_and_used_on_other_streams, rank, size).result()
+        return threads.submit(
+            produced_and_used_on_other_streams, rank, size, small_group()
+        ).result()
 
 
 @pytest.mark.parametrize(

@@ -137,7 +137,6 @@ Route::Handle NcclRoute::launch(Call& call, const Request& request) {
   Handle work;
   {
     const std::lock_guard lock(mutex_);
-    const c10::DeviceGuard guard(setup_.device);  // Coalescing uses the current device.
     const bool is_barrier = call.operation == Operation::kBarrier;
     Launch launch{request, gpu_->current_stream(), request.async || nccl_->blocking || is_barrier};
     std::exception_ptr harmless;
@@ -160,7 +159,10 @@ Route::Handle NcclRoute::launch(Call& call, const Request& request) {
       setup_.group->forget_last_call();
       std::rethrow_exception(harmless);
     }
-    if (!launch.keeps_works) return Work::completed(setup_.rank, request, gpu_);
+    if (!launch.keeps_works) {
+      request.end();
+      return nullptr;  // As torch's NCCL backend does.
+    }
     launch.queued.error_prefix = [operation = call.operation, sequence = setup_.group->sequence(),
                                   group = call.group] {
       return error_prefix(name(operation), sequence, group);
@@ -181,6 +183,10 @@ void NcclRoute::run(Call& call, const OperationContext& context, HostConnection*
     trace.emplace(call, context, communicator_.capabilities, *traffic_).note_algorithm("forwarded");
   }
   if (call.forwarded && !nccl_->blocking && needs_no_packing(call, request)) {
+    // torch coalesces a list, which uses the current device.
+    const bool is_list = request.outputs.size() != 1 || request.inputs.size() > 1 ||
+                         request.type == c10d::OpType::COALESCED;
+    if (is_list) launch.guard.reset_stream(launch.callers);
     leave_to_nccl(launch, /*is_in_turn=*/launch.keeps_works);
     run_forwarded(call, launch, nullptr);
   } else {
@@ -294,7 +300,7 @@ Route::Handle NcclRoute::post(std::span<MessageCall> messages, bool batched) {
                         end_all};
 
   const std::lock_guard lock(mutex_);
-  const c10::DeviceGuard guard(setup_.device);
+  const c10::DeviceGuard guard(setup_.device);  // torch's coalescing uses the current device.
   Launch launch{
       request, gpu_->current_stream(), /*keeps_works=*/true, {prefix, first.call.timeout}};
   std::vector<Handle>& works = launch.queued.nccl_works;

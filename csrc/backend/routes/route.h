@@ -36,7 +36,8 @@ class Route {
   const Traffic& message_traffic() const { return *message_traffic_; }
   c10d::ErrorType error() const;
 
-  // Throws DistBackendError, or Refusal before the peers know of the call.
+  // Throws DistBackendError, or Refusal before the peers know of the call. A plain call on NCCL
+  // may give no work.
   virtual Handle launch(Call& call, const Request& request) = 0;
   // Tells the peers of a call with bad arguments, so that they raise too and all stay in step.
   // Returns its sequence number.

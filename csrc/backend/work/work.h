@@ -27,7 +27,7 @@ void fulfil(c10::ivalue::Future& future, const Failure& failure,
 // given in event.h.
 template <typename T>
 void drop_on_device(c10::intrusive_ptr<T>& owner, const Gpu& gpu) noexcept {
-  if (!owner) return;
+  if (owner.use_count() != 1) return owner.reset();
   try {
     const c10::DeviceGuard guard(gpu.device());
     owner.reset();

@@ -58,7 +58,7 @@ class Chooser:
         """This rank's GPU, and an id that ranks share if they cannot use NCCL together."""
         device = device or _nccl.gpu_in_use()
         if device is None or not (self.may_use_nccl and _nccl.is_available()):
-            return device and (device, 0)
+            return (device, 0) if device else None
         name = _nccl.gpu_name(device)
         ways_to_share = "NCCL_HOSTID", "NCCL_MULTI_RANK_GPU_ENABLE"
         if self._settings["cuda"] == "nccl" and any(map(os.environ.get, ways_to_share)):

@@ -35,7 +35,8 @@ def gpu_in_use() -> torch.device | None:
     # A thread that has chosen no GPU reports the first, and stray contexts land there too.
     if current := torch.cuda.current_device():
         return torch.device("cuda", current)
-    used = filter(torch._C._cuda_hasPrimaryContext, reversed(range(torch.cuda.device_count())))
+    has_context = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined, unused-ignore]
+    used = filter(has_context, reversed(range(torch.cuda.device_count())))
     return next((torch.device("cuda", index) for index in used), None)
 
 
