@@ -51,4 +51,5 @@ def instruction_set(setting: str) -> str:
             f"densecoll: this processor cannot run the {setting} kernels. Set DENSECOLL_ISA to one "
             f"of auto, {', '.join(usable)}."
         )
-    return usable[0] if setting == "auto" else setting
+    # The avx512 kernels have not yet passed the tests on a real processor.
+    return next(name for name in usable if name != "avx512") if setting == "auto" else setting

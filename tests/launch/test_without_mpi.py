@@ -40,6 +40,12 @@ def test_torch_raises_as_usual_unless_a_densecoll_process_is_alone(backend, env)
     assert "environment variable RANK expected, but not set" in ended.output.splitlines()[-1]
 
 
+@pytest.mark.parametrize("sign", ["PMI_ID", "FLUX_TASK_RANK"])
+def test_a_rank_of_an_unknown_launcher_does_not_train_alone(sign):
+    ended = python(*job(programs.says_its_transport), env={sign: "0"})
+    assert ended.status != 0 and f"{sign} is set, but the launcher has not said" in ended.output
+
+
 def test_srun_with_no_mpi():
     step = 'SLURM_PROCID=$RANK SLURM_LOCALID=$RANK SLURM_STEP_NUM_TASKS=2 exec env -u RANK "$@"'
     srun = Plain(prefixes=[["sh", "-c", step, "sh"]] * 2)

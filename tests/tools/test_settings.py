@@ -84,6 +84,11 @@ def test_switches(monkeypatch, text, value):
     assert _settings.resolve()["shm_read"] == value
 
 
+def test_avx512_is_used_only_on_request(monkeypatch):
+    monkeypatch.setattr(_extension._C, "instruction_sets", lambda: ["avx512", "avx2", "portable"])
+    assert [*map(_extension.instruction_set, ("auto", "avx512"))] == ["avx2", "avx512"]
+
+
 def test_instruction_set_that_the_processor_lacks(monkeypatch):
     monkeypatch.setattr(_extension._C, "instruction_sets", lambda: ["portable"])
     assert _extension.instruction_set("auto") == "portable"

@@ -28,6 +28,17 @@ from collectives._bootstrap import _hosts, _launchers, _siblings
 
 StoreRankSize = tuple[Store, int, int]
 
+# Launchers that _launchers.detect() cannot read give each rank one of these.
+_SIGNS_OF_A_LAUNCHER = (
+    "PMI_ID",
+    "PMI_PORT",
+    "PMI_FD",
+    "PMIX_RANK",
+    "PALS_RANKID",
+    "ALPS_APP_PE",
+    "FLUX_TASK_RANK",
+)
+
 # A default group that is made again gets the same store, under a new prefix.
 _stores: dict[object, Store] = {}
 _attempts = itertools.count()
@@ -48,6 +59,12 @@ def rendezvous(
             raise ValueError(
                 f"{missing}. densecoll: a child of an MPI rank is not a rank itself. Pass an "
                 "init_method or a store, with rank and world_size."
+            ) from None
+        sign = next(filter(os.environ.get, _SIGNS_OF_A_LAUNCHER), None)
+        if sign and not _is_one(query) and _asks_for_densecoll():
+            raise ValueError(
+                f"{missing}. densecoll: {sign} is set, but the launcher has not said how many "
+                "ranks there are. Set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT."
             ) from None
         if not _is_alone(query) or not _asks_for_densecoll():
             raise missing
@@ -93,7 +110,7 @@ def _is_alone(query: dict[str, str]) -> bool:
         return False
     if size:
         return size == "1"
-    hints = ("RANK", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT", "PMIX_RANK", "PALS_RANKID")
+    hints = ("RANK", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
     hinted = "rank" in query or any(os.environ.get(name) for name in hints)
     return not hinted and multiprocessing.parent_process() is None
 
