@@ -109,6 +109,19 @@ def input_freed_after_another_stream_waited(rank, size):
         return torch.equal(output.read(), torch.cat([ramp(r, 20, 30) for r in range(size)]))
 
 
+def contiguous_input_freed_after_another_stream_waited(rank, size):
+    """torch's own backend would let the allocator reuse it at once."""
+    group, source = small_group(), ramp(rank, 600).to(device.here())
+    output = torch.zeros(size * 600, device=device.here())
+    work = all_gather_flat(output, source, group=group, async_op=True)
+    with on_stream() as waiter:
+        work.wait()
+    del source, work
+    torch.zeros(600, device=device.here())
+    with on_stream(waiter):
+        return torch.equal(output.cpu(), torch.cat([ramp(r, 600) for r in range(size)]))
+
+
 def barrier_waits_for_the_stream(rank, size):
     group = small_group()
     with on_stream() as stream:
@@ -233,6 +246,7 @@ def called_from_a_new_thread(rank, size):
         group_destroyed_while_work_is_queued,
         only_the_first_of_two_is_waited_for,
         input_freed_after_another_stream_waited,
+        contiguous_input_freed_after_another_stream_waited,
         barrier_waits_for_the_stream,
         message_between_other_streams,
         batch_with_a_tensor_freed_at_once,

@@ -82,7 +82,8 @@ Route::Handle NcclRoute::new_work(Launch& launch, bool is_in_turn) {
   std::erase(queued.nccl_works, nullptr);
   // torch returns no work for a list with nothing in it to move.
   if (launch.is_nccls_alone && !queued.nccl_works.empty()) {
-    queued.nccls = std::make_shared<NcclsCall>(*gpu_, queued.nccl_works.back(), launch.request);
+    queued.nccls = std::make_shared<NcclsCall>(*gpu_, queued.nccl_works.back(), launch.request,
+                                               launch.callers);
   }
   if (is_in_turn && (queued.nccls || queued.tensors)) {
     queued.turn = state_->order.note_queued(launch.callers, queued.nccls);

@@ -4,8 +4,9 @@
 
 namespace densecoll {
 
-NcclsCall::NcclsCall(const Gpu& gpu, c10::intrusive_ptr<c10d::Work> work, const Request& request)
-    : gpu_(gpu), work_(std::move(work)) {
+NcclsCall::NcclsCall(const Gpu& gpu, c10::intrusive_ptr<c10d::Work> work, const Request& request,
+                     c10::Stream callers)
+    : gpu_(gpu), callers_(callers), work_(std::move(work)) {
   for (const c10::Storage& storage : request.storages()) {
     memory_.push_back(storage.getWeakStorageImpl());
   }
@@ -15,14 +16,16 @@ NcclsCall::~NcclsCall() {
   drop_on_device(work_, gpu_);
 }
 
-// The work lets go of the tensors once any stream has waited for it.
-void NcclsCall::block_side_stream() const {
-  std::vector<c10::Storage> alive;
+void NcclsCall::prepare_wait(c10::Stream waiter) const {
+  if (waiter == callers_) return;
   for (const auto& weak : memory_) {
-    if (auto storage = weak.lock()) alive.emplace_back(std::move(storage));
+    if (auto storage = weak.lock()) gpu_.keep(c10::Storage(std::move(storage)), waiter);
   }
+}
+
+void NcclsCall::block_current_stream() const {
+  prepare_wait(gpu_.current_stream());
   work_->synchronize();
-  for (const c10::Storage& storage : alive) gpu_.keep(storage, gpu_.current_stream());
 }
 
 // CUDA allows no wait across the bounds of a graph capture.
@@ -40,7 +43,7 @@ bool AsyncOrder::must_pass_our_stream(c10::Stream callers) {
 void AsyncOrder::follow_nccls_stream(c10::Stream callers) {
   const std::optional<Last> last = ahead_of(callers, /*is_ours=*/false);
   if (last && last->nccls) {
-    last->nccls->block_side_stream();
+    last->nccls->block_current_stream();
   } else if (last && capture_of(*last->waiter) == last->capture) {
     Event(*last->waiter).block(gpu_.own_stream());
   }

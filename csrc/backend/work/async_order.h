@@ -12,15 +12,20 @@ namespace densecoll {
 // and holds the tensors.
 class NcclsCall {
  public:
-  NcclsCall(const Gpu& gpu, c10::intrusive_ptr<c10d::Work> work, const Request& request);
+  NcclsCall(const Gpu& gpu, c10::intrusive_ptr<c10d::Work> work, const Request& request,
+            c10::Stream callers);
   ~NcclsCall();
 
-  // Makes the current stream, which is not the caller's, wait for the call. The work's future would
-  // not do: that of a coalesced call has no tensors, and so records no event.
-  void block_side_stream() const;
+  // The work lets go of the tensors once any stream has waited for it. So this must come first, and
+  // keeps the allocator from reusing them early if that stream is not the caller's.
+  void prepare_wait(c10::Stream waiter) const;
+  // Makes the current stream wait for the call. The work's future would not do: that of a
+  // coalesced call has no tensors, and so records no event.
+  void block_current_stream() const;
 
  private:
   const Gpu gpu_;
+  const c10::Stream callers_;
   c10::intrusive_ptr<c10d::Work> work_;
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> memory_;
 };

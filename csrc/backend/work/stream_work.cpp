@@ -52,7 +52,7 @@ c10::intrusive_ptr<c10::ivalue::Future> StreamWork::getFuture() {
     return nccls;
   }
   const c10::StreamGuard guard(state_->gpu.another_stream());
-  queued_.nccls->block_side_stream();
+  queued_.nccls->block_current_stream();
   const auto future = new_future(state_->gpu);
   future->markCompleted(c10::IValue(outputs_));
   return future;
@@ -67,7 +67,7 @@ void StreamWork::note_waited(std::optional<c10::Stream> waiter) {
 
 void StreamWork::synchronize() {
   const c10::Stream waiter = state_->gpu.current_stream();
-  done_ ? done_->block(waiter) : last().synchronize();
+  done_ ? done_->block(waiter) : queued_.nccls->block_current_stream();
   note_waited(waiter);
 }
 
@@ -125,8 +125,10 @@ bool StreamWork::wait(std::chrono::milliseconds timeout) {
   const bool is_sound = !nccl_.aborted && nccl_.torch->getError() == c10d::ErrorType::SUCCESS &&
                         (queued_.nccl_works.empty() || !last().exception());
   if (is_plain && is_sound && !done_) {
+    const c10::Stream waiter = state_->gpu.current_stream();
+    queued_.nccls->prepare_wait(waiter);
     last().wait();  // The profiler shows this, unlike synchronize().
-    note_waited(state_->gpu.current_stream());
+    note_waited(waiter);
   } else {
     synchronize();
   }
