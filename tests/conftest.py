@@ -23,17 +23,10 @@ CLUSTERS = {
     "cluster": ("auto", {"TEST_HOSTS": "abba"}),
     "cluster_mpi": ("any_mpi", {"DENSECOLL_CPU": "auto", "TEST_HOSTS": "abac"}),
 }
-# Some tests make torch's watchdog fire. It must neither end a pool's ranks nor wait for a dump.
-ON_NCCL = {
-    "DENSECOLL_CUDA": "nccl",
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
-    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "50",
-}
 # Pools whose collectives run on a device: the transport on the host, and the settings.
 ROUTES = {
-    "nccl": ("shm", ON_NCCL),
-    "agreeing": ("shm", {**ON_NCCL, "DENSECOLL_AGREE": "always"}),
+    "nccl": ("shm", {"DENSECOLL_CUDA": "nccl"}),
+    "agreeing": ("shm", {"DENSECOLL_CUDA": "nccl", "DENSECOLL_AGREE": "always"}),
     "staged": ("shm", {"DENSECOLL_CUDA": "host"}),
     "staged_gloo": ("gloo", {"DENSECOLL_CUDA": "host"}),
     "staged_cluster": ("auto", {"DENSECOLL_CUDA": "host", "TEST_HOSTS": "abab"}),

@@ -16,7 +16,8 @@ for package in hypothesis pip pytest setuptools; do
 done
 
 bin=$PWD/.venv-gpu/bin
-PATH=$PATH:$("$PYTHON" -c 'import sysconfig; print(sysconfig.get_path("scripts"))')
+scripts=$("$PYTHON" -c 'import sysconfig; print(sysconfig.get_path("scripts"))')
+PATH=$PATH:$scripts
 
 if [ -z "${PARTS:-}" ]; then
   echo "== Building, in .venv-gpu"
@@ -31,7 +32,8 @@ PY
   cp tests/support/count_launches.py "$packages"
   echo "import count_launches" >"$packages/count_launches.pth"
   own='import torch; print("%d.%d" % torch.cuda.get_device_capability())'
-  TORCH_CUDA_ARCH_LIST=${TORCH_CUDA_ARCH_LIST-$("$PYTHON" -c "$own")} \
+  # Another version of ninja than pip's would discard an earlier build.
+  PATH=$scripts:$PATH TORCH_CUDA_ARCH_LIST=${TORCH_CUDA_ARCH_LIST-$("$PYTHON" -c "$own")} \
     CMAKE_ARGS="${CMAKE_ARGS:-} -DDENSECOLL_CUDA=ON" "$bin/python" -m pip install --quiet --no-index \
     --no-build-isolation --no-deps --ignore-installed --disable-pip-version-check .
 fi

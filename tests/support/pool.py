@@ -86,6 +86,12 @@ def serve(address):
     if device.KIND:
         device.install()
         device.mirror_collectives()
+        # Some tests make NCCL's watchdog fire. It must neither end the rank nor wait for a dump.
+        os.environ.update(
+            TORCH_NCCL_ASYNC_ERROR_HANDLING="0",
+            TORCH_NCCL_DUMP_ON_TIMEOUT="0",
+            TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="10",
+        )
     if device.KIND and "RANK" not in os.environ:
         torch.cuda.set_device(device.here())  # MPI_Init can make a context on the current device.
     dist.init_process_group("densecoll", timeout=datetime.timedelta(seconds=30))
