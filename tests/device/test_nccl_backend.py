@@ -105,7 +105,8 @@ def result_and_duration(rank, size):
         work.wait()
         assert WorkResult(work.get_future_result().wait()) == WorkResult.SUCCESS
         assert work._get_duration() > 0
-    assert work._get_sequence_number() == 2
+    if hasattr(work, "_get_sequence_number"):  # torch 2.11 lacks it.
+        assert work._get_sequence_number() == 2
     assert backend_of(group).get_error() == ErrorType.SUCCESS
 
 

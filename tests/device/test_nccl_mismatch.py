@@ -14,6 +14,7 @@ from support import device, launch, nccl
 from support.operands import backend_of, small_group, synchronize
 from support.pool import eventually
 from support.programs import say, start
+from support.tensors import all_gather_flat
 
 pytestmark = pytest.mark.mock
 on_nccl = pytest.mark.pools("nccl")
@@ -27,7 +28,7 @@ def on_gpu(*shape, dtype=torch.float32):
 def gather(group, flat):
     size = dist.get_world_size()
     if flat:
-        dist.all_gather_single(on_gpu(4 * size), on_gpu(4), group)
+        all_gather_flat(on_gpu(4 * size), on_gpu(4), group)
     else:
         dist.all_gather([on_gpu(4) for _ in range(size)], on_gpu(4), group)
 
@@ -238,7 +239,7 @@ def lawful_differences(rank, size):
     if rank == 0:  # It declares a shape, which the others do not.
         collectives.all_gather(on_gpu(2, 4), group=group)
     else:
-        dist.all_gather_single(on_gpu(8 * size), on_gpu(8), group)
+        all_gather_flat(on_gpu(8 * size), on_gpu(8), group)
     dist.all_reduce(on_gpu(4, 2).t() if rank else on_gpu(8), group=group, async_op=rank == 1)
     dist.all_reduce(on_gpu(4), dist._make_nccl_premul_sum(rank + 1.0), group)
     # Before torch 2.15, single messages and batches have a communicator each, and no common order.
