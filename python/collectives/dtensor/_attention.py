@@ -5,6 +5,7 @@ from typing import Literal, get_args
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.distributed.tensor import DTensor
 
 from collectives.dtensor import _attention_arguments as arguments
@@ -119,9 +120,11 @@ def _check_sizes(named: dict[str, DTensor | None], work: Work) -> None:
         for name, x in operands.items()
         if (want := _shards.shape_if_wrong(x))
     ]
+    # Beneath allow_in_graph, torch 2.11's is_compiling() is false.
+    traced = is_fake(operands["query"]._local_tensor)
     axes = [
         axis
-        for axis in range(0 if torch.compiler.is_compiling() else mesh.ndim)
+        for axis in range(0 if traced else mesh.ndim)
         if mesh.size(axis) > 1 and any(work.needs_peers_sizes(x, axis) for x in operands.values())
     ]
     advice = "Shards must have the sizes of torch.chunk."
