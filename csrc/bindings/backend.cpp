@@ -165,7 +165,9 @@ void bind_backend(py::module_& module) {
         Rules{reducing, assume ? Agreeing::kAssume : Agreeing::kAlways, logged_as}, may_use_nccl,
         barrier_gpu, checks_calls, timeout, hooks_of(std::move(gpu), std::move(split))});
   };
-  py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
+  // The destructor joins NCCL's watchdog, which takes the GIL to print a failed call's stack.
+  py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(
+      module, "Backend", py::release_gil_before_calling_cpp_dtor())
       .def(py::init(create), py::arg("label"), py::arg("connection"), py::arg("reason"),
            py::arg("hosts"), py::arg("second"), py::arg("isa"), py::arg("cores"),
            py::arg("reducing"), py::arg("assume"), py::arg("logged"), py::arg("may_use_nccl"),
