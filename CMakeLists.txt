@@ -16,6 +16,13 @@ add_compile_options(-Wall -Wextra $<$<BOOL:${DENSECOLL_WERROR}>:-Werror>)
 add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 include_directories(csrc)
 
+# With paths relative to the checkout, builds for several versions of torch share what they can.
+find_program(ccache ccache)
+if(ccache AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" "${ccache}")
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
+endif()
+
 include(cmake/Torch.cmake)
 if(DENSECOLL_NATIVE_TESTS)
   include(cmake/Sanitizers.cmake)
@@ -29,7 +36,7 @@ file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
 list(FILTER core_sources EXCLUDE REGEX "mpich_alias\\.cpp$|/transport/(c10d|gloo|nccl)/")
 add_library(core STATIC ${core_sources})
 # The standard library's headers would take most of each file's time.
-set_target_properties(core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 24)
+set_target_properties(core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 16)
 target_link_libraries(core PUBLIC layout Threads::Threads ${CMAKE_DL_LIBS})
 
 if(DENSECOLL_NATIVE_TESTS)
@@ -49,8 +56,15 @@ if(TARGET cuda_kernels)
   target_link_libraries(_C PRIVATE cuda_kernels)
   target_compile_definitions(_C PRIVATE DENSECOLL_HAS_CUDA)
 endif()
-# One translation unit, since torch's headers take most of the time.
-set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+# Each translation unit pays for torch's headers, so there is one for every four cores.
+include(ProcessorCount)
+ProcessorCount(cores)
+list(LENGTH backend_sources files)
+math(EXPR batch "${files} / (${cores} / 4 + 1) + 1")
+if(batch LESS 8)
+  set(batch 8)
+endif()
+set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE ${batch})
 
 add_library(mpich_alias MODULE csrc/transport/mpi/mpich_alias.cpp)
 target_link_options(mpich_alias PRIVATE LINKER:-soname,libmpi.so.12)

@@ -15,7 +15,7 @@ PYTHON_SOURCES := $(shell find python -name '*.py')
 CXX_FILES := $(shell find csrc python tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
 .PHONY: demo test soak test-frameworks test-torch test-neon \
-	test-gpu test-mockgpu build mpis lint format clean
+	test-gpu test-mockgpu build wheel mpis lint format clean
 .DELETE_ON_ERROR:
 
 demo: build
@@ -68,11 +68,10 @@ test-gpu:
 test-torch: .venv-torch-$(TORCH)/built
 	.venv-torch-$(TORCH)/bin/python $(PYTEST) $(PYTEST_ARGS)
 
-# test-gpu on the mock GPU, with a CUDA wheel of torch. It needs nvcc, and no GPU. An empty
-# TORCH_CUDA_ARCH_LIST keeps the default architectures, so test-gpu finds its build already made.
+# test-gpu on the mock GPU, with a CUDA wheel of torch. It needs nvcc, and no GPU.
 CUDA_TORCH ?= 2.14.1
 test-mockgpu: .venv-cuda/built .mpi/mvapich-cuda/bin/mpirun
-	TORCH_CUDA_ARCH_LIST="$$TORCH_CUDA_ARCH_LIST" PYTHON=.venv-cuda/bin/python tests/mockgpu/run \
+	PYTHON=.venv-cuda/bin/python tests/mockgpu/run \
 		$(MAKE) test-gpu PYTHON=.venv-cuda/bin/python MINUTES=25 PYTEST_ARGS='--full $(PYTEST_ARGS)'
 
 .venv-cuda/ready:
@@ -109,9 +108,25 @@ build: .venv/built
 COMMA := ,
 
 .venv/built: .venv/ready $(SOURCES)
-	@echo "Building densecoll, which takes a minute or two."
-	$(PIP) install --quiet --editable '.[mpich,test]'
+	$(call BUILD_WITH_PROGRESS,install --editable '.[mpich,test]')
 	touch $@
+
+# Runs pip, and shows ninja's progress. The rest of pip's output is shown only if it fails.
+define BUILD_WITH_PROGRESS
+@echo "Building densecoll, which from nothing takes about three minutes on two cores."
+@mkdir -p build
+@bash -o pipefail -c "$(PIP) --verbose $(1) 2>&1 | tee build/pip.log | \
+	sed -nuE 's/^ *(\[[0-9]+\/[0-9]+\] |-- densecoll: )/\1/p'" || { cat build/pip.log; exit 1; }
+endef
+
+# A manylinux wheel in dist/, for .venv's torch, which brings the libraries that are left out.
+OF_TORCH := libc10.so libtorch_cpu.so libtorch_python.so libgomp.so.1 libcudart.so.*
+wheel: .venv/ready
+	$(PIP) install --quiet auditwheel patchelf
+	rm -rf build/wheel
+	$(call BUILD_WITH_PROGRESS,wheel --no-deps --wheel-dir build/wheel .)
+	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair $(OF_TORCH:%=--exclude '%') --wheel-dir dist \
+		build/wheel/*.whl
 
 # The other MPIs, for the tests. MVAPICH comes from conda-forge, also in its CUDA build.
 CONDA ?= $(firstword $(shell command -v micromamba mamba conda))
@@ -147,5 +162,5 @@ format: .venv/linters
 	$(BIN)/clang-format -i $(CXX_FILES)
 
 clean:
-	rm -rf .venv .venv-* .mpi build python/*.egg-info python/collectives/*.so \
+	rm -rf .venv .venv-* .mpi build dist python/*.egg-info python/collectives/*.so \
 		python/collectives/_built_for.txt

@@ -34,7 +34,24 @@ function(cuda_architecture_flags known flags)
   set(Blackwell+Tegra 11.0)
 
   string(REGEX MATCHALL "[^ ;,]+" words "$ENV{TORCH_CUDA_ARCH_LIST}")
+  set(oldest 9999)
+  if(90 IN_LIST known)
+    set(oldest 90)
+  endif()
   if(NOT words OR words STREQUAL "native")
+    set(oldest 80)  # A cluster's other nodes may have older GPUs, which then compile the PTX.
+    execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                    OUTPUT_VARIABLE own ERROR_QUIET)
+    string(REGEX MATCHALL "[0-9]+\\.[0-9]\n" words "${own}")
+    list(TRANSFORM words STRIP)
+    foreach(word IN LISTS words)
+      string(REPLACE "." "" number "${word}")
+      if(NOT number IN_LIST known)
+        set(words "")
+      endif()
+    endforeach()
+  endif()
+  if(NOT words)
     set(words 8.0 9.0)
     if(100 IN_LIST known)
       list(APPEND words 10.0)
@@ -52,10 +69,6 @@ function(cuda_architecture_flags known flags)
 
   # The kernels use nothing that a later architecture adds, so the oldest one's PTX serves them all.
   # Making PTX is most of the build's time. With nvcc 13.0, that of 10.0 spills registers.
-  set(oldest 9999)
-  if(90 IN_LIST known)
-    set(oldest 90)
-  endif()
   set(codes "")
   foreach(entry IN LISTS entries)
     # The kernels use nothing that a suffix, as in 9.0a, would add, and without it run on more GPUs.

@@ -31,11 +31,10 @@ for folder in sys.path:
 PY
   cp tests/support/count_launches.py "$packages"
   echo "import count_launches" >"$packages/count_launches.pth"
-  own='import torch; print("%d.%d" % torch.cuda.get_device_capability())'
   # Another version of ninja than pip's would discard an earlier build.
-  PATH=$scripts:$PATH TORCH_CUDA_ARCH_LIST=${TORCH_CUDA_ARCH_LIST-$("$PYTHON" -c "$own")} \
-    CMAKE_ARGS="${CMAKE_ARGS:-} -DDENSECOLL_CUDA=ON" "$bin/python" -m pip install --quiet --no-index \
-    --no-build-isolation --no-deps --ignore-installed --disable-pip-version-check .
+  PATH=$scripts:$PATH CMAKE_ARGS="${CMAKE_ARGS:-} -DDENSECOLL_CUDA=ON" \
+    "$bin/python" -m pip install --quiet --no-index --no-build-isolation --no-deps \
+    --ignore-installed --disable-pip-version-check .
 fi
 
 SECONDS_LEFT=$((${MINUTES:-10} * 60 - SECONDS)) PYTHONPATH=tests${PYTHONPATH:+:$PYTHONPATH} \
