@@ -52,6 +52,12 @@ def test_context_parallel_trains_as_one_process_does(any_mpi, size, options, tol
     assert_same_losses(ended.check(), "", tolerance)
 
 
+def test_pencil_fft_agrees_with_numpy(any_mpi):
+    example, env = ROOT / "examples" / "pencil_fft.py", {"DENSECOLL_CPU": "auto"}
+    output = any_mpi.run(4, example, "--size", "24", env=env).check()
+    assert "A 24^3 FFT on a 2 x 2 grid agrees with numpy" in output
+
+
 # The demo gives it `-n 2` and a rank's command.
 MPIRUN = """#!/bin/sh
 shift 2

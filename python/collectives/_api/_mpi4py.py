@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def from_mpi4py(
-    comm: "MPI.Intracomm", *, timeout: timedelta | None = None, options: Options | None = None
+    comm: "MPI.Comm", *, timeout: timedelta | None = None, options: Options | None = None
 ) -> ProcessGroup:
     """A densecoll group of the communicator's ranks, in its order. Only they call this.
 
