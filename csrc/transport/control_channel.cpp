@@ -46,12 +46,13 @@ bool ControlChannel::is_flushed() {
   return connection_.flush();
 }
 
-// Returns true at the first kMessage packet, and deals with all others on the way. If packets
-// cannot be received, that fails messages and call checks, but collectives may still complete.
+// Returns true at the progress engine's first packet, and deals with all others on the way. If
+// packets cannot be received, that fails messages and call checks, but collectives may still
+// complete.
 bool ControlChannel::receive(Packet& packet) {
   try {
     while (connection_.fetch(packet)) {
-      if (packet.kind == Packet::kMessage) return true;
+      if (packet.kind == Packet::kMessage || packet.kind == Packet::kHandshake) return true;
       if (packet.kind == Packet::kNotice) note(packet.sender, Notice::decode(packet));
       if (packet.kind == Packet::kPresent) peers_[packet.sender].is_present = has_timed_out_ = true;
       if (packet.kind == Packet::kCallCheck) call_checks_.push_back(std::exchange(packet, {}));

@@ -20,7 +20,8 @@ enum Service : uint8_t { kCollectives = 1, kMessages = 2, kCallChecks = 4, kAllS
 // A small message that is copied. Packets keep their order between two ranks.
 struct Packet {
   enum Kind : int32_t {
-    kMessage,    // A point-to-point packet, for the progress engine.
+    kMessage,    // A small message with its data, for the progress engine.
+    kHandshake,  // Any other packet of the progress engine's. It holds no tensor's data.
     kCallCheck,  // Hashes or headers of calls on NCCL, for the CallChecker.
     kNotice,     // Holds a Notice.
     kPresent,    // The sender is waiting in a collective, and some rank has timed out.
@@ -58,7 +59,7 @@ class ControlChannel {
   bool post(int peer, Packet::Kind kind, std::span<const std::byte> data);
   // Whether the packets that were posted need no more polling to arrive.
   bool is_flushed();
-  // Takes the next kMessage packet, if one has come. Throws if a rank has given up.
+  // Takes the progress engine's next packet, if one has come. Throws if a rank has given up.
   bool fetch_message(Packet& packet);
   std::vector<Packet> fetch_call_checks();
 

@@ -46,8 +46,9 @@ class HostConnection : public Connection {
   virtual bool test(Channel slot) = 0;
   // Whether a message of this size is worth copying from the peer's own memory with read().
   virtual bool can_read(int /*peer*/, int64_t /*bytes*/) const { return false; }
-  // Throws if the peer has died or given up, since its memory may then hold anything.
-  virtual void read(int /*peer*/, uint64_t /*address*/, std::span<std::byte> /*into*/) {}
+  // Returns false if the kernel refuses. Throws if the peer has died or given up, since its memory
+  // may then hold anything.
+  virtual bool read(int /*peer*/, uint64_t /*address*/, std::span<std::byte>) { return false; }
   // For a transport that would lose a packet if this process ended at once: the number of packets
   // that it has been given, and how many of those have been delivered.
   uint64_t packets_posted() const { return carrier_->packets_posted_; }

@@ -127,9 +127,8 @@ void sender_waits_and_reader_notices() {
     Lane& lane = all.lane(0);
     if (rank == 0) {
       lane.send(1, memory[0].data(), 4096);
-      lane.wait();
       context.timeout = 100ms;
-      CHECK(error_of([&] { lane.release(); }).starts_with("reached the timeout"));
+      CHECK(error_of([&] { lane.wait(); }).starts_with("reached the timeout"));
       connection->leave(kCollectives, "too slow");
       given_up.set_value();
     } else {

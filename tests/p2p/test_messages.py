@@ -155,6 +155,25 @@ def any_source(rank, size):
         assert all(slot.holds(ramp(r, count)) for r, slot in zip(sources, slots, strict=True))
 
 
+def oldest_match_comes_first(rank, size):
+    """Receives from one rank and from any share a tag, before the sends come and after."""
+    posts = [(0, 2), (None, 1), (0, 1), (None, 2), (None, 1), (0, 2)]  # A source and a tag.
+    slots = [empty(SMALL) for _ in posts]
+    for receives_first in (True, False):
+        works = []
+        for receives in (receives_first, not receives_first):
+            if rank == 1 and receives:
+                pairs = zip(slots, posts, strict=True)
+                works = [dist.irecv(slot.tensor, source, tag=tag) for slot, (source, tag) in pairs]
+            elif rank == 0 and not receives:
+                by_tag = sorted(enumerate(posts), key=lambda entry: entry[1][1])
+                for i, (_, tag) in by_tag:
+                    dist.send(full(i + receives_first, SMALL).tensor, 1, tag=tag)
+            dist.barrier()
+        for i, work in enumerate(works):
+            assert work.wait() and slots[i].holds(ramp(i + receives_first, SMALL))
+
+
 def small_sends_need_no_receive(rank, size):
     """For more than the window, so that its credits have to come back."""
     left, right = neighbours(rank, size)
@@ -322,6 +341,7 @@ def test_scenario_with_peers(peers, scenario):
 @pytest.mark.parametrize(
     "scenario",
     [
+        oldest_match_comes_first,
         small_sends_need_no_receive,
         group_timeout,
         group_timeout_of_a_future,
@@ -368,6 +388,27 @@ def completed_unasked(rank, size):
 @pytest.mark.pools("host")
 def test_a_receiver_holds_only_so_many_small_messages(ranks):
     assert max(ranks.run(completed_unasked)) <= 256
+
+
+def tiny_messages_beyond_the_window(rank, size):
+    """They are received in reverse, and the last is of another size than its receive."""
+    count, (left, right) = 600, neighbours(rank, size)
+    rows, got = ramp(rank, count, 128), torch.zeros(count, 128)
+    *sends, odd = (dist.isend(row, right, tag=tag) for tag, row in enumerate(rows))
+    dist.barrier()
+    assert not sends[-1].is_completed()
+    dist.barrier()
+    for work in dist.irecv(torch.zeros(5), left, tag=count - 1), odd:
+        with pytest.raises(dist.DistBackendError, match="sent 128 x float32, but rank"):
+            work.wait()
+    receives = [dist.irecv(got[tag], left, tag=tag) for tag in reversed(range(count - 1))]
+    assert all(work.wait() for work in sends + receives)
+    assert torch.equal(got[:-1], ramp(left, count, 128)[:-1])
+
+
+@pytest.mark.pools("host")
+def test_tiny_sends_beyond_the_window_await_their_receives(ranks):
+    ranks.run(tiny_messages_beyond_the_window)
 
 
 def one_work_for_each(rank, size):

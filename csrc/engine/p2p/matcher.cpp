@@ -60,8 +60,15 @@ std::string explain_timeout(const Message& message) {
          (message.sends() ? "recv." : "send.");
 }
 
-bool takes(const Message& receive, int sender, const PacketHeader& head) {
-  return receive.tag == head.tag && (receive.peer == sender || receive.peer == kAnySource);
+// The oldest entry under the tag and the peer, or the map's end.
+auto oldest(auto& map, int64_t tag, int peer) {
+  const auto found = map.lower_bound({tag, peer, 0});
+  return found == map.end() || found->first >= std::tuple(tag, peer + 1, uint64_t{0}) ? map.end()
+                                                                                      : found;
+}
+
+uint64_t number_of(const auto& entry) {
+  return std::get<2>(entry->first);
 }
 
 }  // namespace
@@ -83,12 +90,15 @@ void Matcher::end(const MessagePtr& message, Failure failure) {
 void Matcher::add(const MessagePtr& message) {
   pending_.insert(message);
   if (message->sends()) return unsent_.push_back(message);
-  const auto found = std::ranges::find_if(unexpected_, [&](const Arrival& arrival) {
-    return takes(*message, arrival.sender, arrival.head);
-  });
-  if (found == unexpected_.end()) return unmatched_.push_back(message);
-  match(message, *found);
-  unexpected_.erase(found);
+  const auto found = oldest(unexpected_, message->tag, message->peer);
+  if (found == unexpected_.end()) {
+    unmatched_[{message->tag, message->peer, ++keys_}] = message;
+    return;
+  }
+  const std::shared_ptr<Arrival> arrival = found->second;
+  const uint64_t number = number_of(found);
+  for (int peer : {arrival->sender, kAnySource}) unexpected_.erase({message->tag, peer, number});
+  match(message, *arrival);
 }
 
 // Packets are read before sends start, for their credits, and again after, for sends to this rank.
@@ -98,6 +108,7 @@ bool Matcher::exchange_packets() {
   const auto read_packets = [&] {
     for (int packets = 0; packets < kMostPacketsAtOnce; ++packets, moved = true) {
       const std::optional<int> sender = send_queue_.fetch(latest_.packet, latest_.head);
+      has_backlog_ = sender.has_value();
       if (!sender) break;
       dispatch_packet(*sender);
     }
@@ -136,19 +147,22 @@ void Matcher::start_send(const MessagePtr& send) {
                     .id = send->id = ++sends_,
                     .tag = send->tag,
                     .header = tensor_of(send->call, /*with_layout=*/false)};
-  if (send_queue_.post_eager(*send, head)) {
+  send_queue_.try_post_data(*send, head);
+  if (head.kind == Kind::kEager) {
     if (send->peer == rank_ || connection_.limits_for(send->peer).shared_slots) return end(send);
     return void(undelivered_.emplace_back(connection_.packets_posted(), send));
   }
+  requested_[send->id] = send;
+  if (head.has_data()) return;
   head.header = tensor_of(send->call, /*with_layout=*/true);
   if (can_read(*send)) head.amount = reinterpret_cast<intptr_t>(send->block().view.data());
-  requested_[send->id] = send;
   send_queue_.post(send->peer, head);
 }
 
 void Matcher::dispatch_packet(int sender) {
   switch (latest_.head.kind) {
     case Kind::kEager:
+    case Kind::kSynchronous:
     case Kind::kRequestToSend:
       return on_arrival(sender);
     case Kind::kClearToSend:
@@ -171,14 +185,19 @@ void Matcher::dispatch_packet(int sender) {
 
 void Matcher::on_arrival(int sender) {
   latest_.sender = sender;
-  const auto found = std::ranges::find_if(
-      unmatched_, [&](const MessagePtr& receive) { return takes(*receive, sender, latest_.head); });
+  const int64_t tag = latest_.head.tag;
+  auto found = oldest(unmatched_, tag, sender);
+  if (const auto any = oldest(unmatched_, tag, kAnySource); any != unmatched_.end()) {
+    if (found == unmatched_.end() || number_of(any) < number_of(found)) found = any;
+  }
   if (found != unmatched_.end()) {
-    match(*found, latest_);
+    match(found->second, latest_);
     unmatched_.erase(found);
   } else if (!closed_) {
-    unexpected_.push_back(latest_);
-  } else if (latest_.head.kind == Kind::kRequestToSend) {
+    ++keys_;
+    unexpected_[{tag, sender, keys_}] = unexpected_[{tag, kAnySource, keys_}] =
+        std::make_shared<Arrival>(latest_);
+  } else if (latest_.head.kind != Kind::kEager) {
     send_queue_.post(sender, {.kind = Kind::kDecline, .id = latest_.head.id});
   }
 }
@@ -196,19 +215,20 @@ void Matcher::accept(const MessagePtr& receive, const Arrival& arrival) {
   const bool eager = arrival.head.kind == Kind::kEager;
   PacketHeader reply{.kind = Kind::kMismatch,
                      .id = receive->id,
-                     .header = tensor_of(receive->call, /*with_layout=*/!eager)};
+                     .header = tensor_of(receive->call, /*with_layout=*/!arrival.head.has_data())};
   if (eager) send_queue_.release(arrival.sender, arrival.packet);
   if (!fit(sent, reply.header)) {
     if (!eager) send_queue_.post(arrival.sender, reply);
     return end(receive, explain_dropped(arrival.sender, sent, rank_, reply.header));
   }
-  if (eager) {
+  if (arrival.head.has_data()) {
     const Block& block = receive->block();
     const int64_t bytes = block.bytes(block.range);
     if (arrival.packet.size() != sizeof(PacketHeader) + bytes) throw_corrupt(arrival.sender);
     if (bytes > 0)
       receive->stager->unpack(&arrival.packet[sizeof(PacketHeader)], block.view, block.range);
     if (!block.view.contiguous()) receive->stager->traffic->packed += bytes;
+    if (!eager) send_queue_.post(arrival.sender, {.kind = Kind::kRead, .id = receive->id});
     return end(receive);
   }
   const bool contiguous = take_wire_order(receive->call, sent, reply.header);
@@ -229,20 +249,19 @@ bool Matcher::can_read(const Message& message) const {
 }
 
 // Through slots, the two ends each make one copy, at the same time. That is the faster way for one
-// message. A rank that sends too would make both copies, so it reads.
+// message. A rank that sends too would make both copies, so it reads if the kernel lets it.
 bool Matcher::move_chunks() {
   const bool moved = pipeline_.advance();
   if (readable_.empty()) return moved;
   const auto [receive, address, clear_to_send] = std::move(readable_.front());
   readable_.pop_front();
-  if (requested_.empty()) {
+  const Block& block = receive->block();
+  const size_t bytes = block.bytes(block.range);
+  if (requested_.empty() || !connection_.read(receive->peer, address, {block.view.data(), bytes})) {
     send_queue_.post(receive->peer, clear_to_send);
     pipeline_.add(receive);
     return true;
   }
-  const Block& block = receive->block();
-  const int64_t bytes = block.bytes(block.range);
-  connection_.read(receive->peer, address, {block.view.data(), static_cast<size_t>(bytes)});
   receive->stager->traffic->passed_through += bytes;
   send_queue_.post(receive->peer, {.kind = Kind::kRead, .id = receive->id});
   end(receive);
@@ -256,7 +275,8 @@ void Matcher::on_reply(int receiver) {
   const MessagePtr& send = found.mapped();
   if (reply.kind == Kind::kDecline) return end(send, has_left(receiver));
   if (reply.kind == Kind::kRead) {
-    send->stager->traffic->passed_through += send->block().bytes(send->block().range);
+    const Block& block = send->block();
+    if (can_read(*send)) send->stager->traffic->passed_through += block.bytes(block.range);
     return end(send);
   }
   const Header sent = tensor_of(send->call, /*with_layout=*/true);
@@ -277,7 +297,7 @@ Failure Matcher::why_peer_is_gone(int peer, bool has_started, Clock::time_point 
       fates_[peer] = {*std::move(fate), now};
   }
   const auto found = fates_.find(peer);
-  if (found == fates_.end() || now - found->second.since < kLastPackets) return std::nullopt;
+  if (found == fates_.end() || now - found->second.since < kLastPackets || has_backlog_) return {};
   return found->second.words;
 }
 
@@ -311,6 +331,10 @@ std::vector<AwaitedMessage> Matcher::awaited() const {
 void Matcher::inspect(Clock::time_point now) {
   asked_.clear();
   std::vector<std::pair<MessagePtr, std::string>> lost;
+  std::set<MessagePtr> have_their_data;
+  for (const auto& [receive, arrival] : unready_) {
+    if (arrival.head.has_data()) have_their_data.insert(receive);
+  }
   awaited_since_ = Clock::time_point::max();
   for (const MessagePtr& message : pending_) {
     if (message->watched) awaited_since_ = std::min(awaited_since_, *message->watched);
@@ -318,10 +342,8 @@ void Matcher::inspect(Clock::time_point now) {
       message->still_since = now;
       continue;
     }
-    const bool has_eager = std::ranges::any_of(unready_, [&](const auto& matched) {
-      return matched.first == message && matched.second.head.kind == Kind::kEager;
-    });
-    Failure why = has_eager ? std::nullopt : why_cannot_complete(*message, now);
+    Failure why =
+        have_their_data.contains(message) ? std::nullopt : why_cannot_complete(*message, now);
     // A message that matched late would go to the wrong receive, so a timeout fails them all. After
     // close() there is no later receive, so an unmatched one fails alone.
     const bool timed_out =
@@ -343,7 +365,7 @@ void Matcher::inspect(Clock::time_point now) {
   if (!lost.empty()) {
     unsent_.remove_if([](const MessagePtr& send) { return send->over.load(); });
     std::erase_if(requested_, [](const auto& entry) { return entry.second->over.load(); });
-    unmatched_.remove_if([](const MessagePtr& receive) { return receive->over.load(); });
+    std::erase_if(unmatched_, [](const auto& entry) { return entry.second->over.load(); });
     unready_.remove_if([](const auto& matched) { return matched.first->over.load(); });
   }
   for (int peer : send_queue_.backlogged_peers()) {
@@ -354,9 +376,10 @@ void Matcher::inspect(Clock::time_point now) {
 void Matcher::close() {
   closed_ = true;
   for (const MessagePtr& message : pending_) message->moved = true;
-  for (const Arrival& arrival : std::exchange(unexpected_, {})) {
-    if (arrival.head.kind != Kind::kRequestToSend || pending_.empty()) continue;
-    send_queue_.post(arrival.sender, {.kind = Kind::kDecline, .id = arrival.head.id});
+  for (const auto& [key, arrival] : std::exchange(unexpected_, {})) {
+    const bool is_request = arrival->head.kind != Kind::kEager;
+    if (!is_request || std::get<1>(key) == kAnySource || pending_.empty()) continue;
+    send_queue_.post(arrival->sender, {.kind = Kind::kDecline, .id = arrival->head.id});
   }
 }
 

@@ -4,6 +4,7 @@
 #include <list>
 #include <map>
 #include <set>
+#include <tuple>
 #include <unordered_map>
 
 #include "engine/p2p/rendezvous_pipeline.h"
@@ -25,8 +26,12 @@ class Matcher {
   // These two never block, and return whether anything happened.
   bool exchange_packets();
   bool move_chunks();
-  // Looks for timeouts and for peers that have gone. To be called every kInspection or so.
+  // Looks for timeouts and for peers that have gone. To be called every inspection_interval().
   void inspect(Clock::time_point now);
+  // An inspection visits every pending message, so inspections are rarer while there are many.
+  Clock::duration inspection_interval() const {
+    return kInspection + std::ssize(pending_) * std::chrono::microseconds(4);
+  }
   static constexpr std::chrono::milliseconds kInspection{50};
 
   // After the last add(). From then on, what can never be matched fails.
@@ -41,11 +46,13 @@ class Matcher {
   bool transferring() const { return pipeline_.transferring(); }
 
  private:
-  // An eager message or a request-to-send from a peer.
+  // A tag, a peer or kAnySource, and a number that grows with each receive or arrival.
+  using Key = std::tuple<int64_t, int, uint64_t>;
+  // A message with its data, or a request-to-send, from a peer.
   struct Arrival {
     int sender;
     PacketHeader head;
-    SendQueue::Bytes packet;  // Holds the data of an eager message.
+    SendQueue::Bytes packet;  // Holds that data.
   };
   // A matched receive that can either read the sender's tensor, or ask for chunks.
   struct Readable {
@@ -81,10 +88,12 @@ class Matcher {
   std::list<MessagePtr> unsent_;  // Sends whose tensors are not ready, and those behind them.
   // Eager sends, each with the value of packets_delivered() at which it completes.
   std::deque<std::pair<uint64_t, MessagePtr>> undelivered_;
-  // Sends that await their clear-to-send, by id.
+  // Sends that await a reply, by id.
   std::unordered_map<uint64_t, MessagePtr> requested_;
-  std::list<MessagePtr> unmatched_;  // Posted receives that no send has matched yet.
-  std::list<Arrival> unexpected_;
+  std::map<Key, MessagePtr> unmatched_;  // Posted receives that no send has matched yet.
+  // Arrivals that no receive has matched yet, each under its sender and again under kAnySource.
+  std::map<Key, std::shared_ptr<Arrival>> unexpected_;
+  uint64_t keys_ = 0;
   // Matched receives whose tensors the GPU is still using.
   std::list<std::pair<MessagePtr, Arrival>> unready_;
   std::deque<Readable> readable_;
@@ -95,6 +104,7 @@ class Matcher {
   std::map<int, Fate> fates_;
   std::set<int> asked_;  // The peers whose fate this inspect() has asked for.
   Clock::time_point awaited_since_ = Clock::time_point::max();
+  bool has_backlog_ = false;  // Packets have come that may not have been read yet.
   bool closed_ = false;
   bool announced_ = false;  // kClosing has been posted to the peers.
 };

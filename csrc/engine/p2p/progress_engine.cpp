@@ -74,27 +74,37 @@ bool ProgressEngine::progress_once(Lock& lock) {
   return attempt(lock, [&] {
     const bool packets = matcher_->exchange_packets();
     const bool chunks = matcher_->move_chunks();
-    if (const Clock::time_point now = Clock::now(); now - inspected_ >= Matcher::kInspection) {
+    if (const Clock::time_point now = Clock::now();
+        now - inspected_ >= matcher_->inspection_interval()) {
       matcher_->inspect(inspected_ = now);
     }
     return packets || chunks;
   });
 }
 
+// The next ended message whose `done` may run on this thread, or null. The program may hold a lock
+// that another message's callback needs.
+MessagePtr ProgressEngine::take_ended(const Message* awaited) {
+  size_t next = 0;
+  if (!outside_program && threaded_ && !callbacks_stopped_) {
+    while (passed_over_ < ended_.size() && ended_[passed_over_]->has_callbacks) ++passed_over_;
+    next = passed_over_;
+    if (next == ended_.size() && awaited && awaited->has_callbacks) {
+      next = std::ranges::find(ended_, awaited, &MessagePtr::get) - ended_.begin();
+    }
+  }
+  if (next == ended_.size()) return nullptr;
+  passed_over_ -= next < passed_over_;
+  MessagePtr message = std::move(ended_[next]);
+  ended_.erase(ended_.begin() + next);
+  return message;
+}
+
 // Runs the `done` of ended messages, one at a time, so that a `done` which waits for another
 // message still finds it in `ended_`. Once callbacks are stopped, only the thread that stopped them
 // runs them, since any other may outlive Python.
 void ProgressEngine::deliver(Lock& lock, const Message* awaited) {
-  // The program may hold a lock that another message's callback needs.
-  const auto may_run_here = [&](const MessagePtr& message) {
-    return !message->has_callbacks || message.get() == awaited || outside_program || !threaded_ ||
-           callbacks_stopped_;
-  };
-  while (true) {
-    const auto next = std::ranges::find_if(ended_, may_run_here);
-    if (next == ended_.end()) break;
-    MessagePtr message = std::move(*next);
-    ended_.erase(next);
+  while (MessagePtr message = take_ended(awaited)) {
     if (connection_) connection_->futex().wake();  // For another thread that waits for it.
     const bool on_daemon = message->has_callbacks && stopper_ != std::this_thread::get_id();
     if (callbacks_stopped_ && (outside_program || on_daemon)) {

@@ -63,6 +63,7 @@ class ProgressEngine : public std::enable_shared_from_this<ProgressEngine> {
   void work(Lock& lock, Clock::time_point deadline, const auto& enough);
   bool busy() const { return connection_ && (!matcher_->idle() || !flushed_); }
   void leave(const std::string& reason);
+  MessagePtr take_ended(const Message* awaited);
   void deliver(Lock& lock, const Message* awaited = nullptr);
   void ensure_progress();
   bool needs_thread() const;
@@ -83,6 +84,7 @@ class ProgressEngine : public std::enable_shared_from_this<ProgressEngine> {
   // Null once this rank has left. A sleeping thread holds a reference, to keep the futex alive.
   std::shared_ptr<HostConnection> connection_;
   std::deque<MessagePtr> ended_;
+  size_t passed_over_ = 0;  // So many of the first in `ended_` are known to have callbacks.
   std::optional<Matcher> matcher_;
   Failure failure_;
   Clock::time_point inspected_{};

@@ -4,14 +4,18 @@ namespace densecoll {
 
 using Kind = PacketHeader::Kind;
 
-// An eager message's data is in `packet_` already, after the room for the header.
+// A peer holds a request-to-send for every pending send, and so may as well hold this much data.
+constexpr int64_t kMostSynchronousBytes = 512;
+
+// A message's data is in `packet_` already, after the room for the header.
 bool SendQueue::try_post(int peer, PeerQueue& queue, PacketHeader head) {
-  if (head.kind != Kind::kEager) packet_.resize(sizeof head);
+  const Packet::Kind kind = head.has_data() ? Packet::kMessage : Packet::kHandshake;
+  if (kind == Packet::kHandshake) packet_.resize(sizeof head);
   head.credit = queue.credit_due;
   std::memcpy(packet_.data(), &head, sizeof head);
   if (peer == rank_) {
     own_.push_back(packet_);
-  } else if (!connection_.control().post(peer, Packet::kMessage, packet_)) {
+  } else if (!connection_.control().post(peer, kind, packet_)) {
     return false;
   }
   queue.credit_due = 0;
@@ -26,24 +30,24 @@ void SendQueue::post(int peer, const PacketHeader& head) {
   awaited_ += head.kind != Kind::kClosing;
 }
 
-bool SendQueue::post_eager(const Message& message, PacketHeader head) {
+void SendQueue::try_post_data(const Message& message, PacketHeader& head) {
   const Block& block = message.block();
   const int64_t bytes = block.bytes(block.range);
   const int64_t length = sizeof head + bytes;
   PeerQueue& queue = queues_[message.peer];
   const MessageLimits& limits = connection_.limits_for(message.peer);
-  if (bytes > limits.inline_bytes || !queue.held.empty() ||
-      queue.window_used + length > limits.window_bytes) {
-    return false;
-  }
+  const bool is_eager = queue.window_used + length <= limits.window_bytes;
+  if (bytes > limits.inline_bytes || !queue.held.empty()) return;
+  if (!is_eager && bytes > kMostSynchronousBytes) return;
   packet_.resize(length);
   if (bytes > 0) message.stager->pack(block.view, block.range, packet_.data() + sizeof head);
-  head.kind = Kind::kEager;
-  if (!try_post(message.peer, queue, head)) return false;
-  queue.window_used += length;
+  PacketHeader with_data = head;
+  with_data.kind = is_eager ? Kind::kEager : Kind::kSynchronous;
+  if (!try_post(message.peer, queue, with_data)) return;
+  head = with_data;
+  if (is_eager) queue.window_used += length;
   message.stager->traffic->staged += bytes;
   if (!block.view.contiguous()) message.stager->traffic->packed += bytes;
-  return true;
 }
 
 void SendQueue::drop_first(PeerQueue& queue) {

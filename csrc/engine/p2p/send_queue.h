@@ -13,9 +13,10 @@ namespace densecoll {
 struct PacketHeader {
   enum class Kind : uint8_t {
     kEager,          // A small message, whose data follows.
+    kSynchronous,    // The same for a tiny one beyond the window, whose send ends with the reply.
     kRequestToSend,  // Any other message. `amount` is its address, if it can be read there.
     kClearToSend,    // `amount` is the most elements that the receiver takes in a chunk.
-    kRead,           // The receiver has read the message from the sender's memory.
+    kRead,           // The receiver has read the message, from the sender's memory or its packet.
     kMismatch,       // The receive has another size or dtype.
     kDecline,        // The receiver has closed the group with no receive for it.
     kChunk,          // `amount` elements are in the sender's slot, or on their way.
@@ -31,6 +32,8 @@ struct PacketHeader {
   int64_t tag = 0;
   int64_t amount = 0;
   Header header{};  // Describes the tensor of the rank that wrote this packet.
+
+  bool has_data() const { return kind == Kind::kEager || kind == Kind::kSynchronous; }
 };
 static_assert(sizeof(PacketHeader) <= kPacketHeaderBytes);
 
@@ -45,9 +48,9 @@ class SendQueue {
       : connection_(connection), rank_(connection.rank()) {}
 
   void post(int peer, const PacketHeader& head);
-  // Posts an eager message. Returns false if it is too large, the window is used up, or there is no
-  // room now.
-  bool post_eager(const Message& message, PacketHeader head);
+  // Posts a message with its data, and sets the header's kind. Does neither if it is too large, for
+  // a packet or for what is left of the window, or if there is no room now.
+  void try_post_data(const Message& message, PacketHeader& head);
   // Returns whether any held packet went.
   bool flush();
   // Takes the next packet, if any, copies out its header, and returns its sender.

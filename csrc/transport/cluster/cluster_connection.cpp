@@ -117,8 +117,8 @@ bool ClusterConnection::can_read(int peer, int64_t bytes) const {
   return is_local(peer) && shm_->can_read(topology_.local_rank(peer), bytes);
 }
 
-void ClusterConnection::read(int peer, uint64_t address, std::span<std::byte> into) {
-  shm_->read(topology_.local_rank(peer), address, into);
+bool ClusterConnection::read(int peer, uint64_t address, std::span<std::byte> into) {
+  return shm_->read(topology_.local_rank(peer), address, into);
 }
 
 // The control channel does not repeat a failure that another rank has announced. But the ranks of

@@ -34,7 +34,7 @@ class ClusterConnection final : public HostConnection {
   void start_threads(Service service) override { network_->start_threads(service); }
   bool test(Channel slot) override { return network_->test(slot); }
   bool can_read(int peer, int64_t bytes) const override;
-  void read(int peer, uint64_t address, std::span<std::byte> into) override;
+  bool read(int peer, uint64_t address, std::span<std::byte> into) override;
   void leave(Service service, const std::string& reason) noexcept override;
 
  private:

@@ -21,7 +21,7 @@ std::string explain_loss(int peer, const std::string& error);
 // The peers that one rank has dealt with, and the packets between them. A peer gets a control
 // socket when it is first needed, and a gloo pair when data first goes to it or comes from it.
 //
-// The packets of messages travel over gloo, each announced by a frame on the control socket. Other
+// Small messages travel over gloo, each announced by a frame on the control socket. Other
 // packets are frames themselves. A thread serves the sockets from the start, so that no peer waits
 // for what this rank's program does. Any thread may call any method.
 class Peers {
@@ -35,7 +35,7 @@ class Peers {
   // Never blocks or throws. An error comes from the handle's wait().
   Handle start(const Transfer& transfer, Tag tag);
 
-  // Starts the thread that awaits the sends of messages' packets. Throws ThreadShortage.
+  // Starts the thread that awaits the sends of small messages. Throws ThreadShortage.
   void start_thread() { sends_.start(); }
   void post(int peer, Packet::Kind kind, std::span<const std::byte> data);
   // Throws the error that fail() was given, once.

@@ -86,7 +86,8 @@ class MpiConnection final : public HostConnection, private NativeCollectives {
     const bool is_lane = channel < kHeaderChannel;
     const Tag tag = is_lane ? kChunkTag : channel == kHeaderChannel ? kHeaderTag : kSlotTag;
     // Where data flows one way, a sender could run ahead, and MPI would buffer all that it sent.
-    const bool is_paced = is_lane && state.steps % 8 == 7;
+    // MPI also searches that backlog for each packet.
+    const bool is_paced = is_lane ? state.steps % 8 == 7 : channel >= kFirstSendSlot;
     for (const Transfer& transfer : transfers) {
       const auto call = [&](auto function) {
         return function(transfer.data, transfer.bytes, mpi_.byte, transfer.peer, tag,

@@ -27,8 +27,10 @@ struct alignas(kApart) GroupState {
 // What one rank shows the others.
 struct RankState {
   struct alignas(kApart) {
-    Counter posted;  // Steps whose descriptors are ready.
-    Counter taken;   // Steps whose data the rank has read from the peers' tensors.
+    Counter posted;   // Steps whose descriptors are ready.
+    Counter offered;  // The last step in which it sent from a tensor's own memory.
+    Counter taken;    // The last step in which some rank did so, once this one has tried to read.
+    Counter refused;  // The last step in which the kernel did not let it read.
   } lanes[2];
 
   alignas(kApart) Futex progress;  // Ranks sleep on it while they wait for this one's counters.

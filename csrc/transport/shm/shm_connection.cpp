@@ -2,8 +2,8 @@
 
 #include <cerrno>
 #include <cstring>
-#include <system_error>
 #include <thread>
+#include <utility>
 
 #include "transport/shm/read_trial.h"
 
@@ -156,36 +156,52 @@ void ShmConnection::start(Channel channel, std::span<Transfer> transfers) {
     const uint64_t offset = address - reinterpret_cast<uintptr_t>(buffer_of(rank(), channel));
     const bool in_buffer = offset < static_cast<uint64_t>(lane.arena.used(0));
     descriptors[send.peer] = {in_buffer ? offset : address, uint64_t(send.bytes), in_buffer};
-    if (!in_buffer) lane.readers.emplace_back(send.peer, step);
+    if (!in_buffer) peers_.state(rank()).lanes[channel].offered = step;
   }
   publish(peers_.state(rank()).lanes[channel].posted, step);
 }
 
-// Even peers that send nothing are awaited, since that frees the buffer of the turn before.
+// Even peers that send nothing are awaited, since that frees the buffer of the turn before. If any
+// rank sends from a tensor, all wait until all have read, and so learn alike whether that worked.
 void ShmConnection::wait(Channel lane, std::span<Transfer> transfers) {
   if (!is_beside_mpi()) context().check();
   const uint64_t step = lanes_[lane].steps;
   const auto await_step = [&](int peer) {
     await(peer, peers_.state(peer).lanes[lane].posted, step);
   };
-  bool read_private = false;
   for (Transfer& receive : transfers) {
     if (receive.outgoing) continue;
     await_step(receive.peer);
-    read_private |= collect(lane, receive);
+    collect(lane, receive);
   }
-  for (int peer = 0; peer < size(); ++peer) await_step(peer);
-  if (!read_private) return;
+  bool is_offered = false;
+  for (int peer = 0; peer < size(); ++peer) {
+    await_step(peer);
+    is_offered |= peers_.state(peer).lanes[lane].offered == step;
+  }
+  if (!is_offered) return;
   // A peer that has given up may have reused its memory. The store keeps the reads above ahead of
   // the check for that, on any processor.
   publish(peers_.state(rank()).lanes[lane].taken, step);
   check_notices();
+  bool is_refused = false;
+  for (int peer = 0; peer < size(); ++peer) {
+    await(peer, peers_.state(peer).lanes[lane].taken, step);
+    is_refused |= peers_.state(peer).lanes[lane].refused == step;
+  }
+  if (!is_refused) return;
+  capabilities_.most_zero_copy = 0;
+  resend(lane, transfers);
 }
 
-bool ShmConnection::collect(Channel lane, Transfer& receive) {
+Descriptor ShmConnection::descriptor(Channel lane, int sender, int receiver) const {
+  return peers_.at<Descriptor>(
+      peers_.layout.descriptors(sender, lane, lanes_[lane].steps))[receiver];
+}
+
+void ShmConnection::collect(Channel lane, Transfer& receive) {
   const int peer = receive.peer;
-  const Descriptor sent =
-      peers_.at<Descriptor>(peers_.layout.descriptors(peer, lane, lanes_[lane].steps))[rank()];
+  const Descriptor sent = descriptor(lane, peer, rank());
   const int64_t last_place = peers_.layout.buffer_bytes() - receive.bytes;
   if (sent.bytes != uint64_t(receive.bytes) ||
       (sent.in_buffer ? std::cmp_greater(sent.place, last_place) : !receive.data)) {
@@ -195,13 +211,44 @@ bool ShmConnection::collect(Channel lane, Transfer& receive) {
     std::byte* const theirs = buffer_of(peer, lane) + sent.place;
     receive.data ? void(std::memcpy(receive.data, theirs, receive.bytes))
                  : void(receive.data = theirs);
-    return false;
+    return;
   }
   const int code = peers_.read(peer, sent.place, receive.data, receive.bytes);
-  if (code == 0) return true;
   if (code == ESRCH) throw_death_of(peer);
-  check_notices();
-  throw std::runtime_error(explain_read(peer, code));
+  if (code != 0) peers_.state(rank()).lanes[lane].refused = lanes_[lane].steps;
+}
+
+// All ranks repeat the transfers of a step that were to be read from tensors. The lanes' buffers
+// may be in use, so the data goes in the headers, each of which starts by saying whether more
+// follows.
+void ShmConnection::resend(Channel lane, std::span<const Transfer> transfers) {
+  const int64_t piece = std::ssize(next_header()) - 1;
+  const auto data_of = [&](int sender, int receiver) {
+    const bool outgoing = sender == rank();
+    for (const Transfer& transfer : transfers) {
+      if (transfer.outgoing != outgoing || transfer.peer != (outgoing ? receiver : sender))
+        continue;
+      if (!descriptor(lane, sender, receiver).in_buffer)
+        return std::span(transfer.data, transfer.bytes);
+    }
+    return std::span<std::byte>();
+  };
+  for (int shift = 1; shift < size(); ++shift) {
+    const int source = (rank() - shift + size()) % size();
+    std::span<std::byte> unsent = data_of(rank(), (rank() + shift) % size());
+    std::span<std::byte> unfilled = data_of(source, rank());
+    const auto cut = [&](std::span<std::byte>& rest) {
+      const size_t bytes = std::min(piece, std::ssize(rest));
+      return std::exchange(rest, rest.subspan(bytes)).first(bytes);
+    };
+    do {
+      std::ranges::copy(cut(unsent), next_header().begin() + 1);
+      next_header()[0] = std::byte{!unsent.empty()};
+      exchange_headers(0);
+      const std::span<std::byte> into = cut(unfilled);
+      std::copy_n(header_from(source) + 1, into.size(), into.begin());
+    } while (std::ranges::any_of(headers_, [](auto header) { return *header != std::byte{0}; }));
+  }
 }
 
 bool ShmConnection::can_read(int, int64_t bytes) const {
@@ -210,28 +257,18 @@ bool ShmConnection::can_read(int, int64_t bytes) const {
 
 // A rank that gives up sends its notice before it reuses its memory. The atomic addition keeps the
 // copy ahead of the check for notices, on any processor.
-void ShmConnection::read(int peer, uint64_t address, std::span<std::byte> into) {
+bool ShmConnection::read(int peer, uint64_t address, std::span<std::byte> into) {
   const int code = peers_.read(peer, address, into.data(), into.size());
   if (peers_.group().notices.fetch_add(0) != 0) {
     if (const Failure failure = control().failure()) throw std::runtime_error(*failure);
   }
   if (code == ESRCH) throw std::runtime_error(was_killed(peers_.group_ranks[peer]));
-  if (code != 0) throw std::runtime_error(explain_read(peer, code));
-}
-
-std::string ShmConnection::explain_read(int peer, int code) const {
-  return "cannot read the memory of rank " + std::to_string(peers_.group_ranks[peer]) + ": " +
-         std::generic_category().message(code) + ". Set DENSECOLL_SHM_READ=off.";
+  return code == 0;
 }
 
 void ShmConnection::release(Channel channel) {
   if (channel == kScratch) return;
-  LaneState& lane = lanes_[channel];
-  for (const auto& [peer, step] : lane.readers) {
-    await(peer, peers_.state(peer).lanes[channel].taken, step);
-  }
-  lane.readers.clear();
-  ++lane.turn;
+  ++lanes_[channel].turn;
   begin_turn(channel);
 }
 

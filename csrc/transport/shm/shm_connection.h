@@ -11,7 +11,8 @@ enum class Reads : uint8_t { kNotPermitted, kNever, kSlower, kIfFaster, kAlways 
 
 // A connection through a segment that all ranks of the group have mapped. A send only says where
 // the data is: in this rank's buffer, which any number of receivers use where it lies, or in a
-// tensor, which a receiver has the kernel copy.
+// tensor, which a receiver has the kernel copy. If the kernel ever refuses, the data still arrives,
+// and later collectives use buffers.
 class ShmConnection final : public HostConnection {
  public:
   // The segment must be new, and have the layout's size. `rank` is this one's place among
@@ -34,7 +35,7 @@ class ShmConnection final : public HostConnection {
   void release(Channel lane) override;
   bool test(Channel) override { return true; }
   bool can_read(int peer, int64_t bytes) const override;
-  void read(int peer, uint64_t address, std::span<std::byte> into) override;
+  bool read(int peer, uint64_t address, std::span<std::byte> into) override;
 
  private:
   struct LaneState {
@@ -42,8 +43,6 @@ class ShmConnection final : public HostConnection {
     uint64_t turn = 0;   // Releases so far.
     uint64_t steps = 0;  // Starts so far.
     int64_t committed[2] = {};
-    // The peers that were sent a tensor's own memory in this turn, each with its step.
-    std::vector<std::pair<int, uint64_t>> readers;
   };
 
   bool post(int peer, Packet::Kind kind, std::span<const std::byte> data) override {
@@ -58,8 +57,9 @@ class ShmConnection final : public HostConnection {
   HeaderSlot& header_slot(int rank, uint64_t number) const;
   std::byte* buffer_of(int rank, Channel lane) const;
   void begin_turn(Channel lane);
-  // Returns whether it read the peer's private memory.
-  bool collect(Channel lane, Transfer& transfer);
+  Descriptor descriptor(Channel lane, int sender, int receiver) const;  // In the lane's last step.
+  void collect(Channel lane, Transfer& transfer);
+  void resend(Channel lane, std::span<const Transfer> transfers);
 
   // Raises a counter of this rank's, and wakes those who wait for it.
   void publish(Counter& counter, uint64_t value) const;
@@ -76,7 +76,6 @@ class ShmConnection final : public HostConnection {
     return static_cast<HostConnection*>(whole_)->message_limits().polled;
   }
   void check_notices();
-  std::string explain_read(int peer, int code) const;
   [[noreturn]] void throw_death_of(int peer);
 
   const Topology topology_;
