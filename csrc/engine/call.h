@@ -149,8 +149,9 @@ struct Call {
   uint64_t gpu_id = 0;        // In a barrier: identifies the GPU that this rank offers to NCCL.
   Executor executor;
 
-  bool refused = false;  // The arguments were bad, so the call only tells the peers.
-  std::string group;     // For errors.
+  bool refused = false;        // The arguments were bad, so the call only tells the peers.
+  std::string group;           // For errors.
+  bool among_threads = false;  // For errors: two threads of this rank have used the group.
   Timeout timeout{};
 
   bool splits() const {

@@ -127,10 +127,15 @@ Failure Group::unusable(const Call& call) const {
   return error_prefix(name(call.operation), sequence_ + 1, call.group) + why;
 }
 
+void Group::note_caller(Call& call) {
+  call.among_threads = among_threads_ |= std::this_thread::get_id() != maker_;
+}
+
 bool Group::try_run(Call& call, Failure& failure) {
   Lock lock = inherited() ? Lock() : Lock(mutex_);
   if ((failure = unusable(call))) return true;
   if (running_ || !queue_.empty()) return false;
+  note_caller(call);
   failure = run(call, ++sequence_, lock);
   return true;
 }
@@ -154,6 +159,7 @@ uint64_t Group::submit(Call call, Done done) {
     start_thread("densecoll-spare", [self = shared_from_this()] { self->run_urgent(); }).detach();
     has_urgent_thread_ = true;
   }
+  note_caller(call);
   const uint64_t sequence = ++sequence_;
   queue_.push_back({std::move(call), sequence, std::move(done), std::this_thread::get_id(), urgent,
                     std::nullopt});

@@ -90,6 +90,7 @@ class Group : public std::enable_shared_from_this<Group> {
 
   Group(int rank, std::shared_ptr<HostConnection> connection);
   Failure unusable(const Call& call) const;
+  void note_caller(Call& call);
   Failure run(Call& call, uint64_t sequence, Lock& lock);
   void run_next(Lock& lock);
   void deliver(std::deque<Job>::iterator ended, Lock& lock);
@@ -105,6 +106,7 @@ class Group : public std::enable_shared_from_this<Group> {
   const int rank_;
   const bool threaded_;
   const unsigned forks_;  // How many forks had led to the process that made it.
+  const std::thread::id maker_ = std::this_thread::get_id();
   Cancellation cancellation_;
 
   std::shared_ptr<ProgressEngine> progress_engine_;  // Set by create().
@@ -115,10 +117,11 @@ class Group : public std::enable_shared_from_this<Group> {
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
-  std::deque<Job> queue_;    // The first may be running.
-  std::deque<Job> ended_;    // Their `done` is still to be called.
-  int urgent_ = 0;           // The urgent jobs in `queue_` and `ended_`.
-  Failure pending_failure_;  // From fail(), for the call that was running.
+  std::deque<Job> queue_;       // The first may be running.
+  std::deque<Job> ended_;       // Their `done` is still to be called.
+  int urgent_ = 0;              // The urgent jobs in `queue_` and `ended_`.
+  Failure pending_failure_;     // From fail(), for the call that was running.
+  bool among_threads_ = false;  // A thread other than `maker_` has called.
   bool has_thread_ = false;
   bool has_spare_thread_ = false;
   bool has_urgent_thread_ = false;

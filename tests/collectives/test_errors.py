@@ -1,6 +1,7 @@
 """Bad input and ranks that disagree: all raise, nothing is written, and the group stays usable."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -241,6 +242,28 @@ def test_whole_message(peers):
     }
     want = f'densecoll: all_reduce #2 in group "tp": {parties[peers.size]}.'
     assert peers.run(mismatch_in_named_group) == [want] * peers.size
+
+
+def mismatch_after_a_second_thread(rank, size):
+    group = dist.new_group()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(dist.barrier, group).result() if rank == 1 else dist.barrier(group)
+    parts = [torch.ones(9 + (peer != rank)) for peer in range(size)]
+    calls = [
+        lambda m: dist.all_reduce(m[: 12 if rank == 1 else 8], SUM, group),
+        lambda m: collectives.all_gather(m[:6].view(2 + rank % 2, -1), group=group),
+        lambda m: dist.all_to_all(uneven(m, [9] * size), parts, group),
+    ]
+    messages = [fails(rank, size, call, group) for call in calls]
+    dist.destroy_process_group(group)
+    return messages
+
+
+@pytest.mark.pools("host")
+def test_every_rank_hears_that_two_threads_have_used_the_group(peers):
+    for messages in peers.run(mismatch_after_a_second_thread):
+        for message in messages:
+            assert "Two threads have used this group on rank 1," in message
 
 
 def group_with_settings(rank, size, workspaces):

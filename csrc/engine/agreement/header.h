@@ -45,7 +45,8 @@ struct Header {
   ReduceOp op;
   uint8_t refused;
   uint8_t on_gpu;
-  uint8_t unexportable;
+  uint8_t unexportable : 4;
+  uint8_t among_threads : 4;
   uint8_t logical_traits;
   uint8_t storage_traits;
   uint8_t form;  // Only a RecentCall sets its Forms.
@@ -74,6 +75,7 @@ inline Header header_of(const Call& call, uint64_t sequence) {
   header.root = call.root;
   header.on_gpu = call.on_gpu;
   header.unexportable = call.unexportable;
+  header.among_threads = call.among_threads;
   if (call.declared) header.declared_shape = call.declared->digest();
   return header;
 }

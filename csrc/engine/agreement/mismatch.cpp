@@ -239,12 +239,26 @@ std::string explain_uneven_pairs(const std::vector<UnevenPair>& pairs, const Hea
   return message + ". Pass concat_sizes=\"auto\" to have the ranks exchange their sizes.";
 }
 
+std::string explain_threads(const PeerCalls& calls) {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < std::ssize(calls.headers); ++rank) {
+    if (calls.headers[rank].refused) return "";
+    if (calls.headers[rank].among_threads) ranks.push_back(rank);
+  }
+  if (ranks.empty()) return "";
+  return " Two threads have used this group on " + in_words(ranks) +
+         ", and their calls may have come in different orders. Give each thread a group of its "
+         "own.";
+}
+
 std::string explain_mismatch(const Call& call, Connection& connection) {
-  return explain_mismatch(calls_of(call, connection));
+  const PeerCalls calls = calls_of(call, connection);
+  return explain_mismatch(calls) + explain_threads(calls);
 }
 
 std::string explain_shapes(const Call& call, Connection& connection) {
-  return explain_shapes(calls_of(call, connection));
+  const PeerCalls calls = calls_of(call, connection);
+  return explain_shapes(calls) + explain_threads(calls);
 }
 
 std::string explain_uneven_pair(const Call& call, Connection& connection) {
@@ -257,7 +271,8 @@ std::string explain_uneven_pair(const Call& call, Connection& connection) {
     mine = {peer, sent[peer], call.blocks[peer].count()};
   }
   return explain_uneven_pairs(exchange_values(std::vector(size, mine), connection),
-                              header_of(call, 0));
+                              header_of(call, 0)) +
+         explain_threads(calls_of(call, connection));
 }
 
 }  // namespace densecoll

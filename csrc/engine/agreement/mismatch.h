@@ -27,8 +27,10 @@ struct UnevenPair {
 std::string explain_mismatch(const PeerCalls& calls);
 std::string explain_shapes(const PeerCalls& calls);
 std::string explain_uneven_pairs(const std::vector<UnevenPair>& pairs, const Header& header);
+// What follows each of those if some rank has used the group from two threads, or else nothing.
+std::string explain_threads(const PeerCalls& calls);
 
-// The same errors after a failed agreement. These are collective, since the ranks fetch counts and
+// The whole errors after a failed agreement. These are collective, since the ranks fetch counts and
 // shapes from each other.
 std::string explain_mismatch(const Call& call, Connection& connection);
 std::string explain_shapes(const Call& call, Connection& connection);

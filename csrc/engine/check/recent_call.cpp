@@ -136,12 +136,13 @@ std::string explain_mismatch(const std::vector<RecentCall>& by_rank) {
   };
   const Header& first = calls.headers.front();
   const auto differs = [&](const Header& other) { return other.signature() != first.signature(); };
-  if (std::ranges::any_of(calls.headers, differs)) return explain_mismatch(calls);
-  if (shapes.differ()) return explain_shapes(calls);
+  if (std::ranges::any_of(calls.headers, differs))
+    return explain_mismatch(calls) + explain_threads(calls);
+  if (shapes.differ()) return explain_shapes(calls) + explain_threads(calls);
   if (!is_pairwise(first.operation) || first.refused || by_rank.front().is_agreed()) {
     throw std::runtime_error("the hashes of a call differ, but its headers do not.");
   }
-  return explain_uneven_pairs(uneven_pairs(by_rank), first);
+  return explain_uneven_pairs(uneven_pairs(by_rank), first) + explain_threads(calls);
 }
 
 }  // namespace densecoll
