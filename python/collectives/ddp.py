@@ -17,10 +17,15 @@ def bf16_hook(
     Register it with `model.register_comm_hook(group, bf16_hook)`, where `group` is the model's
     process group, or None for the default one.
     """
-    gradients = bucket.buffer()
+    # DDP's Python reducer, for compiled code, passes a gradient and its parameter. It waits for no
+    # future, so the average must be in place on return.
+    in_buckets = not isinstance(bucket, tuple)
+    gradients = bucket[0] if isinstance(bucket, tuple) else bucket.buffer()
     if gradients.is_sparse:
         gradients.div_(dist.get_world_size(group))
-        work = dist.all_reduce(gradients, group=group, async_op=True)
+        work = dist.all_reduce(gradients, group=group, async_op=in_buckets)
+        if not in_buckets:
+            return gradients  # type: ignore[return-value]
         return work.get_future().then(lambda summed: summed.value()[0])  # type: ignore[no-any-return]
     if gradients.dtype not in (torch.float32, *HALF_TYPES):
         raise TypeError(
@@ -36,6 +41,6 @@ def bf16_hook(
             group=group,
             out=gradients,
             wire_dtype=wire_dtype,
-            async_op=True,
+            async_op=in_buckets,
         )
-    return pending.get_future()  # type: ignore[no-any-return]
+    return pending.get_future() if in_buckets else pending  # type: ignore[no-any-return]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
@@ -40,7 +41,9 @@ def enable(model: nn.Module) -> None:
     for module in sharded:
         # torch takes no custom collective for a module whose parameters lie on several meshes.
         with contextlib.suppress(ValueError):
-            module.set_custom_reduce_scatter(_ReduceScatter())  # type: ignore[arg-type]
+            module.set_custom_reduce_scatter(custom := _ReduceScatter())  # type: ignore[arg-type]
+            if parameters := module._get_fsdp_state()._fsdp_param_group:
+                custom.follow(parameters)
 
 
 @dataclass
@@ -65,9 +68,8 @@ class _Staging:
 class _StagingView(Tensor):
     """What FSDP2 takes for its float32 input.
 
-    FSDP2 allocates that before it shows the gradients, which are of a half type unless they were
-    accumulated without a sync. So the memory takes their type when they are copied in. Any other
-    use makes it float32.
+    FSDP2 allocates that before it shows the gradients, so the memory takes their type when they are
+    copied in. Any other use makes it float32.
     """
 
     staging: _Staging
@@ -115,10 +117,23 @@ class _ReduceScatter:
 
     def __init__(self) -> None:
         self._input: _Staging | None = None  # Until its output has been allocated.
+        self._accumulating = False
+
+    def follow(self, parameters: Any) -> None:
+        """Gradients that were accumulated without a sync are float32, but only on the ranks that
+        had any. All ranks know whether a backward pass skipped the sync, so that decides the type.
+        """
+        stock = parameters.post_backward
+
+        def post_backward(*unused: Any) -> None:
+            stock(*unused)
+            self._accumulating = not parameters.reduce_grads
+
+        parameters.post_backward = post_backward
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         is_output, self._input = self._input and self._input.memory is not None, None
-        if is_output or dtype != torch.float32 or torch.compiler.is_compiling():
+        if is_output or self._accumulating or dtype != torch.float32 or is_compiling():
             return torch.empty(size, dtype=dtype, device=device)
         self._input = _Staging(math.prod(size), device)
         return _StagingView.of(self._input, torch.empty(size, dtype=dtype, device="meta"))

@@ -1,5 +1,6 @@
 """collectives.fsdp and collectives.ddp."""
 
+import contextlib
 from unittest import mock
 
 import pytest
@@ -79,6 +80,33 @@ def test_hsdp_has_the_bits_of_a_float32_reduce_scatter(ranks):
     ranks.run(same_bits_as_stock_fsdp2, BF16, sharding.grid, as_it_is)
 
 
+class Branch(nn.Linear):
+    def forward(self, x, is_used):
+        return x + super().forward(x) if is_used else x * 1
+
+
+@models.computing()
+def only_rank_0_accumulates(rank, size):
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    gradients = []
+    for prepare in (as_it_is, collectives.fsdp.enable):
+        model = models.build(lambda: Branch(6, 6))
+        fully_shard(model, mesh=in_rank_order(), mp_policy=MixedPrecisionPolicy(BF16, FP32))
+        prepare(model)
+        for step in range(2):
+            model.set_requires_gradient_sync(step == 1)
+            x = tensors.ramp(rank + step, 4, 6).to(here()).requires_grad_()
+            model(x, is_used=step == 1 or rank == 0).square().sum().backward()
+        gradients.append({name: p.grad.full_tensor() for name, p in model.named_parameters()})
+    models.assert_within(*gradients, tolerance_of(FP32))
+
+
+@pytest.mark.models(usually="shm-2")
+def test_fsdp2_when_only_some_ranks_have_accumulated_gradients(peers):
+    peers.run(only_rank_0_accumulates)
+
+
 @models.computing()
 def other_policies_and_mistakes(rank, size):
     from collectives import fsdp
@@ -129,3 +157,33 @@ def ddp_hook(rank, size):
 
 def test_ddp_hook_rounds_each_gradient_and_then_their_average(ranks):
     ranks.run(ddp_hook)
+
+
+@models.computing()
+def ddp_hook_in_the_python_reducer(rank, size):
+    from torch._dynamo import compiled_autograd, config
+
+    def loss_of(model, rank):
+        return model(tensors.ramp(rank, 4, 6).to(here()) / 7).square().sum()
+
+    def layer():
+        return models.build(lambda: nn.Linear(6, 3))
+
+    each = [torch.autograd.grad(loss_of(m := layer(), r), m.weight)[0] for r in range(size)]
+    want = tensors.reduced([gradient.cpu().to(BF16) for gradient in each], "AVG").float()
+    whole_graph = torch.compile(backend="aot_eager", fullgraph=True)
+    for backward in (contextlib.nullcontext, lambda: compiled_autograd._enable(whole_graph)):
+        torch.compiler.reset()
+        with config.patch(optimize_ddp="python_reducer"):
+            parallel = nn.parallel.DistributedDataParallel(layer())
+            parallel.register_comm_hook(None, collectives.ddp.bf16_hook)
+            loss = loss_of(torch.compile(parallel, backend="aot_eager"), rank)
+            with backward():
+                loss.backward()
+        got = parallel.module.weight.grad.cpu()
+        models.assert_within({"weight": got}, {"weight": want}, tolerance_of(BF16))
+
+
+@pytest.mark.models(usually="shm-2")
+def test_ddp_hook_in_compiled_ddp(ranks):
+    ranks.run(ddp_hook_in_the_python_reducer)
