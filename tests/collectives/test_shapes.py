@@ -191,6 +191,8 @@ def named_formats(rank, size):
         for result in (
             reduce_scatter(x, -2, memory_format=form),
             all_to_all(x, -2, -1, memory_format=form),
+            reduce_scatter(x, -2, sizes=[0] * (size - 1) + [x.size(-2)], memory_format=form),
+            all_gather(x[:, :0], -1, memory_format=form, async_op=True).wait(),
         ):
             assert result.is_contiguous(memory_format=form)
 

@@ -103,7 +103,7 @@ def planning(rank, size):
     from collectives.dtensor._plan import PARTIAL, REPLICATED
 
     sizes = (2, 3, 2)
-    call = _reshard._Call((13, 25), (), (), "", sizes, (), (), ())
+    call = _reshard._Call((13, 25), (), (), "", sizes, (), (), False, ())
 
     @functools.cache
     def held(state, at):
@@ -191,7 +191,7 @@ def unusual_meshes(rank, size):
     x = DTensor.from_local(rows, grid, shards, shape=whole.shape, stride=whole.stride())
     assert torch.equal(redistribute(x, [0, "R"]).to_local(), 2 * rows)
 
-    # The default group does not number this mesh's ranks, so it goes one axis at a time.
+    # This mesh's ranks are not in order, so it goes one axis at a time.
     table, names = grid.mesh.t().contiguous(), ("down", "across")
     groups = [grid.get_group(1), grid.get_group(0)]
     turned = DeviceMesh.from_group(groups, grid.device_type, table, mesh_dim_names=names)
@@ -202,6 +202,23 @@ def unusual_meshes(rank, size):
 @pytest.mark.models(usually="gloo-4", size=4)
 def test_strided_shards_irregular_shards_and_a_transposed_mesh(ranks):
     ranks.run(unusual_meshes)
+
+
+@models.computing()
+def beside_the_programs_calls(rank, size):
+    """A call on the default group comes first on rank 0 and last elsewhere, as a thread's may."""
+    whole, grid, total = noise(6, 5), dtensors.meshes()[-1], torch.tensor([rank + 1])
+    for before, after in ([0, 1], [1, 0]), (["sum", "sum"], [0, 1]):
+        early = dist.all_reduce(total, async_op=True) if rank == 0 else None
+        assert_is(redistribute(spread(whole, grid, before), after), whole, after)
+        (early or dist.all_reduce(total, async_op=True)).wait()
+    assert total.item() == size * sum(range(size + 1))
+
+
+@pytest.mark.pools("host")
+@pytest.mark.models(usually="gloo-4", size=4)
+def test_the_default_group_is_left_to_the_program(ranks):
+    ranks.run(beside_the_programs_calls)
 
 
 @models.computing()

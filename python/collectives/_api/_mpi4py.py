@@ -15,6 +15,7 @@ from torch.distributed import ProcessGroup, TCPStore
 from torch.distributed import distributed_c10d as c10d
 
 from collectives import _settings
+from collectives._api._groups import subgroup
 from collectives._bootstrap import _hosts, _launchers, _rendezvous
 from collectives._settings import Options
 from collectives._transports import _cray
@@ -64,7 +65,7 @@ def from_mpi4py(
         )
         return c10d._get_default_group()
     try:
-        return _subgroup(name, members, timeout, options)
+        return subgroup(name, members, timeout, options)
     finally:
         _mpi.parents.remove(parent)
         own.Free()
@@ -105,26 +106,6 @@ def _open_store(own: "MPI.Comm", timeout: timedelta) -> TCPStore:
     store = store or TCPStore(host, port, own.size, is_master=False, timeout=timeout)
     _rendezvous.keep_until_exit(store)
     return store
-
-
-def _subgroup(
-    name: Any, members: list[int], timeout: timedelta, options: Options | None
-) -> ProcessGroup:
-    """Makes the subgroup directly. new_group() needs all ranks, or a count that may differ."""
-    default = c10d._get_default_group()
-    group: ProcessGroup = c10d._new_process_group_helper(
-        len(members),
-        members.index(default.rank()),
-        members,
-        "densecoll",
-        c10d._get_default_store(),
-        name,
-        backend_options=options,
-        timeout=timeout,
-        device_id=default.bound_device_id,
-    )[0]
-    c10d._world.pg_group_ranks[group] = {member: rank for rank, member in enumerate(members)}
-    return group
 
 
 class _BeforeMpi4py:

@@ -54,7 +54,7 @@ class _Collective:
         shape, dtype = self.result(*arguments)
         if order is None:
             order = _shapes.known_memory_order(x.shape, x.stride())
-        return torch.empty_permuted(shape, order, dtype=dtype or x.dtype, device=x.device)
+        return _shapes.allocated(shape, order, dtype or x.dtype, x)
 
     def fill(self, out: Tensor, arguments: tuple[Any, ...], async_op: bool) -> Any:
         return getattr(_calls, f"{self.name}_into")(out, *arguments, async_op)

@@ -141,6 +141,17 @@ def _order_of(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
     return dims
 
 
+def allocated(
+    shape: Sequence[int], order: Sequence[int], dtype: torch.dtype, like: Tensor
+) -> Tensor:
+    """A dense tensor on the device of `like`, whose dimensions lie in memory in that order."""
+    for memory_format, dims in _CHANNELS_LAST_DIMS.items():
+        # torch takes an empty tensor for channels-last only if it has the strides that torch gives.
+        if list(order) == [0, *range(2, dims), 1]:
+            return torch.empty(shape, dtype=dtype, device=like.device, memory_format=memory_format)
+    return torch.empty_permuted(shape, list(order), dtype=dtype, device=like.device)
+
+
 def order_for(x: Tensor, memory_format: torch.memory_format) -> list[int]:
     """The order in memory of the dimensions of a new result."""
     if not isinstance(memory_format, torch.memory_format):

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from collectives._api import _shapes
 from collectives._api._ops import _opaque
 from collectives.dtensor import _reshard, _shards  # noqa: F401 (_reshard defines the operator.)
-from collectives.dtensor._checks import checked, is_ours, runs_on_densecoll
+from collectives.dtensor._checks import checked, runs_on_densecoll
 from collectives.dtensor._plan import PARTIAL, REPLICATED
 
 _OPS = ("sum", "avg", "min", "max", "product")
@@ -194,10 +194,6 @@ def moved(
             before[axis] = after[axis] = REPLICATED
     if before == after:
         return local
-    groups = [mesh.get_group(axis).group_name for axis in range(mesh.ndim)]
-    if mesh.ndim > 1 and _numbering(mesh)[1] and mesh.size() == dist.get_world_size():
-        world = dist.distributed_c10d._get_default_group()
-        groups += [world.group_name] if is_ours(world, local.device) else []
     ops = [p.reduce_op.upper() for p in spec.placements if isinstance(p, Partial)]
     return torch.ops.densecoll.reshard(  # type: ignore[no-any-return]
         _opaque(local.detach()),
@@ -207,7 +203,8 @@ def moved(
         ops[0] if ops else "",
         sizes,
         mesh.get_coordinate(),
-        groups,
+        [mesh.get_group(axis).group_name for axis in range(mesh.ndim)],
+        _numbering(mesh)[1] and mesh.size() == dist.get_world_size(),
         list(order),
     )
 

@@ -4,8 +4,10 @@ All of a plan is one operator. Its steps write into views of the result, which c
 not do, and a rank that runs compiled code makes the same calls as one that does not.
 """
 
+import hashlib
 import itertools
 import math
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -15,14 +17,18 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 
-from collectives._api import _calls
+from collectives._api import _calls, _shapes
 from collectives._api._functional import all_gather, all_reduce, all_to_all, reduce_scatter
+from collectives._api._groups import subgroup
+from collectives._api._info import backend_of
 from collectives._api._ops import define_ordered
 from collectives.dtensor import _plan
 from collectives.dtensor._plan import PARTIAL, REPLICATED, State
 from collectives.dtensor._shards import split
 
 _Block: TypeAlias = list[range]  # The global indices that a shard holds, for each dim.
+# What _spanning_group() has made under each default group, by the names of the mesh's groups.
+_spanning: weakref.WeakKeyDictionary[Any, dict[tuple[str, ...], str]] = weakref.WeakKeyDictionary()
 
 
 def _extents(block: _Block) -> list[int]:
@@ -52,7 +58,8 @@ class _Call:
     op: str  # The name of the ReduceOp, for the axes that are partial.
     sizes: Sequence[int]
     coordinate: Sequence[int]
-    groups: Sequence[str]  # One for each axis. If one more follows, it spans the mesh, row-major.
+    groups: Sequence[str]  # One for each axis.
+    is_whole_job: bool  # The mesh has all ranks of the default group, row-major.
     order: list[int]  # The result's dims, from the outermost in memory.
 
     def block(self, state: Sequence[int], coordinate: Sequence[int]) -> _Block:
@@ -63,7 +70,7 @@ class _Call:
         return block
 
     def new(self, like: Tensor, extents: Sequence[int]) -> Tensor:
-        return torch.empty_permuted(extents, self.order, dtype=like.dtype, device=like.device)
+        return _shapes.allocated(extents, self.order, like.dtype, like)
 
 
 def _step(call: _Call, x: Tensor, out: Tensor, axis: int, before: int, after: int) -> None:
@@ -108,9 +115,26 @@ def _axis_by_axis(call: _Call, x: Tensor, result: Tensor, held: _Block, wanted: 
         result.copy_(x)
 
 
+def _spanning_group(call: _Call, x: Tensor) -> dist.ProcessGroup:
+    """A group of all ranks that serves this mesh alone, since other threads may be using the
+    program's. All ranks make it at the first call.
+    """
+    made = _spanning.setdefault(dist.group.WORLD, {})
+    axes: tuple[Any, ...] = tuple(call.groups)
+    if axes not in made:
+        # Each rank knows only the names of its own groups, so all take the greatest digest.
+        digest = int.from_bytes(hashlib.sha256(repr(axes).encode()).digest()[:7], "little")
+        for axis in axes:
+            digest = max(_calls.exchange_extents(x, [digest], axis).tolist())
+        timeout = backend_of(_resolve_process_group(axes[0]), x.device).options._timeout  # type: ignore[attr-defined]
+        ranks = list(range(dist.get_world_size()))
+        made[axes] = subgroup(f"redistribute-{digest:x}", ranks, timeout).group_name
+    return _resolve_process_group(made[axes])  # type: ignore[arg-type]
+
+
 def _at_once(call: _Call, x: Tensor, result: Tensor, held: _Block, wanted: _Block) -> None:
     """One collective among all the ranks of the mesh."""
-    group = _resolve_process_group(call.groups[-1])  # type: ignore[arg-type]
+    group = _spanning_group(call, x)
     peers = list(itertools.product(*map(range, call.sizes)))
     if PARTIAL in call.source:
         parts = [_view(x, held, call.block(call.target, peer)) for peer in peers]
@@ -127,7 +151,7 @@ def _at_once(call: _Call, x: Tensor, result: Tensor, held: _Block, wanted: _Bloc
 
 
 def _goes_at_once(call: _Call) -> bool:
-    if len(call.groups) == len(call.sizes):
+    if not call.is_whole_job:
         return False
     if not _plan.has_intermediates(tuple(call.source), tuple(call.target), tuple(call.sizes)):
         return False
@@ -141,8 +165,10 @@ def _refuse(call: _Call, x: Tensor, held: _Block) -> None:
     source, target = tuple(call.source), tuple(call.target)
     moves = _plan.steps(source, target, tuple(call.sizes))
     axes = [axis for axis, _ in moves if source[axis] != REPLICATED]
-    for axis in [-1] if _goes_at_once(call) else axes[:1]:
-        _calls.tell_peers(_resolve_process_group(call.groups[axis]), "all_to_all", x)  # type: ignore[arg-type]
+    if _goes_at_once(call):
+        _calls.tell_peers(_spanning_group(call, x), "all_to_all", x)
+    elif axes:
+        _calls.tell_peers(_resolve_process_group(call.groups[axes[0]]), "all_to_all", x)  # type: ignore[arg-type]
     raise ValueError(
         f"densecoll: cannot redistribute a DTensor whose shard on this rank has shape "
         f"{list(x.shape)}, where its global shape and placements give {_extents(held)}. Cut shards "
@@ -177,7 +203,7 @@ def _traced(x: Tensor, *arguments: Any) -> Tensor:
 
 define_ordered(
     "reshard(Tensor x, SymInt[] shape, int[] source, int[] target, str op, int[] sizes, "
-    "int[] coordinate, str[] groups, int[] order) -> Tensor",
+    "int[] coordinate, str[] groups, bool is_whole_job, int[] order) -> Tensor",
     _run,
     _traced,
     (torch.Tag.needs_exact_strides,),
