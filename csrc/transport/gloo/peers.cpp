@@ -133,8 +133,10 @@ Handle Peers::send_over_gloo(int peer, int32_t kind, std::span<std::byte> data) 
 void Peers::post(int peer, Packet::Kind kind, std::span<const std::byte> data) {
   const Lock lock(mutex_);
   if (is_closed_) return;
-  contact(peer);
-  if (kind != Packet::kMessage) return sockets_->send(peer, kind, data);
+  // The first handshakes go over gloo too, which connects the pair or finds why that fails.
+  const std::shared_ptr<Pair>& pair = contact(peer).pair;
+  const bool connects = kind == Packet::kHandshake && (!pair || pair->is_connecting());
+  if (kind != Packet::kMessage && !connects) return sockets_->send(peer, kind, data);
   const auto packet = std::make_shared<std::vector<std::byte>>(data.begin(), data.end());
   const auto conclude = [this, peer, packet](const std::string& error) {
     Failure loss;
