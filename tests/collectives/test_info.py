@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch.distributed as dist
 
 import collectives
 from collectives import Options
+from collectives._transports import _gpu
 from support.tensors import all_gather_flat
 
 pytestmark = pytest.mark.pools("host")
@@ -129,3 +131,21 @@ def threads_of_more_groups(rank, size):
 @pytest.mark.pools("gloo")
 def test_an_idle_gloo_group_has_one_thread(peers):
     assert peers.run(threads_of_more_groups) == [5] * peers.size
+
+
+def test_the_warning_of_staging_comes_once_and_names_global_ranks():
+    _gpu._warn_once.cache_clear()
+    with (
+        mock.patch.multiple(_gpu, _libmpi=mock.DEFAULT, check_kernels=mock.DEFAULT),
+        mock.patch.object(_gpu._cuda_aware, "detect", return_value=(True, "it says yes")),
+        pytest.warns(UserWarning) as caught,
+    ):
+        for global_ranks in [2, 5], [3, 7]:
+            members = mock.Mock(**{"label.global_ranks": global_ranks})
+            members.exchange = lambda mine: [mine, [False, "it says no", True]]
+            settings = {"cuda": "mpi", "mpi_cuda": "auto", "workspace": 1}
+            chooser = _gpu.Chooser(members, settings, None, None)
+            chooser._ask_mpi()
+            reason = chooser.choose(torch.device("cuda"), None, False).reason
+            assert f"not CUDA-aware on rank {global_ranks[1]}: it says no" in reason
+    assert ["not CUDA-aware on rank 5:" in str(warning.message) for warning in caught] == [True]

@@ -1,5 +1,6 @@
 import argparse
 import contextlib
+import io
 import json
 import os
 import pty
@@ -119,7 +120,9 @@ def times_the_direct_functions(rank, size, path):
             stack.enter_context(mock.patch.object(collectives, n, wraps=getattr(collectives, n)))
             for n in names
         ]
+        table = stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         takes_part(rank, size, path, *names, "broadcast", "-o", "sum,max", "-c", "3")
+    assert table.getvalue().count("# The direct rows time collectives.all_reduce") == (rank == 0)
     for spy in spies:
         cases = 2 if "op" in spy.call_args.kwargs else 1
         assert spy.call_count == cases * (3 + 2), "three are checked, and two are timed"

@@ -6,7 +6,7 @@ import hashlib
 import os
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -105,6 +105,10 @@ class Chooser:
         except Unavailable as why:
             raise self._members.error(f"DENSECOLL_CUDA=mpi cannot work: {why}.") from None
 
+    def _named(self, ranks: list[int]) -> str:
+        """By their global ranks, since a warning does not name the group."""
+        return ranks_in_words(sorted(self._members.label.global_ranks[rank] for rank in ranks))
+
     def _ask_mpi(self) -> None:
         mpi = _libmpi.load(None, "")
         mine = _cuda_aware.detect(mpi.path, self._settings["mpi_cuda"])
@@ -114,7 +118,7 @@ class Chooser:
             self._mpi_hint = ". DENSECOLL_MPI_CUDA=on overrides that"
         self._mpi_aware = not refusers
         if refusers:
-            verdict = f"is not CUDA-aware on {ranks_in_words(refusers)}: {answers[refusers[0]][1]}"
+            verdict = f"is not CUDA-aware on {self._named(refusers)}: {answers[refusers[0]][1]}"
         else:
             verdict = f"takes device pointers: {answers[0][1]}"
         self._mpi_reason = f"{mpi.version} {verdict}"
@@ -135,7 +139,7 @@ class Chooser:
         reason = f"{forced}; {self._mpi_reason}"
         if self._mpi_aware:
             return Choice(device, "mpi", reason, settings["cuda_workspace"], device_pointers=True)
-        _warn_once(self._mpi_reason + self._mpi_hint)
+        _warn_once(_Obstacle("mpi", self._mpi_reason + self._mpi_hint))
         return Choice(device, "mpi", reason, settings["workspace"])
 
     def _survey(self, ranks: Iterable[int] | None = None) -> tuple[str | None, int]:
@@ -145,7 +149,7 @@ class Chooser:
         members = self._members
         reports = members.collect(ranks) if ranks else dict(enumerate(members.collect_all()))
         if lacking := [rank for rank, report in reports.items() if not report["nccl"]]:
-            return f"torch has no NCCL on {ranks_in_words(lacking)}", 0
+            return f"torch has no NCCL on {self._named(lacking)}", 0
         sharers = []
         for candidate in range(2):
             holders: dict[str, list[int]] = {}
@@ -156,7 +160,7 @@ class Chooser:
                 return None, candidate
         # NCCL has ways to share a GPU, for those who ask for it.
         is_obstacle = self._settings["cuda"] == "auto"
-        return f"{ranks_in_words(sharers[0])} share a GPU" if is_obstacle else None, 0
+        return f"{self._named(sharers[0])} share a GPU" if is_obstacle else None, 0
 
     def _survey_for_batch(self) -> tuple[str | None, int]:
         try:
@@ -221,7 +225,7 @@ class Chooser:
         if decision not in (_BY_ALL, _BY_A_PAIR):
             if settings["cuda"] == "nccl":
                 raise members.error(f"{forced} cannot work: {decision}.")
-            _warn_once(decision)
+            _warn_once(_Obstacle("nccl", decision))
             return Choice(device, "host", f"not nccl, since {decision}", settings["workspace"])
         # The newer class would make the first pair wait for all ranks.
         is_lazy = decision == _BY_A_PAIR or not nccl2_factory()
@@ -244,8 +248,15 @@ class Chooser:
         return self._lazy_nccl if is_lazy else None
 
 
+@dataclass(frozen=True)
+class _Obstacle:
+    library: str
+    reason: str = field(compare=False)  # It names ranks, and so differs from group to group.
+
+
 @functools.cache
-def _warn_once(reason: str) -> None:
+def _warn_once(obstacle: _Obstacle) -> None:
     warnings.warn(
-        f"densecoll: CUDA tensors are staged through host memory, since {reason}.", stacklevel=2
+        f"densecoll: CUDA tensors are staged through host memory, since {obstacle.reason}.",
+        stacklevel=2,
     )

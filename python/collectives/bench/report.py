@@ -153,6 +153,11 @@ class Report:
             for row in rows:
                 self.add(row)
         self.note("")
+        if any(row["backend"] == DIRECT for row in self.rows):
+            self.note(
+                f"The {DIRECT} rows time collectives.all_reduce(x, out=x) and the like, which skip "
+                "torch.distributed."
+            )
         return wrong
 
     def save(self) -> None:
