@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from torch.distributed import DistError
 
 import _densecoll_replace
+from collectives import __version__
 from collectives.bench import arguments, job, model
 from collectives.doctor import command as doctor
 
@@ -29,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(
         prog="densecoll", description="Tools for the densecoll backend of torch.distributed."
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     bench = arguments.add_parser(commands)
     modelling = model.add_parser(commands)

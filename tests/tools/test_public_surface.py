@@ -10,6 +10,7 @@ import operator
 import os
 import re
 import warnings
+from importlib import metadata
 from math import inf
 from pathlib import Path
 from unittest import mock
@@ -177,6 +178,13 @@ def flags_in_help(capsys, command):
         main([command, "--help"])
     lines = re.findall(r"^  (-\S+(?: \S+)*)", capsys.readouterr().out, re.MULTILINE)
     return set(re.findall(r"(?<!\S)--?\w[\w-]*", " ".join(lines))) - {"-h", "--help"}
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"densecoll {metadata.version('densecoll')}\n"
+    assert collectives.__version__ == metadata.version("densecoll")
 
 
 def test_flags(capsys):

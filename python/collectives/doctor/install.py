@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 import _densecoll_replace
+from collectives import __version__
 from collectives.doctor.report import Finding, problem
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -38,10 +39,7 @@ def findings(broken: Finding | None, isa: str) -> Iterator[Finding]:
 def _build() -> Finding:
     from collectives._extension import _C
 
-    try:
-        name = f"densecoll {metadata.version('densecoll')}"
-    except metadata.PackageNotFoundError:
-        name = "densecoll"
+    name = f"densecoll {__version__}"
     cuda = "with" if _C.has_kernels(torch.device("cuda", 0)) else "without"
     return Finding("build", f"{name} at {_PACKAGE}, for this torch, {cuda} CUDA kernels")
 
