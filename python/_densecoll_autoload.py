@@ -11,6 +11,7 @@ import functools
 import importlib
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -62,23 +63,42 @@ def _create(group: Any, options: Any) -> Any:
     return create_backend(group, options)
 
 
+def is_densecoll(backend: object) -> bool:
+    """Whether a group that asks for this backend gets densecoll."""
+    name, replacing = str(backend).lower(), sys.modules.get("_densecoll_replace")
+    return "densecoll" in name or bool(replacing and replacing.applies_to(name))
+
+
+def asks_for_densecoll() -> bool:
+    """Reads the backend off the stack, since torch does not pass it to the rendezvous."""
+    c10d = vars(sys.modules["torch.distributed.distributed_c10d"])
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "init_process_group" and frame.f_globals is c10d:
+            return is_densecoll(frame.f_locals.get("backend"))
+    return False
+
+
+def lacks_a_variable(error: ValueError) -> bool:
+    return "expected, but not set" in str(error)
+
+
 def _with_launchers(stock: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:
-    def handler(url: str, **kwargs: Any) -> Iterator[Any]:
-        try:
-            yield next(stock(url, **kwargs))
-        except ValueError as error:
-            if "expected, but not set" not in str(error):
-                raise
-            missing = error
-        else:
-            return
-        try:
-            _check_package()
-        except ImportError as shadowed:
-            raise missing from shadowed
+    """Another backend gets torch's own rendezvous, unless that lacks a variable of the user's."""
+
+    def meet(url: str, **kwargs: Any) -> Any:
+        if not (asks_for_densecoll() or os.environ.get("_DENSECOLL_EXPORTED")):
+            try:
+                return next(stock(url, **kwargs))
+            except ValueError as error:
+                if not lacks_a_variable(error) or _shadowed():
+                    raise
+        _check_package()
         from collectives._bootstrap._rendezvous import rendezvous
 
-        yield rendezvous(url, stock, missing, **kwargs)
+        return rendezvous(url, stock, **kwargs)
+
+    def handler(url: str, **kwargs: Any) -> Iterator[Any]:
+        yield meet(url, **kwargs)
 
     return handler
 

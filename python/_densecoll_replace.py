@@ -4,7 +4,7 @@ torch makes every group that is not split from another through one function, whi
 The group keeps the name that the program asked for, since frameworks choose their paths by it.
 
 Like _densecoll_autoload, this stands outside the `collectives` package, so that `import torch` does
-not load that.
+not load that, unless a launcher has started the process.
 """
 
 import contextvars
@@ -19,11 +19,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+import _densecoll_autoload
 import _densecoll_torch_versions as versions
 
 VARIABLE = "DENSECOLL_REPLACE"
 _REPLACEABLE = ("nccl", "gloo", "mpi")
 _OFF = ("off", "0", "false", "no")
+_OF_LAUNCHERS = ("PMI", "OMPI_COMM", "MV2_COMM", "MPIRUN_", "SLURM_PROC", "PALS_", "ALPS_", "FLUX_")
 
 _names: tuple[str, ...] = ()
 _source = ""  # What turned replacement on, until rank 0 has logged that.
@@ -71,6 +73,11 @@ def start(names: tuple[str, ...], source: str) -> None:
     if names != _names:
         _names, _source = names, source
     _mistake = ""
+    is_launched = any(name.startswith(_OF_LAUNCHERS) for name in os.environ)
+    if names and is_launched and not _densecoll_autoload._shadowed():
+        from collectives._bootstrap import _launchers
+
+        _launchers.export_for_frameworks()
 
 
 def applies_to(backend: str) -> bool:

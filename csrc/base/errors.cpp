@@ -63,6 +63,16 @@ std::string was_killed(int rank) {
   return "rank " + std::to_string(rank) + " was killed, or exited with an error.";
 }
 
+constexpr char kTooManyFiles[] = " has too many open files to connect. Raise `ulimit -n`.";
+
+std::string lacks_descriptors(int rank) {
+  return "rank " + std::to_string(rank) + kTooManyFiles;
+}
+
+bool is_lack_of_descriptors(std::string_view error) {
+  return error.find(kTooManyFiles) != error.npos;
+}
+
 std::string gave_up(std::string_view reason) {
   const std::string opening = "another rank gave this group up: ";
   return (reason.starts_with(opening) ? "" : opening) + std::string(reason);

@@ -49,6 +49,10 @@ std::string has_left(int rank);
 std::string was_killed(int rank);
 std::string gave_up(std::string_view reason);
 
+std::string lacks_descriptors(int rank);
+// Whether an error, this rank's or a peer's, quotes lacks_descriptors().
+bool is_lack_of_descriptors(std::string_view error);
+
 // The `blame` arguments of OperationContext::time_out().
 std::string never_arrived(const std::vector<int>& ranks);
 std::string stopped_midway(const std::vector<int>& ranks);

@@ -5,6 +5,7 @@
 #include "engine/group.h"
 #include "kernels/cpu/cpu_kernels.h"
 #include "transport/cluster/cluster_connection.h"
+#include "transport/gloo/descriptors.h"
 #include "transport/gloo/gloo_connection.h"
 #include "transport/mpi/departures.h"
 #include "transport/mpi/mpi_connection.h"
@@ -87,8 +88,11 @@ void bind_transports(py::module_& module) {
       .def("synchronize", &HostConnection::synchronize, WithoutGil());
   py::register_exception<ThreadShortage>(module, "ThreadShortage", PyExc_RuntimeError);
   module.attr("THREAD_SHORTAGE") = ThreadShortage().what();
-  py::class_<gloo::Endpoint>(module, "GlooEndpoint").def(py::init<std::string, int, uint64_t>());
+  py::class_<gloo::Endpoint>(module, "GlooEndpoint")
+      .def(py::init<std::string, int, uint64_t, bool, int>());
+  module.def("has_spare_descriptors", &gloo::has_spare_descriptors);
   module.def("connect_gloo", &gloo::connect, WithoutGil());
+  module.def("abort_on_failure", &mpi::abort_on_failure);
   module.def("unlink_mpi_files", &mpi::unlink_all_files);
   bind_mpi(module);
   bind_shm(module);

@@ -106,7 +106,8 @@ void ControlChannel::start_call_checks() {
 }
 
 // A failure that all ranks have been told of is not passed on, or P ranks would send P^2 notices.
-// Failed collectives take the other services with them.
+// A rank that lacks descriptors cannot tell them all. Failed collectives take the other services
+// with them.
 void ControlChannel::end(Service service, const std::string& reason,
                          uint64_t first_incomplete) noexcept {
   const Lock lock(mutex_);
@@ -118,7 +119,9 @@ void ControlChannel::end(Service service, const std::string& reason,
   if (ended_ & kMessages) messages_.clear();
   if (fails && !failure_) failure_ = reason;
   is_failure_announced_ |= fails;
-  if (!fails || !is_known) connection_.announce({ended_, first_incomplete, reason});
+  if (!fails || !is_known || is_lack_of_descriptors(reason)) {
+    connection_.announce({ended_, first_incomplete, reason});
+  }
 }
 
 void ControlChannel::tell(HostConnection& part, const Notice& notice) noexcept {

@@ -17,7 +17,12 @@ void HostConnection::synchronize(Timeout timeout) {
   Cancellation cancellation;
   const OperationContext context{"set-up", 0, "", rank(), timeout, cancellation};
   begin(context);
-  exchange_headers(0);
+  try {
+    exchange_headers(0);
+  } catch (const std::exception& error) {
+    leave(kCollectives, error.what());  // Or the peers would hear only that this rank has left.
+    throw;
+  }
   finish();
 }
 

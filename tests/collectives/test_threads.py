@@ -27,12 +27,35 @@ from support.tensors import CHANNELS_LAST, CONTIGUOUS, NARROWED, Scene, ramp
     ],
 )
 def test_a_rank_shares_its_cores_with_those_that_may_run_on_them(own, others, share):
-    claims = [["here", mask] for mask in (own, *others)] + [["there", own]]
+    claims = [["here", mask, {}] for mask in (own, *others)] + [["there", own, {}]]
     with mock.patch.object(_cores, "_fewest", None):
         _cores.divide(claims[0], claims)
         assert _cores.spare() == share
         _cores.divide(claims[0], claims[:1])  # A group of this rank alone.
         assert _cores.spare() == share
+
+
+@pytest.mark.parametrize(
+    ("line", "files"),
+    [
+        ("0::/job/task", {"job/cpu.max": "650000 100000", "job/task/cpu.max": "max 100000"}),
+        (
+            "3:cpu,cpuacct:/outside/the/container",
+            {"cpu/cpu.cfs_quota_us": "325000", "cpu/cpu.cfs_period_us": "50000"},
+        ),
+    ],
+)
+def test_ranks_share_a_cgroups_quota(monkeypatch, tmp_path, line, files):
+    for name, text in {"own": f"4:cpuset:/\n{line}", **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(_cores, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(_cores, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(_cores, "_fewest", None)
+    monkeypatch.setattr(_cores.os, "sched_getaffinity", lambda _: range(64))
+    own = _cores.claim()
+    _cores.divide(own, [own, own, [own[0], own[1], {}]])
+    assert _cores.spare() == 3
 
 
 def spare_after_a_subgroup(rank, size):

@@ -34,7 +34,9 @@ def run_with_dev_shm(size, command):
     ids=["exit", "timeout in MPI_Init", "rank gone in MPI_Init", "doctor"],
 )
 def test_job_that_we_end_leaves_nothing(namespaces, named_mpi, program, other_rank, cause):
-    rank = [sys.executable, *program]
+    # Ranks that do not know their job's name meet over MPI.
+    unnamed = "from collectives._bootstrap import _launchers; _launchers.job_id = lambda _: None"
+    rank = [sys.executable, "-c", f"{unnamed}; {program[1]}", *program[2:]]
     command = [*named_mpi("mpich").command(1), *rank, ":", "-n", "1", *(other_rank or rank)]
     ended, left = run_with_dev_shm("64m", command)
     assert ended.status != 0 and cause in ended.output, ended.output

@@ -17,7 +17,6 @@ def generates(folder):
     from transformers import AutoModelForCausalLM
     from transformers.distributed import DistributedConfig
 
-    unchanged.export_torchruns_variables()
     with tempfile.TemporaryDirectory() as saved:
         tiny_llama().save_pretrained(saved)
         sharded = DistributedConfig(tp_plan="auto")

@@ -48,7 +48,6 @@ def write_assets(folder):
 
 
 def trains(folder, *parallelism):
-    unchanged.export_torchruns_variables()
     folder = f"{folder}/{os.environ['RANK']}"
     os.environ.update(HF_HOME=folder, HF_HUB_OFFLINE="1")
     write_assets(folder)

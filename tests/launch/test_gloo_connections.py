@@ -7,6 +7,7 @@ import contextlib
 import datetime
 import os
 import re
+import resource
 import shutil
 import signal
 import socket
@@ -187,6 +188,51 @@ def test_a_peer_that_has_no_thread_to_connect_says_so(eight, count):
     eight.run(lacks_a_thread_to_connect, count)
 
 
+@contextlib.contextmanager
+def few_descriptors(spare):
+    """Leaves this process only `spare` descriptors, unless that is None."""
+    limits, held = resource.getrlimit(resource.RLIMIT_NOFILE), []
+    if spare is not None:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1000, limits[1]))
+        with contextlib.suppress(OSError):
+            while True:
+                held.append(os.open(os.devnull, os.O_RDONLY))
+        for _ in range(spare):
+            os.close(held.pop())
+    try:
+        yield
+    finally:
+        for descriptor in held:
+            os.close(descriptor)
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def rank_3_lacks_descriptors(rank, size, what, spare, hosts):
+    options = Options(cpu="auto", host_id=rank % hosts) if hosts > 1 else None
+    group, x = dist.new_group(pg_options=options), torch.ones(size << 17)
+    calls = {
+        "all_to_all": lambda: dist.all_to_all_single(torch.empty_like(x), x, group=group),
+        "send to it": lambda: dist.send(x, 3, group),
+        "new_group": dist.new_group,
+    }
+    with few_descriptors(spare if rank == 3 else None):
+        dist.barrier()
+        if what != "send to it" or rank == 0:
+            with pytest.raises(dist.DistBackendError, match="rank 3 has too many open files"):
+                calls[what]()
+                dist.barrier(group)  # For a rank that has had all of its data.
+        dist.barrier()
+    dist.destroy_process_group(group)
+
+
+@pytest.mark.parametrize(
+    ("what", "spare", "hosts"),
+    [("all_to_all", 0, 1), ("all_to_all", 1, 2), ("send to it", 0, 1), ("new_group", 0, 1)],
+)
+def test_every_rank_hears_which_one_lacks_descriptors(eight, what, spare, hosts):
+    eight.run(rank_3_lacks_descriptors, what, spare, hosts)
+
+
 def connects_after_a_child_has_ended(rank, size):
     group = dist.new_group()
     if (child := os.fork()) == 0:
@@ -301,7 +347,7 @@ def test_a_dead_link_names_the_peer_that_was_never_met(tmp_path, tmp_path_factor
         pytest.skip("making hosts needs iproute2")
     with two_hosts(tmp_path_factory.mktemp("hosts")) as hosts:
         output = Spread(hosts).run(SIZE, *job(meets_a_rank_over_a_dead_link, str(tmp_path))).check()
-    assert "rank 4: cannot connect to 10.77.0.2: Network is unreachable" in output
+    assert re.search(r"connect to rank 4 at 10.77.0.2, port \d+: Network is unreachable", output)
     assert "recv from rank 2" in output, output
 
 

@@ -4,9 +4,11 @@ import datetime
 import itertools
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -18,8 +20,8 @@ import torch.distributed as dist
 import collectives
 import test_messages
 import test_timeouts
-from support import programs
-from support.hosts import Spread, two_hosts
+from support import launch, programs
+from support.hosts import OVER_VETH, Spread, two_hosts
 from support.launch import Plain, job
 from support.pool import Pool
 from support.tensors import CHANNELS_LAST, CONTIGUOUS, NARROWED, ramp
@@ -144,6 +146,54 @@ def test_mpi_between_hosts(hosts, mpi):
 def test_exit_leaves_no_message_for_ucx_to_warn_of(hosts, named_mpi):
     output = Spread(hosts, named_mpi("mpich")).run(2, *job(programs.ends_with_work_pending)).check()
     assert output.count("received") == 2 and "UCX" not in output, output
+
+
+def sent_by_interface():
+    lines = Path("/proc/self/net/dev").read_text().splitlines()[2:]
+    return {line.split(":")[0].strip(): int(line.split(":")[1].split()[8]) for line in lines}
+
+
+def chooses_its_networks():
+    """No host knows the other's name, and its own means 127.0.1.1."""
+    rank = programs.start()
+
+    def interfaces_used(**env):
+        os.environ.update({"GLOO_SOCKET_IFNAME": "", "NCCL_SOCKET_IFNAME": ""} | env)
+        group = dist.new_group(pg_options=collectives.Options(cpu="gloo"))
+        before, total, message = sent_by_interface(), ramp(rank, 2 << 20), ramp(rank, 2 << 20)
+        dist.all_reduce(total, group=group)
+        (dist.recv if rank else dist.send)(message, 1 - rank, group)
+        assert torch.equal(total, message + ramp(1, 2 << 20))
+        dist.destroy_process_group(group)
+        dist.barrier()
+        return [name for name, n in sorted(sent_by_interface().items()) if n > before[name] + 2e6]
+
+    assert interfaces_used() == interfaces_used(NCCL_SOCKET_IFNAME="=ib,absent") == ["eth0"]
+    assert interfaces_used(NCCL_SOCKET_IFNAME="ib") == ["ib0"]
+    assert interfaces_used(NCCL_SOCKET_IFNAME="^lo,eth") == ["ib0"]
+    assert interfaces_used(GLOO_SOCKET_IFNAME="eth0", NCCL_SOCKET_IFNAME="ib") == ["eth0"]
+    assert interfaces_used(GLOO_SOCKET_IFNAME="eth0,ib0") == ["eth0", "ib0"]
+    assert interfaces_used(GLOO_SOCKET_IFNAME="ib0,eth0" if rank else "ib0") == ["ib0"]
+    refused = rf"cannot connect to rank {1 - rank} at 127.0.0.1, port \d+: Connection refused"
+    with pytest.raises(dist.DistBackendError, match=refused):
+        interfaces_used(GLOO_SOCKET_IFNAME="lo")
+
+
+def test_addresses_need_no_names_and_follow_the_variables(tmp_path, hosts, named_mpi):
+    with two_hosts(tmp_path) as own:
+        space = own.inside(1)[-1]
+        link = f"ip link add ib0 type veth peer name ib0 netns {space}"
+        subprocess.run([*own.inside(0), *link.split()], check=True)
+        for index in 0, 1:
+            up = f"ip address add 10.78.0.{index + 1}/24 dev ib0 && ip link set ib0 up"
+            subprocess.run([*own.inside(index), "sh", "-c", up], check=True)
+        first, second = (
+            own.named(index, {index: "127.0.1.1"}, sys.executable, *job(chooses_its_networks))
+            for index in (0, 1)
+        )
+        script = f"case $PMI_RANK in 0) {shlex.join(first)};; *) {shlex.join(second)};; esac"
+        command = [*Spread(own, named_mpi("mpich")).command(2), "sh", "-c", script]
+        launch.run(command, OVER_VETH | {"MASTER_ADDR": ""}).check()
 
 
 def loses_its_link():

@@ -40,6 +40,27 @@ class Hosts:
         """A command prefix. Processes under it share the host name and /dev/shm of this machine."""
         return ["ip", "netns", "exec", f"{self.name}-{ADDRESSES[index]}"]
 
+    def named(self, index, addresses, *command):
+        """The command on a host named node1 or node2, which knows only these hosts' addresses."""
+        file = self.remote_shell.with_name(f"hosts-{uuid.uuid4().hex}")
+        lines = [f"{address} node{host + 1}\n" for host, address in addresses.items()]
+        file.write_text("".join(["127.0.0.1 localhost\n", *lines]))
+        script = (
+            f"hostname node{index + 1} && mount --bind {file} /etc/hosts && "
+            'mount -t tmpfs tmpfs /dev/shm && exec "$@"'
+        )
+        return [
+            *self.inside(index),
+            "unshare",
+            "--uts",
+            "--ipc",
+            "sh",
+            "-c",
+            script,
+            "sh",
+            *command,
+        ]
+
 
 @dataclass(frozen=True)
 class Spread:

@@ -3,7 +3,6 @@
 import functools
 import importlib
 import json
-import os
 import re
 import tempfile
 
@@ -43,7 +42,9 @@ def losses_in_training(model, backward=torch.Tensor.backward):
 
 def _rank(module, name, folder, replaced):
     """Prints the program's numbers, and the backends whose calls the profiler saw."""
-    if not replaced:  # Both runs are forks of one server, which was started with the variable.
+    if replaced:  # Both runs are forks of a server, which imported torch before there was a job.
+        importlib.import_module("_densecoll_replace").follow_variable()
+    else:
         importlib.import_module("collectives").replace([])
     program = getattr(importlib.import_module(module), name)
     with torch.autograd.profiler.profile(use_kineto=True) as profile:
@@ -84,10 +85,3 @@ def check_beside_gloo(program, launcher, imports=(), tolerance=1e-5):
     ours, numbers = _outcome(program, launcher, imports, replaced=True)
     assert (stock, ours) == ({"gloo"}, {"densecoll"})
     assert len(set(wanted)) > 1 and numbers == pytest.approx(wanted, rel=tolerance)
-
-
-def export_torchruns_variables():
-    """Under mpirun, does what docs/frameworks.md has the shell do."""
-    if "RANK" not in os.environ:
-        names = {"RANK": "PMI_RANK", "WORLD_SIZE": "PMI_SIZE", "LOCAL_RANK": "MPI_LOCALRANKID"}
-        os.environ.update({name: os.environ[hydras] for name, hydras in names.items()})

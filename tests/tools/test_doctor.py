@@ -193,7 +193,7 @@ def test_rank_that_never_comes(any_mpi):
     doctor = [*launch.forked_python(), *DOCTOR, "--timeout", "2"]
     ended = launch.run([*any_mpi.command(1), *doctor, ":", "-n", "1", "sleep", "80"], timeout=60)
     assert ended.status != 0 and is_one_report(ended.output, "1 problem found."), ended.output
-    assert says(ended.output, "ranks", "PROBLEM: meeting .* within 2 s.*on every rank")
+    assert says(ended.output, "ranks", "PROBLEM: meeting .* 2 s waiting for rank 1.*on every rank")
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <poll.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -13,16 +14,12 @@
 #include <system_error>
 #include <utility>
 
+#include "transport/gloo/descriptors.h"
+
 namespace densecoll::gloo {
 namespace {
 
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
-
-[[noreturn]] void close_and_throw(std::initializer_list<int> descriptors, const std::string& what) {
-  const int error = errno;
-  for (int descriptor : descriptors) ::close(descriptor);
-  throw std::system_error(error, std::generic_category(), what);
-}
 
 void append(std::vector<std::byte>& to, const auto& value) {
   const auto bytes = std::as_bytes(std::span(&value, 1));
@@ -37,14 +34,16 @@ ControlSockets::ControlSockets(int listener, int rank, std::vector<Endpoint> end
   if ((epoll_ = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
       (listener_ = fcntl(listener, F_DUPFD_CLOEXEC, 0)) < 0 ||
       fcntl(listener_, F_SETFL, O_NONBLOCK) != 0 || !watch(listener_)) {
-    close_and_throw({epoll_, listener_}, "cannot listen");
+    const int error = errno;
+    for (int descriptor : {epoll_, listener_}) ::close(descriptor);
+    throw std::system_error(error, std::generic_category(), "cannot listen");
   }
+  reserve_ = fcntl(epoll_, F_DUPFD_CLOEXEC, 0);
 }
 
 ControlSockets::~ControlSockets() {
   close();
-  ::close(listener_);
-  ::close(epoll_);
+  for (int descriptor : {listener_, reserve_, epoll_}) ::close(descriptor);
 }
 
 void ControlSockets::close() {
@@ -70,27 +69,51 @@ void ControlSockets::drop(int descriptor) {
   sockets_.erase(descriptor);
 }
 
-void ControlSockets::open(int peer) {
+std::string ControlSockets::explain(const Socket& socket) const {
+  if (is_short_) return lacks_descriptors(rank_);
+  if (socket.error == EMFILE) return lacks_descriptors(socket.peer);
+  const Endpoint& to = endpoints_[socket.peer];
+  if (socket.error == ECONNREFUSED ? to.is_local
+                                   : socket.error == ECONNRESET || socket.error == EPIPE) {
+    return has_left(socket.peer);
+  }
+  return "rank " + std::to_string(rank_) +
+         (socket.is_connected ? " lost its connection to rank " : " cannot connect to rank ") +
+         std::to_string(socket.peer) + " at " + to.host + ", port " + std::to_string(to.port) +
+         ": " + std::generic_category().message(socket.error) +
+         ". If that rank is running, check the firewall, or choose another network with "
+         "GLOO_SOCKET_IFNAME.";
+}
+
+Failure ControlSockets::open(int peer) {
   const std::lock_guard lock(mutex_);
-  if (is_closed_ || writers_.contains(peer)) return;
-  const auto& [host, port, token] = endpoints_[peer];
-  const std::string what = "cannot connect to " + host;
+  if (is_closed_ || writers_.contains(peer)) return std::nullopt;
+  const Endpoint& to = endpoints_[peer];
+  const auto failure = [&](int error) {
+    return explain({.peer = peer, .error = error, .is_connected = false});
+  };
+  if (!has_spare_descriptors()) is_short_ = true;
+  if (is_short_) return lacks_descriptors(rank_);
   addrinfo hints{}, *found = nullptr;
   hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
-  if (getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found) != 0) {
-    throw std::system_error(EADDRNOTAVAIL, std::generic_category(), what);
+  if (getaddrinfo(to.host.c_str(), std::to_string(to.port).c_str(), &hints, &found) != 0) {
+    return failure(EADDRNOTAVAIL);
   }
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> address(found, freeaddrinfo);
   const int descriptor = socket(address->ai_family, SOCK_STREAM | kSocketFlags, 0);
   if (descriptor < 0 ||
       (::connect(descriptor, address->ai_addr, address->ai_addrlen) != 0 && errno != EINPROGRESS) ||
       !watch(descriptor)) {
-    close_and_throw({descriptor}, what);
+    const int error = errno;
+    ::close(descriptor);
+    if (error == EMFILE) is_short_ = true;
+    return failure(error);
   }
   writers_[peer] = descriptor;
-  Socket& socket = sockets_[descriptor] = {.peer = peer};
+  Socket& socket = sockets_[descriptor] = {.peer = peer, .is_connected = false};
   append(socket.unwritten, Head{kOpened, sizeof(Hello)});
-  append(socket.unwritten, Hello{token, rank_});
+  append(socket.unwritten, Hello{to.token, rank_});
+  return std::nullopt;
 }
 
 void ControlSockets::send(int peer, int32_t kind, std::span<const std::byte> data) {
@@ -111,7 +134,9 @@ void ControlSockets::write(int descriptor) {
     const ssize_t count = ::send(descriptor, bytes.data(), bytes.size(), MSG_NOSIGNAL);
     if (count < 0 && errno == EAGAIN) return;
     if (count < 0) socket.error = errno;
-    if (count > 0) bytes.erase(bytes.begin(), bytes.begin() + count);
+    if (count <= 0) continue;
+    socket.is_connected = true;
+    bytes.erase(bytes.begin(), bytes.begin() + count);
   }
 }
 
@@ -136,6 +161,10 @@ void ControlSockets::parse(int descriptor) {
   for (Head head; bytes.size() >= sizeof head;) {
     std::memcpy(&head, bytes.data(), sizeof head);
     const bool is_first = socket.peer < 0;
+    if (!is_first && head.kind == kTurnedAway) {
+      socket.error = EMFILE;
+      return;
+    }
     if (is_first ? head.kind != kOpened || head.bytes != sizeof(Hello)
                  : head.kind < 0 || head.bytes > longest_frame_) {
       socket.error = EPROTO;
@@ -160,13 +189,23 @@ void ControlSockets::parse(int descriptor) {
 }
 
 void ControlSockets::accept_all() {
-  while (true) {
+  has_backlog_ = false;
+  for (pollfd waiting{listener_, POLLIN, 0}; poll(&waiting, 1, 0) > 0;) {
+    const bool turns_away = !has_spare_descriptors();
+    if (turns_away) {
+      is_short_ = true;
+      ::close(std::exchange(reserve_, -1));
+    }
     const int descriptor = accept4(listener_, nullptr, nullptr, kSocketFlags);
-    if (descriptor < 0) break;
+    if (descriptor < 0) {
+      has_backlog_ = errno != EAGAIN;
+      return;
+    }
     sockets_[descriptor] = {};
-    watch(descriptor) ? read(descriptor) : drop(descriptor);
+    const Head refusal{kTurnedAway, 0};
+    if (turns_away) ::send(descriptor, &refusal, sizeof refusal, MSG_NOSIGNAL);
+    !turns_away&& watch(descriptor) ? read(descriptor) : drop(descriptor);
   }
-  has_backlog_ = errno != EAGAIN;
 }
 
 // A peer's last frames may be in its other socket, and that may not have been accepted yet.
@@ -177,7 +216,7 @@ void ControlSockets::drop_broken() {
     broken_.pop_back();
     if (found == sockets_.end()) continue;
     const int peer = found->second.peer;
-    const std::string why = std::generic_category().message(found->second.error);
+    const std::string why = peer < 0 ? "" : explain(found->second);
     drop(found->first);
     if (peer < 0) continue;
     for (auto next = sockets_.begin(); next != sockets_.end();) {

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <mutex>
 #include <span>
 #include <string>
 #include <vector>
+
+#include "base/errors.h"
 
 namespace densecoll::gloo {
 
@@ -14,6 +17,8 @@ struct Endpoint {
   std::string host;  // Numeric.
   int port;
   uint64_t token;
+  bool is_local;   // On this rank's host, where a refusal can only mean that the peer has gone.
+  int interfaces;  // The number of gloo's devices, which is the same on all ranks.
 };
 
 // Plain TCP sockets between the ranks of a group, each opened when it is first needed. gloo cannot
@@ -38,8 +43,10 @@ class ControlSockets {
   ControlSockets(int listener, int rank, std::vector<Endpoint> endpoints, size_t longest_frame);
   ~ControlSockets();
 
-  // Starts to connect, unless there is a socket already. Throws std::system_error.
-  void open(int peer);
+  // Starts to connect, unless there is a socket already. Returns why it cannot.
+  Failure open(int peer);
+  // Whether this rank has ever lacked a descriptor for a socket.
+  bool is_short() const { return is_short_; }
   // Never blocks. The frame is dropped if there is no socket to the peer.
   void send(int peer, int32_t kind, std::span<const std::byte> data = {});
   // Also accepts sockets, and writes what send() could not. Waits without limit if given -1.
@@ -48,6 +55,8 @@ class ControlSockets {
   void close();
 
  private:
+  static constexpr int32_t kTurnedAway = -3;  // The only frame from a rank that lacks descriptors.
+
   struct Head {
     int32_t kind;
     uint32_t bytes;
@@ -61,9 +70,11 @@ class ControlSockets {
     int peer = -1;  // Unknown until an accepted socket has said hello.
     std::vector<std::byte> unread{}, unwritten{};
     int error = 0;
+    bool is_connected = true;
   };
 
   bool watch(int descriptor);
+  std::string explain(const Socket& socket) const;
   void accept_all();
   void write(int descriptor);
   void read(int descriptor);
@@ -76,6 +87,8 @@ class ControlSockets {
   const size_t longest_frame_;
   int epoll_ = -1;
   int listener_ = -1;
+  int reserve_ = -1;  // Is closed when no descriptor is left with which to turn a peer away.
+  std::atomic<bool> is_short_{false};
 
   std::mutex mutex_;
   std::map<int, Socket> sockets_;  // By descriptor.

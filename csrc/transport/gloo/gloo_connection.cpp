@@ -44,8 +44,9 @@ class GlooConnection final : public HostConnection {
 
   void start(Channel channel, std::span<Transfer> transfers) override {
     if (channel >= kFirstSendSlot) return start_slot(channel, transfers.front());
+    const Tag tag = channel == kHeaderChannel ? kHeaderTag : kCollectiveTag;
     for (const Transfer& transfer : transfers) {
-      works_[channel].push_back(peers_.start(transfer, kCollectiveTag));
+      works_[channel].push_back(peers_.start(transfer, tag));
     }
   }
 
@@ -76,7 +77,8 @@ class GlooConnection final : public HostConnection {
   bool test(Channel slot) override { return is_done_[slot]; }
 
   // gloo lets go of a transfer's memory when its handle is dropped, and that stalls the connection.
-  // So the notice goes first. Once both services have ended in failure, the connections close.
+  // So the notice goes first. Once both services have ended in failure, the connections close,
+  // unless the notice has not reached the peers that this rank lacks the descriptors for.
   void leave(Service service, const std::string& reason) noexcept override {
     HostConnection::leave(service, reason);
     if (service == kCollectives) {
@@ -85,7 +87,7 @@ class GlooConnection final : public HostConnection {
       sends_.stop();
       receives_.stop();
     }
-    if (!reason.empty()) has_failed_ = true;
+    if (!reason.empty() && !peers_.is_short()) has_failed_ = true;
     const uint8_t left = left_ |= service;
     if (has_failed_ && (left & kCollectives) && (left & kMessages) && !is_closed_.exchange(true)) {
       peers_.close();
@@ -118,7 +120,7 @@ class GlooConnection final : public HostConnection {
     try {
       return action();
     } catch (const std::exception& error) {
-      throw_loss(explain_loss(peer, error.what()));
+      throw_loss(peers_.loss_of(peer).value_or(explain_loss(peer, error.what())));
     }
   }
 

@@ -5,6 +5,7 @@
 
 #include "base/threads.h"
 #include "transport/c10d/torch_types.h"
+#include "transport/gloo/descriptors.h"
 
 namespace densecoll::gloo {
 
@@ -91,10 +92,14 @@ void Pair::connect(c10::intrusive_ptr<c10d::Backend> prototype, Handshake handsh
     } catch (const std::exception& error) {
       fail(error.what());
     }
+    promised_descriptors -= interfaces_;
   };
-  if (!try_thread("densecoll-dial", body)) {
-    fail("rank " + std::to_string(rank_) + " " + ThreadShortage().what());
-  }
+  promised_descriptors += interfaces_;
+  const bool has_descriptors = has_spare_descriptors();
+  if (has_descriptors && try_thread("densecoll-dial", body)) return;
+  promised_descriptors -= interfaces_;
+  fail(has_descriptors ? "rank " + std::to_string(rank_) + " " + ThreadShortage().what()
+                       : lacks_descriptors(rank_));
 }
 
 // Without gloo's headers, merge() is the one way to construct its backend from C++.
@@ -123,10 +128,13 @@ bool Pair::is_connecting() {
   return !gloo_ && !failure_;
 }
 
-Handle Pair::start_now(bool outgoing, std::byte* data, int64_t bytes, Tag tag) const {
+// torch takes the device whose index is the tag's remainder.
+Handle Pair::start_now(bool outgoing, std::byte* data, int64_t bytes, Tag tag) {
+  int& next = next_interface_[tag][outgoing];
   const int peer = peer_ > rank_;
+  const int gloos_tag = tag * interfaces_ + std::exchange(next, (next + 1) % interfaces_);
   std::vector tensors{borrow(data, bytes, at::kByte, at::kCPU, data)};
-  return outgoing ? gloo_->send(tensors, peer, tag) : gloo_->recv(tensors, peer, tag);
+  return outgoing ? gloo_->send(tensors, peer, gloos_tag) : gloo_->recv(tensors, peer, gloos_tag);
 }
 
 Handle Pair::start(bool outgoing, std::byte* data, int64_t bytes, Tag tag) {

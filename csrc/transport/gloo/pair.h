@@ -14,13 +14,14 @@ namespace densecoll::gloo {
 
 using Handle = c10::intrusive_ptr<c10d::Work>;
 
-enum Tag : int { kCollectiveTag, kPacketTag, kSlotTag };
+enum Tag : int { kHeaderTag, kCollectiveTag, kPacketTag, kSlotTag, kTags };
 
 // This rank's gloo connection to one peer: a gloo backend of two ranks. gloo's own lazy mode would
 // take a device and a thread for each group, and block the first send until the peer had come.
 //
 // Making a backend blocks too, so a short-lived thread does it, and transfers that are started
-// meanwhile are handed to gloo afterwards, in order. Any thread may use a pair.
+// meanwhile are handed to gloo afterwards, in order. The backend has a socket on each interface,
+// and a tag's transfers take those in turn. Any thread may use a pair.
 class Pair : public std::enable_shared_from_this<Pair> {
  public:
   // How the connecting thread reaches the peer. It may outlive the group, and so must these.
@@ -29,7 +30,7 @@ class Pair : public std::enable_shared_from_this<Pair> {
     std::function<void(const std::string&)> send_failure;
   };
 
-  Pair(int rank, int peer) : rank_(rank), peer_(peer) {}
+  Pair(int rank, int peer, int interfaces) : rank_(rank), peer_(peer), interfaces_(interfaces) {}
 
   // Starts to connect, on the device of `prototype`. The peer must do the same.
   void connect(c10::intrusive_ptr<c10d::Backend> prototype, Handshake handshake);
@@ -47,10 +48,11 @@ class Pair : public std::enable_shared_from_this<Pair> {
   class AddressStore;
 
   void make_backend(c10d::Backend& prototype, const Handshake& handshake);
-  Handle start_now(bool outgoing, std::byte* data, int64_t bytes, Tag tag) const;
+  Handle start_now(bool outgoing, std::byte* data, int64_t bytes, Tag tag);
 
   const int rank_;
   const int peer_;
+  const int interfaces_;
 
   std::mutex mutex_;
   std::condition_variable changed_;
@@ -58,6 +60,7 @@ class Pair : public std::enable_shared_from_this<Pair> {
   std::list<Deferred*> deferred_;
   c10::intrusive_ptr<c10d::Backend> gloo_;
   Failure failure_;
+  int next_interface_[kTags][2] = {};  // For receives and for sends.
 };
 
 }  // namespace densecoll::gloo

@@ -11,11 +11,12 @@ namespace densecoll::gloo {
 using namespace std::chrono_literals;
 
 std::string explain_loss(int peer, const std::string& error) {
-  for (const char* words : {"by peer", "Broken pipe", "Connection refused"}) {
+  // The control sockets' errors, and a shortage, name their ranks already.
+  if (error.starts_with("rank ")) return error;
+  for (const char* words : {"by peer", "Broken pipe"}) {
     if (error.find(words) != error.npos) return has_left(peer);
   }
-  return "gloo lost the connection to rank " + std::to_string(peer) + ": " + error +
-         (error.find("Too many open files") != error.npos ? ". Raise `ulimit -n`." : "");
+  return "gloo lost the connection to rank " + std::to_string(peer) + ": " + error;
 }
 
 Peers::Peers(c10::intrusive_ptr<c10d::Backend> prototype, int listener, int rank,
@@ -25,6 +26,7 @@ Peers::Peers(c10::intrusive_ptr<c10d::Backend> prototype, int listener, int rank
     : prototype_(std::move(prototype)),
       rank_(rank),
       size_(endpoints.size()),
+      interfaces_(endpoints[rank].interfaces),
       longest_packet_(std::max<size_t>(longest_packet, Notice::kMostBytes)),
       wake_(std::move(wake)),
       posted_(posted),
@@ -60,21 +62,16 @@ void Peers::close() {
 
 Peers::Peer& Peers::contact(int peer) {
   const auto [found, is_new] = peers_.try_emplace(peer);
-  try {
-    if (is_new) {
-      sockets_->open(peer);
-      for (const auto& notice : notices_) sockets_->send(peer, Packet::kNotice, notice);
-    }
-  } catch (const std::system_error& error) {
-    lose(peer, error.what());
-  }
+  if (!is_new) return found->second;
+  if (const Failure failure = sockets_->open(peer)) lose(peer, *failure);
+  for (const auto& notice : notices_) sockets_->send(peer, Packet::kNotice, notice);
   return found->second;
 }
 
 Pair& Peers::pair_with(int peer) {
   Peer& state = contact(peer);
   if (state.pair) return *state.pair;
-  state.pair = std::make_shared<Pair>(rank_, peer);
+  state.pair = std::make_shared<Pair>(rank_, peer, interfaces_);
   if (state.loss || is_leaving_) {
     state.pair->close(state.loss.value_or("this rank has left the group."));
   } else {
@@ -103,6 +100,7 @@ void Peers::lose(int peer, const std::string& error) {
 // A peer counts as lost only once its last packets are in the inbox.
 Failure Peers::loss_of(int peer) {
   if (peer == rank_) return std::nullopt;
+  if (is_short()) return lacks_descriptors(rank_);
   const Lock lock(mutex_);
   const Peer& state = contact(peer);
   if (!state.loss || !state.incoming.empty()) return std::nullopt;
@@ -165,11 +163,10 @@ void Peers::announce(const Notice& notice) noexcept {
   for (auto& [peer, state] : peers_) {
     sockets_->send(peer, Packet::kNotice, notices_.back());
     if (state.loss || !flushes) continue;
-    ++state.unanswered_flushes;
-    if (state.pair) {
+    state.unanswered_flushes += state.pair ? interfaces_ : 1;
+    if (!state.pair) sockets_->send(peer, kFlush);
+    for (int i = 0; state.pair && i < interfaces_; ++i) {
       state.flushes.push_back(send_over_gloo(peer, kFlush, {&flush_byte_, 1}));
-    } else {
-      sockets_->send(peer, kFlush);
     }
   }
   if (!flushes) return;

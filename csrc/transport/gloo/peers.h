@@ -43,6 +43,7 @@ class Peers {
   void announce(const Notice& notice) noexcept;
   // Also opens a control socket, so that a later call sees the peer go.
   Failure loss_of(int peer);
+  bool is_short() const { return sockets_->is_short(); }
   void fail(const std::string& error);
   // Closes all connections, and takes no more packets. One thread at a time may call it.
   void close();
@@ -88,6 +89,7 @@ class Peers {
   const c10::intrusive_ptr<c10d::Backend> prototype_;
   const int rank_;
   const int size_;
+  const int interfaces_;
   const size_t longest_packet_;
   const std::function<void()> wake_;
   std::atomic<uint64_t>& posted_;

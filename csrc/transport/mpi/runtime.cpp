@@ -1,5 +1,7 @@
 #include "transport/mpi/runtime.h"
 
+#include <fcntl.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -132,6 +134,18 @@ void Runtime::finalize(Timeout timeout, const std::string& doing) const {
   const Watch watch(*this, timeout, doing.c_str());
   before_finalize_();
   library_.Finalize();
+}
+
+void abort_on_failure(int pmi) {
+  static const int hydra = fcntl(pmi, F_DUPFD_CLOEXEC, 0);
+  static const pid_t rank = getpid();
+  const auto leave = [](int status, void*) {
+    if (status == 0 || getpid() != rank) return;
+    std::this_thread::sleep_for(500ms);  // Other ranks may have errors to print.
+    const std::string request = "cmd=abort exitcode=" + std::to_string(status) + "\n";
+    send(hydra, request.data(), request.size(), MSG_NOSIGNAL);
+  };
+  on_exit(leave, nullptr);
 }
 
 }  // namespace densecoll::mpi

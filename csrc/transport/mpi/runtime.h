@@ -55,4 +55,8 @@ class Runtime {
   bool ours_ = false;
 };
 
+// For a rank that has not started MPI: if it exits with a status other than 0, this asks Hydra to
+// end the job, as MPI_Abort would. Duplicates `pmi`, the connection to Hydra. Call it once.
+void abort_on_failure(int pmi);
+
 }  // namespace densecoll::mpi

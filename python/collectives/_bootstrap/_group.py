@@ -16,13 +16,15 @@ from _densecoll_replace import asked_for_cuda
 from _densecoll_torch_versions import argument_of_new_group, hide_from_new_group
 from collectives import _settings
 from collectives._api._info import hosts_in_words
-from collectives._bootstrap import _cores, _launchers, _siblings
+from collectives._bootstrap import _cores, _launchers, _siblings, _subgroups
 from collectives._bootstrap._members import Members, ranks_in_words
 from collectives._extension import _C, instruction_set
 from collectives._monitor import _stalls
 from collectives._transports import _cpu, _gpu, _mpi, _nccl
 
 hide_from_new_group(_C.Backend)
+
+_DESCRIPTORS_FOR_SET_UP = 12
 
 
 def create_backend(group: Any, options: object) -> _C.Backend:
@@ -33,6 +35,10 @@ def create_backend(group: Any, options: object) -> _C.Backend:
     whole_job = launcher and launcher.size == group.group_size and not group.global_ranks_in_group
     with _siblings.all_needed() if whole_job else contextlib.nullcontext():
         members = Members(group, options)
+    if whole_job and group.group_size > 1:
+        _launchers.note_mpi_owner()
+        _siblings.end_job_on_failure()
+        _subgroups.include_other_ranks()
     # torch itself connects a group that has a device.
     may_connect = not argument_of_new_group("device_id")
     ours = None if foreign else options
@@ -44,6 +50,8 @@ def _create(
 ) -> _C.Backend:
     """`asked` is the backend that the program named for CUDA tensors, if this one gets those."""
     with members.sharing_errors():
+        if not _C.has_spare_descriptors(_DESCRIPTORS_FOR_SET_UP):
+            raise members.error(f"rank {members.rank} has too many open files. Raise `ulimit -n`.")
         settings = _settings.resolve(options)
         isa = instruction_set(settings["isa"])
     _compare(members, _settings.shared(settings), settings["host_id"])

@@ -3,9 +3,14 @@
 import contextlib
 import multiprocessing
 import os
+import re
+import subprocess
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+
+from collectives._bootstrap import _hosts, _pmi
 
 
 @dataclass(frozen=True)
@@ -14,7 +19,7 @@ class Kind:
 
     name: str
     rank: str
-    size: str
+    size: str  # If empty, the launcher is asked.
     local_rank: str
     open_mpi: bool | None  # Whether it starts Open MPI's ABI or MPICH's. None for either.
     local_size: str = ""
@@ -48,14 +53,30 @@ _KINDS = (
         open_mpi=False,
         local_size="MPI_LOCALNRANKS",
     ),
+    Kind(
+        "Hydra (MPICH's and MVAPICH's mpirun)",
+        "PMI_ID",
+        "",
+        "MPI_LOCALRANKID",
+        open_mpi=False,
+        local_size="MPI_LOCALNRANKS",
+    ),
     Kind("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", open_mpi=None),
     Kind("a PMI launcher", "PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", open_mpi=None, marked=False),
 )
 
+# A launcher that detect() cannot read gives each rank one of these.
+_SIGNS = (
+    *("PMI_RANK", "PMI_ID", "PMI_PORT", "PMI_FD", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"),
+    *("MV2_COMM_WORLD_RANK", "MPIRUN_RANK", "PALS_RANKID", "ALPS_APP_PE", "FLUX_TASK_RANK"),
+)
+
 _PROGRAMS = {"hydra_pmi_proxy", "prterun", "prted", "prte", "orterun", "orted", "mpispawn"}
 
-# This variable holds the id of the process that started MPI, and is inherited by its children.
+# This variable holds the id of the process that has joined as the rank, for its children.
 _MPI_OWNER = "_DENSECOLL_MPI_PID"
+# This one lists what densecoll has set, as NAME=VALUE, which tells that from the user's variables.
+_EXPORTED = "_DENSECOLL_EXPORTED"
 _PF_FORKNOEXEC = 0x40  # The kernel sets this flag of a process at fork, and clears it at exec.
 
 
@@ -77,17 +98,28 @@ def detect(env: Mapping[str, str] = os.environ) -> Launcher | None:
     """
     if "TORCHELASTIC_RUN_ID" in env or multiprocessing.parent_process() is not None:
         return None
-    return None if is_child_of_rank(env) else _named_by(env)
+    if is_child_of_rank(env) or not (kind := _kind_in(env)):
+        return None
+    rank, local = int(env[kind.rank]), env.get(kind.local_rank, "")
+    size = int(env[kind.size]) if kind.size else _pmi.size_at(env["PMI_PORT"], rank)
+    pmi = kind.name != "srun" or "PMI_RANK" in env or "PMIX_RANK" in env
+    return Launcher(kind, rank, size, int(local) if local.isdigit() else None, pmi)
 
 
-def _named_by(env: Mapping[str, str]) -> Launcher | None:
+def _kind_in(env: Mapping[str, str]) -> Kind | None:
     for kind in _KINDS:
         rank, size, local = (env.get(name, "") for name in (kind.rank, kind.size, kind.local_rank))
-        if rank.isdigit() and size.isdigit() and (local.isdigit() or not kind.marked):
-            pmi = kind.name != "srun" or "PMI_RANK" in env or "PMIX_RANK" in env
-            local_rank = int(local) if local.isdigit() else None
-            return Launcher(kind, int(rank), int(size), local_rank, pmi)
+        has_size = size.isdigit() if kind.size else "PMI_PORT" in env
+        if rank.isdigit() and has_size and (local.isdigit() or not kind.marked):
+            return kind
     return None
+
+
+def sign() -> str | None:
+    """A variable which shows that a launcher has started other ranks, or may have."""
+    if os.environ.get("SLURM_PROCID", "0") != "0":  # A batch script's own shell has 0.
+        return "SLURM_PROCID"
+    return next(filter(os.environ.get, _SIGNS), None)
 
 
 def is_forked() -> bool:
@@ -99,20 +131,20 @@ def is_forked() -> bool:
 
 
 def note_mpi_owner() -> None:
-    """Lets this process's children know that MPI is taken, also after they call exec."""
+    """Lets this process's children know that the rank is taken, also after they call exec."""
     os.environ[_MPI_OWNER] = str(os.getpid())
 
 
 def is_forked_from_rank(env: Mapping[str, str] = os.environ) -> bool:
     """Whether this is a forked copy of a process that has MPI, or that may yet start it."""
-    return (_MPI_OWNER in env or _named_by(env) is not None) and is_forked()
+    return (_MPI_OWNER in env or _kind_in(env) is not None) and is_forked()
 
 
 def is_child_of_rank(env: Mapping[str, str] = os.environ) -> bool:
     """Whether the launcher's variables here are those of an ancestor, and so is any MPI."""
     if is_forked_from_rank(env):
         return True
-    if not env.get(_MPI_OWNER, "").isdigit() or _named_by(env) is None:
+    if not env.get(_MPI_OWNER, "").isdigit() or _kind_in(env) is None:
         return False
     # A rank may run an mpirun of its own, whose daemon then lies between it and the new ranks.
     nearest = daemon()
@@ -153,10 +185,76 @@ def on_one_host(launcher: Launcher, env: Mapping[str, str] = os.environ) -> bool
     return env.get(launcher.kind.local_size) == str(launcher.size)
 
 
+def first_hosts(launcher: Launcher) -> list[str]:
+    """Where the other ranks may find the launcher's first rank without MPI, if that is known."""
+    if on_one_host(launcher):
+        with contextlib.suppress(OSError):  # Ranks in containers may each have their own loopback.
+            if (proxy := daemon()) and not Path(f"/proc/{proxy.pid}/ns/net").samefile(
+                "/proc/self/ns/net"
+            ):
+                return []
+        return ["127.0.0.1"]
+    if stated := os.environ.get("MASTER_ADDR"):
+        return [stated]
+    nodes = os.environ.get("SLURM_STEP_NODELIST") if launcher.kind.name == "srun" else None
+    if not nodes:
+        return []
+    node = re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).split(",")[0]  # From "gpu[07-09,12],cpu1".
+    if _hosts.resolve(node):
+        return [node]
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        shown = subprocess.check_output(["scontrol", "show", "node", node], text=True, timeout=30)
+        if address := re.search(r"NodeAddr=(\S+)", shown):
+            return [address[1]]
+    return [node, *os.environ.get("SLURM_LAUNCH_NODE_IPADDR", "").split()]
+
+
+def is_first(launcher: Launcher) -> bool:
+    """Whether this is the rank at first_hosts(). srun can put its task 0 on any node."""
+    node = os.environ.get("SLURM_NODEID") if launcher.kind.name == "srun" else None
+    if node is None or os.environ.get("MASTER_ADDR") or on_one_host(launcher):
+        return launcher.rank == 0
+    return node == "0" and launcher.local_rank == 0
+
+
+def users(name: str) -> str | None:
+    """A variable's value, unless densecoll has set it, here or in a launcher's own parent."""
+    value = os.environ.get(name)
+    return None if f"{name}={value}" in os.environ.get(_EXPORTED, "").split() else value
+
+
+def _export(**values: int | None) -> None:
+    ours = dict(each.split("=") for each in os.environ.get(_EXPORTED, "").split())
+    for name, value in values.items():
+        if value is not None and not users(name):
+            os.environ[name] = ours[name] = str(value)
+    os.environ[_EXPORTED] = " ".join(map("=".join, ours.items()))
+
+
 def export_local_rank() -> None:
-    """Sets LOCAL_RANK as torchrun does, unless it is set."""
-    if (launcher := detect()) and launcher.local_rank is not None:
-        os.environ.setdefault("LOCAL_RANK", str(launcher.local_rank))
+    if launcher := detect():
+        _export(LOCAL_RANK=launcher.local_rank)
+
+
+def export(launcher: Launcher, rank: int) -> None:
+    """Sets those of torchrun's variables that the user has not set."""
+    local = {"LOCAL_RANK": launcher.local_rank, "LOCAL_WORLD_SIZE": local_size(launcher)}
+    _export(RANK=rank, WORLD_SIZE=launcher.size, **local)
+
+
+def export_for_frameworks() -> None:
+    """Frameworks read torchrun's variables before they make a group, and train alone without.
+
+    The only task of a launch is left alone, since it may start ranks of its own.
+    """
+    if (launcher := detect()) and launcher.size > 1:
+        export(launcher, launcher.rank)
+    is_one_of_several = launcher.size > 1 if launcher else sign() and not _kind_in(os.environ)
+    if is_one_of_several and "LOCAL_RANK" not in os.environ:
+        sys.stderr.write(
+            "densecoll: this launcher does not say where its ranks are, so a framework may train "
+            "alone on each. Set RANK, WORLD_SIZE and LOCAL_RANK.\n"
+        )
 
 
 def _status(pid: int | str) -> list[bytes]:

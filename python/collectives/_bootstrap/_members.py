@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import torch.distributed as dist
@@ -23,7 +24,7 @@ from collectives._extension import _C
 
 # How many ranks' keys a waiting rank looks for at a time, so that the store's work stays linear.
 _SAMPLE = 8
-_NEEDS_DEPARTED = "it needs a rank that has left the default group: "
+_NEEDS_DEPARTED = "it needs a rank that the default group has lost: "
 
 
 class Unavailable(Exception):
@@ -45,7 +46,7 @@ def ranks_in_words(ranks: list[int]) -> str:
     return f"rank{'s' if len(ranks) > 1 else ''} {shown}"
 
 
-def _root(store: Store) -> Store:
+def root_of(store: Store) -> Store:
     while isinstance(store, PrefixStore):
         store = store.underlying_store
     return store
@@ -56,7 +57,7 @@ def _is_default_or_subgroup(group: Any) -> bool:
     if not dist.is_initialized():
         return True
     ranks, default_store = group.global_ranks_in_group, dist.distributed_c10d._get_default_store()
-    return bool(ranks) and _root(group.store) is _root(default_store)
+    return bool(ranks) and root_of(group.store) is root_of(default_store)
 
 
 class Members:
@@ -85,7 +86,14 @@ class Members:
         self._prefix = f"densecoll/{self._agree_on_prefix()}"
         self._round = 0
         self.hosts = [list(range(self.size))]  # The ranks of each host.
+        self.networks = [""] * self.size  # Equal for ranks that share a loopback interface.
         self.shares_loopback = True
+
+    @staticmethod
+    def of(store: Store, rank: int, size: int, name: str, timeout: timedelta) -> "Members":
+        """Ranks that share a store, and are no group of torch's."""
+        group = {"group_rank": rank, "group_size": size, "group_id": name, "timeout": timeout}
+        return Members(SimpleNamespace(store=store, global_ranks_in_group=[], **group))
 
     def _agree_on_prefix(self) -> str:
         """Returns a fresh prefix for this group's keys, which rank 0 picks and tells each rank.
@@ -206,13 +214,16 @@ class Members:
 
     def introduce(self, value: Any, host_id: str) -> list[Any]:
         """The first exchange, which also finds the hosts. Unequal `host_id`s divide one."""
-        entries = self.exchange([_hosts.identity(), host_id, _cores.claim(), value])
-        _cores.divide(entries[self.rank][2], [claim for _, _, claim, _ in entries])
+        entries = self.exchange(
+            [_hosts.identity(), host_id, _cores.claim(), _hosts.network(), value]
+        )
+        _cores.divide(entries[self.rank][2], [entry[2] for entry in entries])
         hosts: dict[tuple[str, str], list[int]] = {}
         for rank, (identity, stated, *_) in enumerate(entries):
             hosts.setdefault((identity, stated), []).append(rank)
         self.hosts = list(hosts.values())
-        self.shares_loopback = len({identity for identity, _ in hosts}) == 1
+        self.networks = [entry[3] for entry in entries]
+        self.shares_loopback = len(set(self.networks)) == 1
         return [value for *_, value in entries]
 
     def store_for(self, purpose: str) -> Store:

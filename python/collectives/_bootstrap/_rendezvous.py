@@ -1,16 +1,14 @@
-"""torch's env:// rendezvous without its variables: under a bare mpirun or srun, or alone."""
+"""torch's env:// rendezvous under mpirun or srun, or alone, where its variables may be unset."""
 
+import contextlib
 import ctypes
-import ipaddress
 import itertools
 import multiprocessing
 import os
-import socket
-import traceback
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
-from urllib.parse import parse_qsl, urlencode, urlparse
+from urllib.parse import parse_qsl, urlparse
 
 from torch.distributed import (
     DistBackendError,
@@ -20,24 +18,15 @@ from torch.distributed import (
     TCPStore,
     default_pg_timeout,
 )
-from torch.distributed import distributed_c10d as c10d
 
-import _densecoll_replace
+from _densecoll_autoload import asks_for_densecoll, lacks_a_variable
 from collectives import _settings
-from collectives._bootstrap import _hosts, _launchers, _siblings
+from collectives._bootstrap import _hosts, _launchers, _meeting, _siblings
+from collectives._bootstrap._meeting import serve
+
+__all__ = ["keep_until_exit", "meets_over_mpi", "rendezvous", "serve"]
 
 StoreRankSize = tuple[Store, int, int]
-
-# Launchers that _launchers.detect() cannot read give each rank one of these.
-_SIGNS_OF_A_LAUNCHER = (
-    "PMI_ID",
-    "PMI_PORT",
-    "PMI_FD",
-    "PMIX_RANK",
-    "PALS_RANKID",
-    "ALPS_APP_PE",
-    "FLUX_TASK_RANK",
-)
 
 # A default group that is made again gets the same store, under a new prefix.
 _stores: dict[object, Store] = {}
@@ -47,47 +36,52 @@ _attempts = itertools.count()
 def rendezvous(
     url: str,
     stock: Callable[..., Iterator[StoreRankSize]],
-    missing: ValueError,
     timeout: timedelta = default_pg_timeout,
     **kwargs: Any,
 ) -> StoreRankSize:
-    """Takes over after torch's own handler has raised `missing`. Returns store, rank and size."""
+    """Returns the store, the rank and the size. `stock` is torch's own handler."""
     launcher = _launchers.detect()
     query = dict(parse_qsl(urlparse(url).query))
-    if launcher is None:
-        if _launchers.is_child_of_rank() and not _is_one(query) and _asks_for_densecoll():
-            raise ValueError(
-                f"{missing}. densecoll: a child of an MPI rank is not a rank itself. Pass an "
-                "init_method or a store, with rank and world_size."
-            ) from None
-        sign = next(filter(os.environ.get, _SIGNS_OF_A_LAUNCHER), None)
-        if sign and not _is_one(query) and _asks_for_densecoll():
-            raise ValueError(
-                f"{missing}. densecoll: {sign} is set, but the launcher has not said how many "
-                "ranks there are. Set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT."
-            ) from None
-        if not _is_alone(query) or not _asks_for_densecoll():
-            raise missing
-        return HashStore(), 0, 1
-    _launchers.export_local_rank()
-    rank = int(query.get("rank") or os.environ.get("RANK") or launcher.rank)
-    size = int(query.get("world_size") or os.environ.get("WORLD_SIZE") or launcher.size)
-    if size != launcher.size:
+    stated = query.get("world_size") or _launchers.users("WORLD_SIZE")
+    if launcher is None or int(stated or launcher.size) != launcher.size:
+        try:
+            own = int(query.get("rank") or os.environ.get("RANK") or 0)
+            with _siblings.warning_of_a_stall(own, "the other ranks"):
+                return next(stock(url, timeout=timeout, **kwargs))
+        except ValueError as missing:
+            if launcher or not (lacks_a_variable(missing) and asks_for_densecoll()):
+                raise
+            return _alone(query, missing)
+    rank = int(query.get("rank") or _launchers.users("RANK") or launcher.rank)
+    if not 0 <= rank < launcher.size:
+        raise ValueError(f"densecoll: the rank is {rank}, but the job has {launcher.size} ranks.")
+    _launchers.export(launcher, rank)
+    _launchers.note_mpi_owner()
+    key = rank, _stated_address()
+    if key not in _stores:
+        whom = "the other ranks to start MPI" if meets_over_mpi() else "rank 0"
+        with _siblings.all_needed(), _siblings.warning_of_a_stall(rank, whom):
+            _stores[key] = _open_store(launcher, rank, timeout)
+        keep_until_exit(_stores[key])
+    _stores[key].set_timeout(timeout)
+    return PrefixStore(str(next(_attempts)), _stores[key]), rank, launcher.size
+
+
+def _alone(query: dict[str, str], missing: ValueError) -> StoreRankSize:
+    """A group of one, unless other ranks may exist."""
+    if _launchers.is_child_of_rank() and not _is_one(query):
+        raise ValueError(
+            f"{missing}. densecoll: a child of an MPI rank is not a rank itself. Pass an "
+            "init_method or a store, with rank and world_size."
+        ) from None
+    if (sign := _launchers.sign()) and not _is_one(query):
+        raise ValueError(
+            f"{missing}. densecoll: {sign} is set, but the launcher has not said how many "
+            "ranks there are. Set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT."
+        ) from None
+    if not _is_alone(query):
         raise missing
-    address = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
-    if (rank, address) not in _stores:
-        with _siblings.all_needed():
-            if not all(address):
-                store: Store | None = _open_store(rank, size, timeout)
-            else:
-                store = _serve_at_master_addr(launcher, rank, timeout)
-            if store is None:
-                query |= {"rank": str(rank), "world_size": str(size)}
-                store = next(stock(f"env://?{urlencode(query)}", timeout=timeout, **kwargs))[0]
-        keep_until_exit(store)
-        _stores[rank, address] = store
-    _stores[rank, address].set_timeout(timeout)
-    return PrefixStore(str(next(_attempts)), _stores[rank, address]), rank, size
+    return HashStore(), 0, 1
 
 
 def keep_until_exit(store: Store) -> None:
@@ -115,17 +109,44 @@ def _is_alone(query: dict[str, str]) -> bool:
     return not hinted and multiprocessing.parent_process() is None
 
 
-def _asks_for_densecoll() -> bool:
-    """Reads the backend off the stack. torch does not pass it, and others must still raise."""
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code.co_name == "init_process_group" and frame.f_globals is vars(c10d):
-            backend = str(frame.f_locals.get("backend")).lower()
-            return "densecoll" in backend or _densecoll_replace.applies_to(backend)
-    return False
+def _stated_address() -> tuple[str, int] | None:
+    host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    if host and port and not (port.strip().isdecimal() and int(port) < 1 << 16):
+        raise ValueError(f"densecoll: MASTER_PORT is {port!r}, but must be from 0 to 65535.")
+    return (host, int(port)) if host and port else None
 
 
-def _open_store(rank: int, size: int, timeout: timedelta) -> Store:
-    """Rank 0 opens a store on a free port, and tells the others over MPI."""
+def meets_over_mpi() -> bool:
+    """Whether only MPI can tell this job's ranks where rank 0 is."""
+    launcher = _launchers.detect()
+    if launcher is None or launcher.size == 1 or _stated_address():
+        return False
+    return not (_launchers.job_id(launcher) and _launchers.first_hosts(launcher))
+
+
+def _open_store(launcher: _launchers.Launcher, rank: int, timeout: timedelta) -> Store:
+    """Rank 0 does not wait for the others here, so that making the group can name the late."""
+    size = launcher.size
+    if address := _stated_address():
+        host, port = address
+        if rank > 0:
+            return TCPStore(host, port, size, is_master=False, timeout=timeout)
+        if _launchers.on_one_host(launcher) and _hosts.resolve(host)[:1] == [_meeting.LOOPBACK]:
+            with contextlib.suppress(OSError):  # torch may share the port, or raises its own error.
+                return serve(None, size, timeout, port)
+        return serve(host, size, timeout, port)
+    if size == 1:
+        return HashStore()
+    if (job := _launchers.job_id(launcher)) and (hosts := _launchers.first_hosts(launcher)):
+        store: Store = _meeting.by_name(job, hosts, _launchers.is_first(launcher), size, timeout)
+    else:
+        store = _open_over_mpi(size, timeout)
+    if store.add(f"densecoll/rank/{rank}", 1) > 1:
+        raise ValueError(f"densecoll: two of the launcher's processes claim RANK={rank}. Unset it.")
+    return store
+
+
+def _open_over_mpi(size: int, timeout: timedelta) -> Store:
     from collectives._transports import _mpi
 
     try:
@@ -141,54 +162,4 @@ def _open_store(rank: int, size: int, timeout: timedelta) -> Store:
         except RuntimeError as error:
             raise DistBackendError(f"densecoll: {error}.") from None
 
-    own_host = f"{socket.gethostname()} {_hosts.network()}"
-    entries = all_gather(f"{rank} {own_host}")
-    ranks, hosts = zip(*(entry.split(maxsplit=1) for entry in entries), strict=True)
-    if sorted(map(int, ranks)) != list(range(size)):
-        raise DistBackendError(f"densecoll: the processes claim ranks {', '.join(ranks)}.")
-    os.environ.setdefault("LOCAL_RANK", str(hosts[: mpi.rank].count(own_host)))
-
-    store, address = None, ""
-    if rank == 0:
-        name = os.environ.get("MASTER_ADDR") or socket.gethostname()
-        store = serve(None if len(set(hosts)) == 1 else name, size, timeout)
-        address = f"{store.host} {store.port}"
-    host, port = all_gather(address)[ranks.index("0")].split()
-    return store or TCPStore(host, int(port), size, is_master=False, timeout=timeout)
-
-
-def _serve_at_master_addr(
-    launcher: _launchers.Launcher, rank: int, timeout: timedelta
-) -> Store | None:
-    """Serves the store on loopback alone, if all ranks look there. torch's listens everywhere."""
-    if rank != 0 or not _launchers.on_one_host(launcher):
-        return None
-    try:
-        host = socket.gethostbyname(os.environ["MASTER_ADDR"])
-        if not ipaddress.ip_address(host).is_loopback:
-            return None
-        listener = socket.create_server((host, int(os.environ["MASTER_PORT"])))
-    except (OSError, ValueError, OverflowError):  # torch may cope, or will raise its own error.
-        return None
-    return _serve_on(listener, launcher.size, timeout)
-
-
-def serve(host: str | None, size: int, timeout: timedelta) -> TCPStore:
-    """Serves a store on a free port, and on loopback alone if `host` is None."""
-    if host is None:
-        return _serve_on(socket.create_server(("127.0.0.1", 0)), size, timeout)
-    return TCPStore(host, 0, size, is_master=True, timeout=timeout, wait_for_workers=False)
-
-
-def _serve_on(listener: socket.socket, size: int, timeout: timedelta) -> TCPStore:
-    host, port = listener.getsockname()
-    return TCPStore(
-        host,
-        port,
-        size,
-        is_master=True,
-        timeout=timeout,
-        wait_for_workers=False,
-        multi_tenant=True,
-        master_listen_fd=listener.detach(),
-    )
+    return _meeting.by_gathering(all_gather, mpi.rank, size, timeout)

@@ -1,10 +1,11 @@
-"""Notices a rank that ends before it has joined the job.
+"""Notices a rank that is late, or has ended, before it has joined the job.
 
-Hydra takes no notice of one that has not yet started MPI, and the others would wait for it until
-their timeout, in calls that cannot be interrupted. Open MPI's mpirun ends such a job itself.
+Hydra takes no notice of the end of one that has not started MPI, and the others would wait for
+it until their timeout, in calls that cannot be interrupted. Open MPI's mpirun ends such a job.
 """
 
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -14,9 +15,31 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from collectives._bootstrap import _launchers
+from _densecoll_autoload import asks_for_densecoll
+from _densecoll_torch_versions import argument_of_new_group
+from collectives import _settings
+from collectives._bootstrap import _launchers, _pmi
 
 _INTERVAL_S = 1.0
+
+
+@contextlib.contextmanager
+def warning_of_a_stall(rank: int, whom: str) -> Iterator[None]:
+    """The stall warning, for the waits that come before there is a store."""
+    if not asks_for_densecoll():
+        yield
+        return
+    from collectives._extension import _C
+
+    delay = _settings.value_or_default(argument_of_new_group("pg_options"), "warn_after")
+    line = f"init_process_group has waited {delay:g} s for {whom}."
+    timer = threading.Timer(min(delay, threading.TIMEOUT_MAX), _C.log_line, [rank, line])
+    with contextlib.suppress(RuntimeError):  # The job works without the warning.
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 @contextlib.contextmanager
@@ -52,10 +75,27 @@ def _watch(over: threading.Event, proxy: int, started: int, rank: int) -> None:
             end_job()
 
 
+@functools.cache
+def end_job_on_failure() -> None:
+    """Has Hydra end the job if this rank fails. Behind a shell, another program may yet follow."""
+    from collectives._extension import _C
+
+    proxy = _launchers.daemon()
+    if proxy and proxy.program.name == "hydra_pmi_proxy" and proxy.pid == os.getppid():
+        with _pmi.inherited_socket() as connection:
+            if connection:
+                _C.abort_on_failure(connection.fileno())
+
+
 def end_job() -> NoReturn:
     """Exits at once, even while MPI_Init blocks, so that the launcher ends the other ranks."""
     if extension := sys.modules.get("collectives._C"):
         extension.unlink_mpi_files()
+    with contextlib.suppress(OSError), _pmi.inherited_socket() as launcher:
+        if launcher:  # Hydra waits for the other ranks, unless this one has spoken to it.
+            launcher.sendall(b"cmd=init pmi_version=1 pmi_subversion=1\n")
+            launcher.settimeout(_INTERVAL_S)
+            launcher.recv(256)
     os._exit(1)
 
 

@@ -1,6 +1,5 @@
 """Chooses a group's transport. Every decision rests on what the ranks exchanged, so all agree."""
 
-import contextlib
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -39,9 +38,6 @@ def without_parents_mpi(members: Members, settings: dict[str, Any]) -> dict[str,
 def connect_cpu(members: Members, settings: dict[str, Any]) -> tuple[_C.Connection, str]:
     """The connection for CPU tensors, and the reason for its transports."""
     forced, spans_hosts = settings["cpu"] != "auto", len(members.hosts) > 1
-    if not forced and not spans_hosts:
-        with contextlib.suppress(Unavailable):
-            _mpi.start_beside_shm(members, settings)
     reasons, surprises = [], []
 
     def note(name: str, why: Unavailable) -> None:

@@ -14,7 +14,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from collectives._bootstrap._members import Connected, Members, Unavailable
+from collectives._bootstrap import _hosts
+from collectives._bootstrap._members import Connected, Members, Unavailable, root_of
 from collectives._extension import _C
 
 _GLOO: Any = getattr(dist, "ProcessGroupGloo", None)
@@ -69,21 +70,18 @@ def _host_in(entry: bytes) -> str:
 
 
 @functools.cache
-@_naming_a_shortage()
-def _shared_prototype(interface: str, is_local: bool, process: int) -> tuple[Any, str]:
-    """A backend of one rank, whose device and options all pairs take, and the device's address.
-
-    A device has a thread that polls, so groups share one. A forked child makes its own.
-    """
+def _shared_device(kind: str, name: str, process: int) -> Any:
+    """A device has a thread that polls, so groups share one. A forked child makes its own."""
     with _starting_batch_threads():
-        if interface:
-            device = _GLOO.create_device(interface=interface, lazy_init=False)
-        elif is_local:
-            device = _GLOO.create_device(hostname="127.0.0.1", lazy_init=False)
-        else:
-            device = _GLOO.create_default_device(lazy_init=False)
+        return _GLOO.create_device(**{kind: name}, lazy_init=False)
+
+
+@functools.cache
+@_naming_a_shortage()
+def _shared_prototype(kind: str, names: tuple[str, ...], process: int) -> tuple[Any, str]:
+    """A backend of one rank, whose devices and options all pairs take, and its first address."""
     options, store = _GLOO._Options(), dist.HashStore()
-    options._devices = [device]
+    options._devices = [_shared_device(kind, name, process) for name in names]
     options._threads = 0  # They would run gloo's collectives, which are not used.
     # If gloo gave up on a pair, a peer that connected late would make it use freed memory.
     options._timeout = timedelta(days=365)
@@ -94,9 +92,38 @@ def _shared_prototype(interface: str, is_local: bool, process: int) -> tuple[Any
     return prototype, host
 
 
-def _prototype(members: Members) -> tuple[Any, str]:
-    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0].strip()
-    return _shared_prototype(interface, members.shares_loopback, os.getpid())
+def _networks(members: Members) -> tuple[str, list[str]]:
+    """This rank's interfaces, or else its one address, and create_device's word for which."""
+    address = "127.0.0.1" if members.shares_loopback else _own_address(members)
+    names = os.environ.get("GLOO_SOCKET_IFNAME", "").replace(",", " ").split()
+    if not names and not members.shares_loopback:
+        names = _nccls_interfaces(os.environ.get("NCCL_SOCKET_IFNAME", ""), address)
+    return ("interface", names) if names else ("hostname", [address])
+
+
+def _own_address(members: Members) -> str:
+    """The address by which this host reaches the store. Collective.
+
+    The store's own host may reach it by loopback, and takes its route to another rank instead.
+    """
+    store = root_of(members.store)
+    own = _hosts.address_towards(store.host) if isinstance(store, dist.TCPStore) else None
+    other = next(filter(None, members.exchange(own)), None)
+    if other and (not own or (":" in own) != (":" in other)):  # gloo cannot mix IPv4 and IPv6.
+        own = _hosts.address_towards(other)
+    own = own or _hosts.address_towards(socket.gethostname())
+    return own or next(iter(_hosts.addresses().values()), "127.0.0.1")
+
+
+def _nccls_interfaces(setting: str, preferred: str) -> list[str]:
+    """An interface for each prefix in the list, or exact name after "=". A "^" excludes them."""
+    words, addresses = setting.lstrip("^=").replace(",", " ").split(), _hosts.addresses()
+    names = sorted(addresses, key=lambda name: addresses[name] != preferred)
+    matches = str.__eq__ if "=" in setting[:2] else str.startswith
+    choices = [[name for name in names if matches(name, word)] for word in words]
+    if setting.startswith("^"):
+        choices = [[name for name in names if not any(name in each for each in choices)]]
+    return list(dict.fromkeys(each[0] for each in choices if each))
 
 
 def _listen(host: str) -> socket.socket:
@@ -108,17 +135,23 @@ def connect(members: Members, settings: dict[str, Any]) -> Connected:
     """Collective over the group's members. It exchanges their addresses, and connects no pair."""
     if _GLOO is None:
         raise Unavailable("this torch was built without gloo")
+    kind, names = _networks(members)
     with contextlib.ExitStack() as stack:
         listener: socket.socket
 
-        def listen() -> tuple[str, int, int]:
+        def listen() -> tuple[str, int, int, int]:
             nonlocal listener
-            _, host = _prototype(members)
+            _, host = _shared_prototype(kind, tuple(names), os.getpid())
             listener = stack.enter_context(_listen(host))
-            return host, listener.getsockname()[1], secrets.randbits(64)
+            return host, listener.getsockname()[1], secrets.randbits(64), len(names)
 
-        endpoints = [_C.GlooEndpoint(*entry) for entry in members.attempt(listen)]
-        prototype, _ = _prototype(members)
+        entries = members.attempt(listen)
+        count, own = min(entry[3] for entry in entries), members.networks[members.rank]
+        endpoints = [
+            _C.GlooEndpoint(host, port, token, network == own, count)
+            for (host, port, token, _), network in zip(entries, members.networks, strict=True)
+        ]
+        prototype, _ = _shared_prototype(kind, tuple(names[:count]), os.getpid())
         try:
             connection = _C.connect_gloo(
                 prototype, listener.fileno(), members.rank, endpoints, settings["workspace"]
@@ -133,6 +166,5 @@ def check_network(members: Members, connection: _C.Connection) -> None:
     try:
         connection.synchronize(members.timeout)
     except RuntimeError as error:
-        raise members.error(
-            f"gloo could not connect the ranks: {error} GLOO_SOCKET_IFNAME chooses the network."
-        ) from None
+        hint = "" if "IFNAME" in str(error) else " GLOO_SOCKET_IFNAME chooses the network."
+        raise members.error(f"gloo could not connect the ranks: {error}{hint}") from None

@@ -25,8 +25,8 @@ _loaded: _C.Mpi | None = None
 _origin = "already in the process"
 
 
-class NotFound(DistBackendError):
-    """There is no MPI library, as opposed to one that does not load."""
+class Unusable(DistBackendError):
+    """There is no MPI library, or it cannot start here. That is no fault if none is needed."""
 
 
 def origin() -> str:
@@ -72,7 +72,7 @@ def load(launcher: _launchers.Launcher | None, chosen: str) -> _C.Mpi:
     if mpi := _first([*names, "libmpi.so"]):
         _origin = "on the system's library path"
         return mpi
-    raise NotFound(
+    raise Unusable(
         f"densecoll: found no MPI library ({', '.join(names)}) beside the launcher, in the Python "
         "environment or on the system. Set DENSECOLL_LIBMPI to the libmpi.so of the MPI that "
         "launches the job, or `pip install mpich` and use its mpirun."

@@ -3,21 +3,21 @@
 import contextlib
 import functools
 import os
-import socket
 import sys
 import threading
 import warnings
 import zlib
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, NoReturn
 
 from torch.distributed import DistBackendError
 
-from collectives._bootstrap import _launchers
+from collectives._bootstrap import _launchers, _pmi
 from collectives._bootstrap._members import Connected, Members, Unavailable
 from collectives._extension import _C
-from collectives._transports import _cray, _libmpi
+from collectives._transports import _cray, _libmpi, _mpi_probe
 
 _starting = threading.Lock()
 _EXIT_PATIENCE = timedelta(seconds=10)
@@ -39,7 +39,13 @@ class Parent:
 parents: list[Parent] = []
 
 
-def _is_running() -> bool:
+def is_asked_for(settings: dict[str, Any]) -> bool:
+    """Whether a group with these settings takes MPI even on one host."""
+    native = settings["reduce"] == "native" and settings["cpu"] == "auto"
+    return native or "mpi" in (settings["cpu"], settings["cuda"])
+
+
+def is_running() -> bool:
     """Whether this process has an MPI of its own. A forked child has only a copy of one."""
     if _launchers.is_forked_from_rank():
         return False
@@ -78,7 +84,30 @@ def _load(libmpi: str) -> _C.Mpi:
         raise _mismatch(launcher, mpi, "is of another family")
     if not mpi.initialized and (obstacle := _cray.obstacle(mpi.path)):
         raise DistBackendError(f"densecoll: {obstacle}.")
+    if launcher and not mpi.initialized and (obstacle := _obstacle(launcher, mpi)):
+        raise _libmpi.Unusable(f"densecoll: {obstacle}.")
     return mpi
+
+
+def _obstacle(launcher: _launchers.Launcher, mpi: _C.Mpi) -> str | None:
+    """Why the library cannot talk to the launcher, which would make MPI_Init end the process."""
+    env, library = os.environ, f"{mpi.version} at {mpi.path}"
+    if mpi.is_open_mpi:
+        speaks_pmi2 = any(Path(mpi.path).parent.glob("openmpi*/mca_pmix_s[12].so"))
+        if launcher.kind.name == "srun" and "PMIX_RANK" not in env and not speaks_pmi2:
+            return f"{library} needs PMIx, which this step lacks. Use `srun --mpi=pmix`"
+    elif "PMI_FD" in env:
+        with _pmi.inherited_socket() as connection:
+            if connection is None:
+                return (
+                    "MPI cannot start, since the connection to the launcher (PMI_FD) is closed. A "
+                    "wrapper such as subprocess.run closes it, and so does an earlier MPI program "
+                    "of the same launch. Behind a wrapper, use `mpiexec -pmi-port` or pass that "
+                    "descriptor on. Otherwise launch each program by itself"
+                )
+    elif "PMIX_RANK" in env and "PMI_PORT" not in env and not _mpi_probe.Probe(mpi.path).has_pmix:
+        return f"{library} lacks PMIx, which is all that the launcher offers. Use `srun --mpi=pmi2`"
+    return None
 
 
 def start(libmpi: str, timeout: timedelta) -> _C.Mpi:
@@ -106,36 +135,26 @@ def _finalize_in_os_exit(mpi: _C.Mpi) -> None:
     If a rank exits with status 0 and has not finalized MPI, Hydra kills the others and reports
     success.
     """
-    stock, pmi = os._exit, _pmi_socket()
-    owner = os.getpid()
+    stock, owner = os._exit, os.getpid()
 
     @functools.wraps(stock)
     def exit_(status: int) -> NoReturn:
         if status == 0 and os.getpid() == owner:
             mpi.finalize(_EXIT_PATIENCE, "waiting in os._exit(0) for the other ranks to exit")
             _C.exit_if_calls_differed()
-            if pmi and pmi == _pmi_socket():
-                _finalize_pmi(pmi[0])
+            _finalize_pmi()
         stock(status)
 
     os._exit = exit_
 
 
-def _pmi_socket() -> tuple[int, int] | None:
-    """The descriptor and inode of the connection to the launcher, while that is open."""
-    try:
-        descriptor = int(os.environ.get("PMI_FD", ""))
-        return descriptor, os.fstat(descriptor).st_ino
-    except (OSError, ValueError):
-        return None
-
-
-def _finalize_pmi(descriptor: int) -> None:
+def _finalize_pmi() -> None:
     """MPICH tells its launcher of MPI_Finalize only in an exit handler, which os._exit skips."""
-    with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as launcher:
-        launcher.settimeout(_EXIT_PATIENCE.total_seconds())
-        launcher.sendall(b"cmd=finalize\n")
-        launcher.recv(64)
+    with contextlib.suppress(OSError), _pmi.inherited_socket() as launcher:
+        if launcher:
+            launcher.settimeout(_EXIT_PATIENCE.total_seconds())
+            launcher.sendall(b"cmd=finalize\n")
+            launcher.recv(64)
 
 
 def _yield_if_crowded() -> None:
@@ -164,7 +183,7 @@ def _mismatch(launcher: _launchers.Launcher, mpi: _C.Mpi, symptom: str) -> DistB
 
 def connect(members: Members, settings: dict[str, Any]) -> Connected:
     """Collective over the group's members."""
-    ranks = _start_together(members, settings)
+    ranks = start_together(members, settings)
     world_ranks = [entry["rank"] for entry in ranks]
     if len(set(world_ranks)) < members.size:
         raise Unavailable(_NOT_LAUNCHED, expected=True)
@@ -182,26 +201,16 @@ def connect(members: Members, settings: dict[str, Any]) -> Connected:
     return Connected(connection, mpi.version)
 
 
-def start_beside_shm(members: Members, settings: dict[str, Any]) -> None:
-    """Starts MPI under an mpirun, even though this group will not use it.
-
-    A later subgroup may ask for MPI but could not start it, and mpi4py finds MVAPICH only if it is
-    loaded. Programs that srun starts often have no MPI that suits it, and are left alone.
-    """
-    if members.size > 1:
-        _start_together(members, settings, under_srun=False)
-
-
-def _start_together(
-    members: Members, settings: dict[str, Any], under_srun: bool = True
-) -> list[dict[str, Any]]:
-    # MPI_Init can abort or hang, so all ranks first make sure together that it will do neither.
+def start_together(members: Members, settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """MPI_Init can abort or hang, so all ranks first make sure together that it will do neither."""
     launcher = _launchers.detect()
-    if launcher and launcher.kind.name == "srun" and settings["cpu"] == "auto":
-        launcher = launcher if under_srun and launcher.speaks_pmi else None
+    # Programs that srun starts often have no MPI that suits it, and want none.
+    is_optional = launcher and launcher.kind.name == "srun" and not is_asked_for(settings)
+    if launcher and not launcher.speaks_pmi and "mpi" not in (settings["cpu"], settings["cuda"]):
+        launcher = None
     reports = members.exchange(
         {
-            "running": _is_running(),
+            "running": is_running(),
             "place": launcher and (launcher.rank, launcher.size),
             "job": launcher and _launchers.job_id(launcher),
         }
@@ -210,7 +219,10 @@ def _start_together(
         raise Unavailable(_SEVERAL_JOBS, expected=True)
     if not all(report["running"] for report in reports):
         _check_launch(members, [report["place"] for report in reports])
-        members.attempt(lambda: _load(settings["libmpi"]).path)
+        try:
+            members.attempt(lambda: _load(settings["libmpi"]).path)
+        except Unavailable as why:
+            raise Unavailable(str(why), expected=bool(is_optional)) from None
 
     def join() -> dict[str, Any]:
         mpi = start(settings["libmpi"], members.timeout)
@@ -234,7 +246,8 @@ def _check_launch(members: Members, places: list[list[int] | None]) -> None:
     if any(size != members.size for _, size in launched):
         raise Unavailable(
             f"starting MPI needs all {launched[0][1]} ranks that the launcher started, but the "
-            f"group has {members.size}. First make a densecoll group of all ranks"
+            f"group has {members.size}. Make it with new_group on all ranks, or first make a "
+            "group of all ranks that uses MPI"
         )
 
 

@@ -28,6 +28,7 @@ class Probe:
         self.product = release[1] if release else ""
         self.release = tuple(map(int, release[2].split("."))) if release else ()
         self.is_cray = "CRAY MPICH" in self.version.upper()
+        self.has_pmix = hasattr(self._library, "PMIx_Init")  # In a library that it needs.
 
     def says_it_supports_cuda(self) -> bool | None:
         """None if the library has no such query. Before MPI_Init, asking MPICH is fatal."""

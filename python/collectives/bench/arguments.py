@@ -246,6 +246,8 @@ def _check_redistribute(args: argparse.Namespace, parser: argparse.ArgumentParse
 
 def plan_from(args: argparse.Namespace, parser: argparse.ArgumentParser) -> Plan:
     """Exits with a usage error for flags that do not go together."""
+    if (args.ranks or 1) > 1:
+        job.leave_if_only_task()
     launched = job.size()
     notes = dialects.translate(args, parser, launched > 0)
     args.device, args.datatype = args.device or "cpu", args.datatype or ["float32"]

@@ -13,7 +13,7 @@ import torch
 from torch.distributed import TCPStore
 
 from collectives import _settings
-from collectives._bootstrap import _launchers, _rendezvous
+from collectives._bootstrap import _launchers, _meeting
 from collectives._bootstrap._members import Members
 from collectives._transports import _libmpi
 from collectives.doctor import (
@@ -42,7 +42,7 @@ _RANK_REMEDY = (
 
 def run(report: Report, values: dict[str, Any], timeout: timedelta) -> int:
     seconds, forcing = timeout.total_seconds(), settings.asking_for_mpi(values)
-    store = _rendezvous.serve(None, _SIZE, timeout)
+    store = _meeting.serve(None, _SIZE, timeout)
     with contextlib.ExitStack() as stack:
 
         def start(checks: child.Checks, *arguments: Any, env: dict[str, str]) -> child.Child:
@@ -89,7 +89,7 @@ def _test_mpi_on_gpus(
     if launcher is None:
         yield Finding(topic, "not tested, since this MPI has no mpirun here. Use its launcher")
         return
-    store = _rendezvous.serve(None, _SIZE, timeout)
+    store = _meeting.serve(None, _SIZE, timeout)
     env = os.environ | {"DENSECOLL_LIBMPI": library.path, "DENSECOLL_CUDA": "mpi"}
     arguments = store.host, store.port, timeout.total_seconds()
     with child.started(

@@ -46,7 +46,7 @@ def _shortage(free: float, ranks: int) -> Finding:
         f"{free:.1f} MiB is free, but MPI takes about {ranks * _MIB_PER_RANK} MiB there for "
         f"{counted(ranks, 'rank')} on a host, and can die of a bus error with less.",
         "Enlarge it (docker run --shm-size), or remove what ended jobs have left there. To do "
-        "without MPI, use torchrun, or set MASTER_ADDR, MASTER_PORT and DENSECOLL_CPU=shm or gloo.",
+        "without MPI, set DENSECOLL_CPU=shm or gloo, and on several hosts also MASTER_ADDR.",
     )
 
 

@@ -22,7 +22,7 @@ def place() -> Place | None:
     """Where this process stands in a job, unless it is alone."""
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     if launcher := _launchers.detect():
-        program = _launchers.program()
+        program, rank = _launchers.program(), _launchers.users("RANK") or ""
         name = launcher.kind.name + (f" in {program.parent}" if program else "")
         return Place(name, int(rank) if rank.isdecimal() else launcher.rank, launcher.size)
     if rank.isdecimal() and size.isdecimal():
@@ -36,7 +36,7 @@ def place() -> Place | None:
 def describe(place: Place | None) -> Finding:
     if place:
         return Finding("launcher", f"{place.launcher}, with {counted(place.size, 'rank')}")
-    if _rendezvous._is_alone({}):
+    if _rendezvous._is_alone({}) and not _launchers.sign():
         return Finding("launcher", "none")
     return Finding(
         "launcher",
@@ -45,14 +45,9 @@ def describe(place: Place | None) -> Finding:
     )
 
 
-def meets_over_mpi() -> bool:
-    has_address = os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")
-    return _launchers.detect() is not None and not has_address
-
-
 def may_start_mpi(launcher: _launchers.Launcher, values: dict[str, Any]) -> bool:
-    """Whether a job with these settings starts MPI, to meet or to make its first group."""
-    if meets_over_mpi() or "mpi" in (values["cpu"], values["cuda"]):
+    """Whether the doctor starts MPI. Under mpirun it tries that even if the job would not."""
+    if _rendezvous.meets_over_mpi() or "mpi" in (values["cpu"], values["cuda"]):
         return True
     if launcher.kind.name == "srun":
         takes_shm = _launchers.on_one_host(launcher) and values["reduce"] != "native"

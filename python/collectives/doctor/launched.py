@@ -9,10 +9,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from collectives._bootstrap import _launchers
-from collectives._bootstrap._members import Members
-from collectives._transports import _libmpi
-from collectives.doctor import dev_shm, gpus, launch, mpi, ranks, together
+from collectives._bootstrap import _launchers, _rendezvous
+from collectives._bootstrap._members import Members, Unavailable
+from collectives._transports import _libmpi, _mpi
+from collectives.doctor import dev_shm, gpus, launch, mpi, ranks, settings, together
 from collectives.doctor.report import Finding, Report, counted, problem
 
 _MUCH_LATER = timedelta(minutes=5)
@@ -20,16 +20,22 @@ _MEETING_REMEDY = (
     "Run `densecoll doctor` on every rank, and see what the others print. Check that they can "
     "reach rank 0's host (MASTER_ADDR and MASTER_PORT, if set), or raise --timeout."
 )
+_TRYING = (
+    "is tried next, if it can start. If the report ends here, MPI aborted: see its message, or do "
+    "without it by setting DENSECOLL_CPU to shm or gloo"
+)
 _TESTING_REMEDY = "See what the other ranks print, try another DENSECOLL_CPU, or raise --timeout."
 
 
 def run(report: Report, values: dict[str, Any], timeout: timedelta) -> int:
     library = mpi.library(values)
     report.add([library])
-    if library.problem and launch.meets_over_mpi():
+    is_needed = _rendezvous.meets_over_mpi() or settings.asking_for_mpi(values)
+    if library.problem and is_needed:
         launch.give_up(report)
     launcher = _launchers.detect()
-    if launcher and _libmpi.already_loaded() and launch.may_start_mpi(launcher, values):
+    starts_mpi = launcher and _libmpi.already_loaded() and launch.may_start_mpi(launcher, values)
+    if launcher and starts_mpi:
         room = dev_shm.in_a_job(launcher)
         report.add([room])
         if room.problem:
@@ -38,6 +44,10 @@ def run(report: Report, values: dict[str, Any], timeout: timedelta) -> int:
     limit = (8 if gpus.can_test() else 4) * timeout
     with _or_give_up(report, "checking the ranks together", limit, _TESTING_REMEDY):
         _compare(report, members)
+        if all(members.exchange(bool(starts_mpi))):
+            report.add([Finding("MPI", _TRYING)])
+            with contextlib.suppress(Unavailable):  # The line about the library has said why.
+                _mpi.start_together(members, values)
         report.add(together.findings(members, values, timeout, launched=True))
     status = report.conclude()
     with _or_give_up(report, "ending the job", 2 * timeout, _TESTING_REMEDY):
@@ -47,8 +57,8 @@ def run(report: Report, values: dict[str, Any], timeout: timedelta) -> int:
 
 def _join(report: Report, timeout: timedelta) -> Members:
     """Finds the other ranks in the way that init_process_group does."""
-    how = "at MASTER_ADDR and MASTER_PORT"
-    if launch.meets_over_mpi():
+    how = "at a store on rank 0's host, without MPI"
+    if _rendezvous.meets_over_mpi():
         how = (
             "over MPI. If the report ends here, MPI aborted: see its message, or do without it by "
             "setting MASTER_ADDR, MASTER_PORT and DENSECOLL_CPU=gloo"

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.distributed import DistBackendError
 
-from collectives._bootstrap import _launchers
+from collectives._bootstrap import _launchers, _rendezvous
 from collectives._transports import _cuda_aware, _libmpi, _mpi
-from collectives.doctor import launch, settings
+from collectives.doctor import settings
 from collectives.doctor.report import Finding, counted, problem
 
 _AWARE = "CUDA-aware MPI"
@@ -18,11 +18,13 @@ def library(values: dict[str, Any]) -> Finding:
     """Loads the library without initialising it, and compares its family with the launcher's."""
     try:
         mpi = _mpi._load(values["libmpi"])
-    except _libmpi.NotFound as error:
+    except _libmpi.Unusable as error:
         if forcing := settings.asking_for_mpi(values):
             return problem("MPI", error, f"Or unset {' and '.join(forcing)}, to do without MPI.")
-        if launch.meets_over_mpi():
+        if _rendezvous.meets_over_mpi():
             return problem("MPI", error, "Or set MASTER_ADDR and MASTER_PORT, to do without MPI.")
+        if _libmpi.already_loaded():
+            return Finding("MPI", f"not needed here. {str(error).removeprefix('densecoll: ')}")
         return Finding("MPI", "none found, and none is needed here")
     except DistBackendError as error:
         return problem("MPI", error)
@@ -47,7 +49,7 @@ def running(values: dict[str, Any], timeout: timedelta) -> Iterator[Finding]:
 
 
 def in_a_job(values: dict[str, Any], timeout: timedelta) -> Iterator[Finding]:
-    """Checks the running MPI. Making a group has started it, if that is safe and of use."""
+    """Checks the running MPI. It has been started by now, if that is safe and of use."""
     if mpi := _libmpi.already_loaded():
         if mpi.initialized:
             yield from running(values, timeout)

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import astuple, replace
 from datetime import timedelta
-from types import SimpleNamespace
 
 import torch.distributed as dist
 
@@ -14,16 +13,7 @@ from collectives.doctor.report import Finding, problem
 
 
 def meet(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Members:
-    members = Members(
-        SimpleNamespace(
-            group_rank=rank,
-            group_size=size,
-            group_id="doctor",
-            timeout=timeout,
-            store=dist.PrefixStore("doctor", store),
-            global_ranks_in_group=[],
-        )
-    )
+    members = Members.of(dist.PrefixStore("doctor", store), rank, size, "doctor", timeout)
     members.doing = "checking"
     members.introduce(None, os.environ.get(variable("host_id"), "").strip())
     members.timeout = 2 * timeout  # From here on, a peer may first wait out a timeout of its own.
