@@ -14,7 +14,7 @@ SOURCES := setup.py pyproject.toml CMakeLists.txt $(shell find cmake csrc -type 
 PYTHON_SOURCES := $(shell find python -name '*.py')
 CXX_FILES := $(shell find csrc python tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
-.PHONY: demo test soak test-frameworks test-torch test-neon \
+.PHONY: demo test soak test-frameworks test-slurm test-torch test-neon \
 	test-gpu test-mockgpu build mpis lint format clean
 .DELETE_ON_ERROR:
 
@@ -54,6 +54,10 @@ PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 	echo "import site; site.addsitedir('$$($(BIN)/python $(PACKAGES))')" \
 		> "$$($(@D)/bin/python $(PACKAGES))/shared.pth"
 	touch $@
+
+# Needs root, iproute2, and Debian's slurmctld, slurmd, slurm-client and libpmix-dev.
+test-slurm: build
+	$(BIN)/python -m pytest tests/slurm $(PYTEST_ARGS)
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user. Where those are installed, `test` includes it.
 test-neon: build
