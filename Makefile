@@ -10,6 +10,11 @@ PYTEST := -m pytest --numprocesses $(WORKERS) --dist loadgroup
 
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
+# pip, showing only ninja's progress unless it fails.
+BUILDING_PIP := bash -o pipefail -c 'mkdir -p build; \
+	echo "Building densecoll, which from nothing takes about three minutes on two cores."; \
+	$(PIP) --verbose "$$@" 2>&1 | tee build/pip.log | \
+	sed -nuE "s,^ *(\[[0-9]+/[0-9]+] |-- densecoll: ),\1,p" || ! cat build/pip.log' pip
 SOURCES := setup.py pyproject.toml CMakeLists.txt $(shell find cmake csrc -type f)
 PYTHON_SOURCES := $(shell find python -name '*.py')
 CXX_FILES := $(shell find csrc python tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
@@ -112,23 +117,15 @@ build: .venv/built
 COMMA := ,
 
 .venv/built: .venv/ready $(SOURCES)
-	$(call BUILD_WITH_PROGRESS,install --editable '.[mpich,test]')
+	@$(BUILDING_PIP) install --editable '.[mpich,test]'
 	touch $@
-
-# Runs pip, and shows ninja's progress. The rest of pip's output is shown only if it fails.
-define BUILD_WITH_PROGRESS
-@echo "Building densecoll, which from nothing takes about three minutes on two cores."
-@mkdir -p build
-@bash -o pipefail -c "$(PIP) --verbose $(1) 2>&1 | tee build/pip.log | \
-	sed -nuE 's/^ *(\[[0-9]+\/[0-9]+\] |-- densecoll: )/\1/p'" || { cat build/pip.log; exit 1; }
-endef
 
 # A manylinux wheel in dist/, for .venv's torch, which brings the libraries that are left out.
 OF_TORCH := libc10.so libtorch_cpu.so libtorch_python.so libgomp.so.1 libcudart.so.*
 wheel: .venv/ready
 	$(PIP) install --quiet auditwheel patchelf
 	rm -rf build/wheel
-	$(call BUILD_WITH_PROGRESS,wheel --no-deps --wheel-dir build/wheel .)
+	@$(BUILDING_PIP) wheel --no-deps --wheel-dir build/wheel .
 	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair $(OF_TORCH:%=--exclude '%') --wheel-dir dist \
 		build/wheel/*.whl
 
