@@ -74,11 +74,11 @@ c10::intrusive_ptr<Backend::Options> Backend::getBackendOptions() {
 c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store>& store,
                                                  const std::vector<int>& ranks,
                                                  const c10::intrusive_ptr<Options>& options) {
-  if (std::ranges::find(ranks, rank_) == ranks.end()) return nullptr;
   std::unique_lock lock(mutex_);
   if (auto again = split_.lock(); again && split_store_.lock() == store) return again;
   lock.unlock();
   auto made = hooks_.split(store, ranks, options);
+  if (!made) return nullptr;  // This rank is not among them.
   // torch leaves connecting to the backend, since NCCL's own split gives a connected group.
   if (eager_) made->eagerConnectSingleDevice(gpu_.load()->setup().device);
   lock.lock();

@@ -56,8 +56,8 @@ auto splitting_with(py::function split) {
     if (const auto* const ours = dynamic_cast<const BackendOptions*>(options.get())) {
       settings = ours->settings ? *static_cast<py::object*>(ours->settings.get()) : py::none();
     }
-    return (*split)(store, ranks, options->group_name, options->timeout, settings)
-        .cast<c10::intrusive_ptr<c10d::Backend>>();
+    const auto made = (*split)(store, ranks, options->group_name, options->timeout, settings);
+    return made.is_none() ? nullptr : made.cast<c10::intrusive_ptr<c10d::Backend>>();
   };
 }
 

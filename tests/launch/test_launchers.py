@@ -9,6 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import collectives
@@ -115,6 +116,21 @@ def test_a_rank_that_is_late_to_join_is_named(named_mpi, launcher, late, tmp_pat
 def test_a_rank_that_fails_ends_a_job_of_hydras_that_has_no_mpi(named_mpi):
     ended = named_mpi("mpich").run(2, *job(programs.one_rank_fails, "exit 3"), env=AUTO, timeout=60)
     assert ended.status != 0 and "MPI rank" not in ended.output
+
+
+def splits_off_a_group_with_mpi():
+    rank = programs.start()
+    options = collectives.Options(cpu="mpi")
+    group = dist.group.WORLD.split_group([0, 2], opts=options, group_name="split")
+    assert (group is None) == (rank == 1)
+    if group is not None:
+        total = torch.tensor([rank + 1])
+        group.allreduce(total).wait()
+        say(collectives.info(group).cpu.transport, total.item())
+
+
+def test_a_split_that_asks_for_mpi_starts_it_on_all_ranks(any_mpi):
+    assert any_mpi.run(3, *job(splits_off_a_group_with_mpi), env=AUTO).check() == "mpi 4\n" * 2
 
 
 def test_ranks_that_inherit_one_rank_variable_are_told(named_mpi):

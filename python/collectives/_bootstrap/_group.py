@@ -118,7 +118,13 @@ def _split(
     name: str,
     timeout: timedelta,
     options: object,
-) -> _C.Backend:
+) -> _C.Backend | None:
+    """All of the parent's ranks call this, unless there is no `store` and the parent shrinks."""
+    settings = options if isinstance(options, _settings.Options) else parents_options
+    if store is not None and len(ranks) < parent.size:
+        _subgroups.start_mpi_if_asked(parent.store, parent.rank, parent.size, settings, timeout)
+    if parent.rank not in ranks:
+        return None
     group = SimpleNamespace(
         group_rank=ranks.index(parent.rank),
         group_size=len(ranks),
@@ -127,7 +133,6 @@ def _split(
         store=store or parent.store,
         global_ranks_in_group=[(parent.global_ranks or range(parent.size))[r] for r in ranks],
     )
-    settings = options if isinstance(options, _settings.Options) else parents_options
     return _create(
         Members(group, settings, parent),
         settings,

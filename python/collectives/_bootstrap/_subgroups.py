@@ -1,7 +1,7 @@
 """What a subgroup needs from the ranks of a launched job that are not its members.
 
 A job starts MPI only for a group that uses it, but MPI_Init needs all ranks. torch calls no backend
-on a rank that is left out of a group, so its function that makes groups is wrapped.
+on a rank that is left out of a new_group, so its function that makes groups is wrapped.
 """
 
 import atexit
@@ -11,6 +11,7 @@ import inspect
 import sys
 import time
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -23,6 +24,8 @@ from collectives._bootstrap._members import Members, Unavailable
 from collectives._transports import _mpi
 
 _EXIT_PATIENCE_S = 10
+# torch may ask twice on a rank that a split leaves out, and that rank would then try alone.
+_mpi_is_unavailable = False
 
 
 @functools.cache
@@ -43,7 +46,8 @@ def _including(stock: Callable[..., Any]) -> Callable[..., Any]:
         if not (launcher and 0 < len(ranks) < launcher.size == dist.get_world_size()):
             return stock(*positional, **keywords)
         store = dist.PrefixStore(f"densecoll/{arguments['group_name']}", arguments["store"])
-        _start_mpi_if_asked(store, arguments)
+        options, timeout = arguments.get("backend_options"), arguments["timeout"]
+        start_mpi_if_asked(store, dist.get_rank(), launcher.size, options, timeout)
         made = stock(*positional, **keywords)
         if 0 not in ranks and dist.get_rank() == 0:
             atexit.register(_serve_until_made, store)
@@ -54,21 +58,25 @@ def _including(stock: Callable[..., Any]) -> Callable[..., Any]:
     return make_group
 
 
-def _start_mpi_if_asked(store: dist.Store, arguments: dict[str, Any]) -> None:
-    settings = {
-        name: _settings.value_or_default(arguments.get("backend_options"), name)
-        for name in ("cpu", "cuda", "reduce", "libmpi")
-    }
-    if _mpi.is_running() or not _mpi.is_asked_for(settings):
+def start_mpi_if_asked(
+    store: dist.Store, rank: int, size: int, options: object, timeout: timedelta
+) -> None:
+    """Collective over `size` ranks, of which some are about to make a group with these options."""
+    global _mpi_is_unavailable
+    names = "cpu", "cuda", "reduce", "libmpi"
+    settings = {name: _settings.value_or_default(options, name) for name in names}
+    is_forced = "mpi" in settings.values()
+    if not _mpi.is_asked_for(settings) or (_mpi_is_unavailable and not is_forced):
         return
-    rank, size = dist.get_rank(), dist.get_world_size()
-    members = Members.of(store, rank, size, arguments["group_name"], arguments["timeout"])
-    members.doing = "starting MPI for"
+    if _mpi.is_running() or not (launcher := _launchers.detect()) or launcher.size != size:
+        return
+    members = Members.of(dist.PrefixStore("densecoll/mpi", store), rank, size, "subgroup", timeout)
     try:
         _mpi.start_together(members, settings)
     except Unavailable as why:
-        if "mpi" in settings.values():
-            raise members.error(f"{why}.") from None
+        _mpi_is_unavailable = True
+        if is_forced:
+            raise dist.DistBackendError(f"densecoll: a subgroup asks for MPI, but {why}.") from None
 
 
 def _serve_until_made(store: dist.Store) -> None:
