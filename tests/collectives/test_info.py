@@ -36,7 +36,8 @@ def test_contiguous_tensors_pass_through(peers):
             assert "not permitted" in peers.run(reason, "on")[0]
             pytest.skip("this kernel does not permit process_vm_readv")
         assert (transport, packed, staged) == (name, 0, 0)
-        assert passed_through in (peers.size * BYTES, 2 * (peers.size - 1) * BYTES)
+        # MPI's own all_gather takes the whole output. The others send and receive each block.
+        assert passed_through == (peers.size if name == "mpi" else 2 * (peers.size - 1)) * BYTES
 
 
 def test_strided_tensors_are_packed(peers):
@@ -51,7 +52,9 @@ def test_without_reads_shm_stages_each_block_once(peers):
 @pytest.mark.pools("shm")
 def test_all_ranks_take_the_measured_way_and_its_trials_are_not_counted(peers):
     (route,) = set(peers.run(traffic, "auto", False))
-    assert route[2:] in [(0, BYTES), (2 * (peers.size - 1) * BYTES, 0)]
+    (why,) = set(peers.run(reason, "auto"))
+    reads = "measured faster" in why
+    assert route[2:] == ((2 * (peers.size - 1) * BYTES, 0) if reads else (0, BYTES))
 
 
 def reason(rank, size, on_rank_0):

@@ -3,8 +3,6 @@
 import json
 import math
 import os
-import subprocess
-import sys
 import time
 from dataclasses import asdict
 from unittest import mock
@@ -109,22 +107,17 @@ def test_warnings(capsys, tmp_path, setup, rows, warning):
     assert sum(line.endswith("!") for line in lines) == ("over 50%" in (warning or ""))
 
 
-def test_a_process_on_the_same_core_is_noticed():
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(cores)})
-    program = "print(flush=True)\nwhile True: pass"
-    with subprocess.Popen([sys.executable, "-S", "-c", program], stdout=subprocess.PIPE) as rival:
-        try:
-            rival.stdout.readline()
-            wait, end = noise.WaitForCore(), time.monotonic() + 0.3
-            with wait:
-                while time.monotonic() < end:
-                    pass
-            load = noise.load()
-        finally:
-            rival.kill()
-            os.sched_setaffinity(0, cores)
-    assert wait.share > 0.2 and 0.5 < load["busy_cores"] <= load["cores"]
+def test_load_and_the_wait_for_a_core_follow_the_kernels_counters():
+    stat = [f"cpu {busy} 0 0 {idle} 5 0 0 0 0 0\n" for busy, idle in ((100, 700), (130, 710))]
+    with (
+        mock.patch.object(noise.Path, "read_text", side_effect=[*stat, "9 1000 3", "9 1400 4"]),
+        mock.patch.object(os, "cpu_count", return_value=8),
+        mock.patch.object(time, "perf_counter_ns", side_effect=[5000, 6000]),
+    ):
+        assert noise.load() == {"cores": 8, "busy_cores": 6}
+        with (wait := noise.WaitForCore()):
+            pass
+    assert wait.share == 0.4
 
 
 def test_channels_that_follow_from_the_size_do_not_split_a_line(tmp_path):
