@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import os
 import secrets
-import socket
 import sys
 from collections.abc import Sequence
 from datetime import timedelta
@@ -16,7 +15,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from collectives import _settings
 from collectives._api._groups import subgroup
-from collectives._bootstrap import _hosts, _launchers, _rendezvous
+from collectives._bootstrap import _launchers, _meeting, _rendezvous
 from collectives._settings import Options
 from collectives._transports import _cray
 
@@ -95,15 +94,8 @@ def _introduce(own: "MPI.Comm") -> tuple[str, list[int] | None]:
 
 
 def _open_store(own: "MPI.Comm", timeout: timedelta) -> TCPStore:
-    here = socket.gethostname(), _hosts.network()
-    hosts = own.allgather(here)
     _launchers.export_local_rank()
-    os.environ.setdefault("LOCAL_RANK", str(hosts[: own.rank].count(here)))
-    store = None
-    if own.rank == 0:  # MASTER_ADDR would name the host of the whole job's rank 0.
-        store = _rendezvous.serve(None if len(set(hosts)) == 1 else here[0], own.size, timeout)
-    host, port = own.bcast(store and (store.host, store.port))
-    store = store or TCPStore(host, port, own.size, is_master=False, timeout=timeout)
+    store = _meeting.by_gathering(own.allgather, own.rank, own.size, timeout)
     _rendezvous.keep_until_exit(store)
     return store
 

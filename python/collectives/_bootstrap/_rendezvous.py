@@ -24,8 +24,6 @@ from collectives import _settings
 from collectives._bootstrap import _hosts, _launchers, _meeting, _siblings
 from collectives._bootstrap._meeting import serve
 
-__all__ = ["keep_until_exit", "meets_over_mpi", "rendezvous", "serve"]
-
 StoreRankSize = tuple[Store, int, int]
 
 # A default group that is made again gets the same store, under a new prefix.
