@@ -18,7 +18,7 @@ from collectives._api._pending import Pending
 from collectives._api._replace import replace
 from collectives._settings import Options
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 __all__ = [
     "Info",
     "Options",
