@@ -37,7 +37,8 @@ def create_backend(group: Any, options: object) -> _C.Backend:
         members = Members(group, options)
     if whole_job and group.group_size > 1:
         _launchers.note_mpi_owner()
-        _siblings.end_job_on_failure()
+        if not _mpi.is_running():
+            _siblings.end_job_on_failure()
         _subgroups.include_other_ranks()
     # torch itself connects a group that has a device.
     may_connect = not argument_of_new_group("device_id")

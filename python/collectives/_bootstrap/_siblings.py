@@ -9,6 +9,7 @@ import functools
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
@@ -92,10 +93,9 @@ def end_job() -> NoReturn:
     if extension := sys.modules.get("collectives._C"):
         extension.unlink_mpi_files()
     with contextlib.suppress(OSError), _pmi.inherited_socket() as launcher:
-        if launcher:  # Hydra waits for the other ranks, unless this one has spoken to it.
-            launcher.sendall(b"cmd=init pmi_version=1 pmi_subversion=1\n")
-            launcher.settimeout(_INTERVAL_S)
-            launcher.recv(256)
+        if launcher:  # Hydra would wait for the other ranks, if this one has not started MPI.
+            time.sleep(0.5)  # It drops the output that it has not yet forwarded.
+            launcher.sendall(b"cmd=abort exitcode=1\n")
     os._exit(1)
 
 
