@@ -79,7 +79,8 @@ def _install() -> None:
 def _extend_cache_keys() -> None:
     """AOTAutograd's cache knows a graph by the stock calls in it, and the ranks share that cache.
 
-    What we trace for such a call depends on the rank and on the strategy.
+    What we trace for such a call depends on the rank and on the strategy. torch's `cache_key_tag`
+    cannot hold those: it is one thread's own, and enable() may come before there is a rank.
     """
     # This loads part of inductor, which a program that never calls enable() does not need.
     from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheDetails

@@ -1,7 +1,6 @@
 """What enable() puts in the place of torch's code. A call that we do not take goes on to torch."""
 
 import math
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
+from _densecoll_torch_versions import redispatch_function
 from collectives._api._shapes import surely
 from collectives.dtensor import _redistribute, _shards
 from collectives.dtensor._attention import Strategy, scaled_dot_product_attention
@@ -73,26 +73,14 @@ def _attention(
 
 _SQUEEZES = (torch.squeeze, Tensor.squeeze)
 _INTERPOLATE, _ATTENTION = F.interpolate, torch._C._nn.scaled_dot_product_attention
-# These run the program's own code, or call a function that we take.
+# These run the program's own code, or call a function that we take, so `__torch_function__` has to
+# stay on inside them. Otherwise it would be off in every hook and recomputation of a backward.
 _OUTER = {
     Tensor.backward,
     torch.autograd.backward,
     torch.autograd.grad,
     F.multi_head_attention_forward,
 }
-
-
-def _past_its_check(function: _Function) -> _Function:
-    """A copy of a Python function of torch's, which does not look for `__torch_function__` itself.
-
-    The usual way to go on from `__torch_function__` turns it off until the function returns. For
-    backward, that would be in every hook and recomputation, and for other tensor subclasses too.
-    """
-    checks = ["has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"]
-    names = function.__globals__ | dict.fromkeys(checks, lambda *_: False)
-    copy = types.FunctionType(function.__code__, names, None, function.__defaults__)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
 
 
 def torch_function(strategy: Callable[[], Strategy]) -> Any:
@@ -117,7 +105,7 @@ def torch_function(strategy: Callable[[], Strategy]) -> Any:
                 if kind is not Tensor:
                     return kind.__torch_function__(func, others, args, kwargs)
         if func in _OUTER:
-            return _past_its_check(func)(*args, **kwargs)
+            return redispatch_function(func, kinds, args, kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 
