@@ -122,8 +122,8 @@ def mirror_collectives():
     from collectives._api import _calls, _direct
     from collectives._extension import _C
 
+    _calls.run = mirrored(_calls.run)
     for name in ("all_gather", "reduce_scatter", "all_reduce", "all_to_all"):
-        setattr(_calls, f"{name}_into", mirrored(getattr(_calls, f"{name}_into")))
         setattr(_direct, name, mirrored(getattr(_C, f"{name}_directly")))
 
 

@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup, ReduceOp
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.distributed_c10d import _get_default_group, _world
 
-from collectives._api import _shapes
+from collectives._api._shapes import CHANNELS_LAST_DIMS, memory_order, surely
 
 Group: TypeAlias = ProcessGroup | DeviceMesh | None
 Sizes: TypeAlias = Sequence[int] | Literal["auto"] | None
@@ -70,19 +70,40 @@ def listed_sizes(sizes: Any, ranks: int, name: str) -> list[int]:
     if isinstance(sizes, str) or not hasattr(sizes, "__iter__") or not all(map(_is_integer, sizes)):
         raise TypeError(f'densecoll: {name} must be a sequence of ints or "auto", not {sizes!r}.')
     found: Any = [size if isinstance(size, (int, torch.SymInt)) else int(size) for size in sizes]
-    _shapes.check_sizes(found, ranks, name)
+    check_sizes(found, ranks, name)
     return list(found)
+
+
+def check_sizes(sizes: Sequence[int], ranks: int, name: str) -> None:
+    if len(sizes) != ranks or any(surely(size < 0) for size in sizes):
+        raise ValueError(
+            f"densecoll: {name} is {sizes}, but must have one entry for each of the {ranks} ranks, "
+            "and none negative."
+        )
 
 
 def cut(x: Tensor, dim: int, sizes: Sizes, ranks: int, prefix: str = "") -> list[int]:
     """The extents of the parts that x is cut into. `prefix` begins the names of the arguments."""
     if sizes is None:
-        return [_shapes.equal_share(x, dim, ranks, prefix)] * ranks
+        if surely(x.size(dim) % ranks != 0):
+            raise ValueError(
+                f"densecoll: x has {x.size(dim)} along {prefix}dim {dim}, which {ranks} ranks "
+                f'cannot share equally. Pass {prefix}sizes, or {prefix}sizes="auto".'
+            )
+        return [x.size(dim) // ranks] * ranks
     if is_auto(sizes):
         return [(x.size(dim) + ranks - 1 - rank) // ranks for rank in range(ranks)]
     found = listed_sizes(sizes, ranks, f"{prefix}sizes")
-    _shapes.check_total_size(x, dim, found, prefix)
+    check_total_size(x, dim, found, prefix)
     return found
+
+
+def check_total_size(x: Tensor, dim: int, sizes: Sequence[int], prefix: str = "") -> None:
+    if surely(sum(sizes) != x.size(dim)):
+        raise ValueError(
+            f"densecoll: {prefix}sizes add up to {sum(sizes)}, but x has {x.size(dim)} along "
+            f"{prefix}dim {dim}."
+        )
 
 
 def check_conversion(x: Tensor, dtype: torch.dtype | None, name: str) -> None:
@@ -122,7 +143,7 @@ def check_result(
     x: Tensor,
     out: Tensor | None,
     shape: list[int],
-    dtype: torch.dtype | None,
+    dtype: torch.dtype,
     memory_format: torch.memory_format,
 ) -> list[int] | None:
     """Returns the order in memory of a new result's dimensions, or None for the operator's own.
@@ -132,18 +153,37 @@ def check_result(
     if out is None:
         if memory_format is torch.preserve_format and not torch.compiler.is_compiling():
             return None
-        return _shapes.order_for(x, memory_format)
+        return _order_for(x, memory_format)
     check_out(out, x, dtype)
     if memory_format != torch.preserve_format:
         raise ValueError("densecoll: out has a layout of its own. Leave memory_format unset.")
     if not torch.compiler.is_compiling() and list(out.shape) == shape:
         return None
     extents = list(zip(out.shape, shape, strict=False))
-    if out.dim() != len(shape) or any(_shapes.surely(has != needs) for has, needs in extents):
+    if out.dim() != len(shape) or any(surely(has != needs) for has, needs in extents):
         raise ValueError(f"densecoll: out has shape {list(out.shape)}, but the result has {shape}.")
     for has, needs in extents:
         torch._check(has == needs)
-    return _shapes.memory_order(x)
+    return memory_order(x)
+
+
+def _order_for(x: Tensor, memory_format: torch.memory_format) -> list[int]:
+    """The order in memory of the dimensions of a new result."""
+    if not isinstance(memory_format, torch.memory_format):
+        raise TypeError(
+            f"densecoll: memory_format must be a torch.memory_format, not {memory_format!r}."
+        )
+    if memory_format == torch.preserve_format:
+        return memory_order(x)
+    dims = list(range(x.dim()))
+    if memory_format == torch.contiguous_format:
+        return dims
+    if x.dim() != CHANNELS_LAST_DIMS[memory_format]:
+        raise ValueError(
+            f"densecoll: memory_format is {memory_format}, which needs "
+            f"{CHANNELS_LAST_DIMS[memory_format]} dimensions, but x has {x.dim()}."
+        )
+    return [0, *dims[2:], 1]
 
 
 def check_out(out: Tensor, source: Tensor, dtype: torch.dtype | None = None) -> None:

@@ -1,8 +1,4 @@
-"""The calls of the backend that the operators are made of.
-
-Each `*_into` takes the output, the arguments of its operator, and whether the call is asynchronous.
-It returns the work of an asynchronous call.
-"""
+"""The calls of the backend that the operators are made of."""
 
 import contextlib
 from typing import Any
@@ -12,7 +8,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 
-from collectives._api._arguments import HALF_TYPES
 from collectives._api._info import backend_of
 
 
@@ -36,7 +31,7 @@ def resolved(x: Tensor) -> Tensor:
     return x.detach().resolve_conj().resolve_neg() if x.is_conj() or x.is_neg() else x
 
 
-def _run(
+def run(
     operation: str, group: Any, out: Tensor, x: Tensor, async_op: bool, **how: Any
 ) -> dist.Work | None:
     from collectives._extension import _C
@@ -45,70 +40,6 @@ def _run(
     return _C.run_along(
         backend, getattr(_C.Operation, operation), out, resolved(x), async_op, **how
     )
-
-
-def _half_type(x: Tensor, dtype: torch.dtype | None) -> torch.dtype | None:
-    if dtype is None or dtype in HALF_TYPES:
-        return dtype
-    return x.dtype if x.dtype in HALF_TYPES else None
-
-
-def all_gather_into(
-    out: Tensor,
-    x: Tensor,
-    dim: int,
-    sizes: list[int],
-    rank: int,
-    dtype: torch.dtype | None,
-    group: str,
-    async_op: bool,
-) -> dist.Work | None:
-    half = _half_type(x, dtype)
-    return _run("all_gather", group, out, x, async_op, concat=(dim, sizes), half=half)
-
-
-def reduce_scatter_into(
-    out: Tensor,
-    x: Tensor,
-    dim: int,
-    sizes: list[int],
-    rank: int,
-    op: str,
-    factor: float,
-    dtype: torch.dtype | None,
-    group: str,
-    async_op: bool,
-) -> dist.Work | None:
-    how = {"split": (dim, sizes), "op": op, "factor": factor, "half": _half_type(x, dtype)}
-    return _run("reduce_scatter", group, out, x, async_op, **how)
-
-
-def all_reduce_into(
-    out: Tensor,
-    x: Tensor,
-    op: str,
-    factor: float,
-    wire_dtype: torch.dtype | None,
-    group: str,
-    async_op: bool,
-) -> dist.Work | None:
-    half = _half_type(x, wire_dtype)
-    return _run("all_reduce", group, out, x, async_op, op=op, factor=factor, half=half)
-
-
-def all_to_all_into(
-    out: Tensor,
-    x: Tensor,
-    split_dim: int,
-    concat_dim: int,
-    split_sizes: list[int],
-    concat_sizes: list[int],
-    rank: int,
-    group: str,
-    async_op: bool,
-) -> dist.Work | None:
-    split, concat = (split_dim, split_sizes), (concat_dim, concat_sizes)
-    return _run("all_to_all", group, out, x, async_op, split=split, concat=concat)
 
 
 def exchange_extents(x: Tensor, extents: list[int], group: Any) -> Tensor:

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import ReduceOp
 
-from collectives._api import _arguments, _calls, _direct, _ops, _shapes
+from collectives._api import _arguments, _calls, _direct, _ops
 from collectives._api._arguments import BAD_ARGUMENT, Group, Sizes
+from collectives._api._collectives import AllGather, AllReduce, AllToAll, ReduceScatter
 
 _PRESERVE = torch.preserve_format
 
@@ -55,13 +56,12 @@ def all_gather(
             sizes = [x.size(dim)] * ranks
         else:
             sizes = _arguments.listed_sizes(sizes, ranks, "sizes")
-            _shapes.check_own_size(x, dim, sizes, rank)
-        shape = _shapes.resized(x.shape, dim, sum(sizes))
-        order = _arguments.check_result(x, out, shape, dtype, memory_format)
+        call = AllGather(dim, sizes, rank, dtype, name)
+        order = _ops.check(call, x, out, memory_format)
     except BAD_ARGUMENT:
         _calls.tell_peers(members, "all_gather", x, on_cpu=will_ask)
         raise
-    return _ops.call("all_gather", (x, dim, sizes, rank, dtype, name), out, order, async_op)
+    return _ops.call("all_gather", call, x, out, order, async_op)
 
 
 def reduce_scatter(
@@ -96,14 +96,12 @@ def reduce_scatter(
         dim = _arguments.dimension(x, dim, "dim")
         _arguments.check_conversion(x, dtype, "dtype")
         sizes = _arguments.cut(x, dim, sizes, ranks)
-        op_name, factor = _arguments.reduction(op)
-        shape = _shapes.resized(x.shape, dim, sizes[rank])
-        order = _arguments.check_result(x, out, shape, dtype, memory_format)
+        call = ReduceScatter(dim, sizes, rank, *_arguments.reduction(op), dtype, name)
+        order = _ops.check(call, x, out, memory_format)
     except BAD_ARGUMENT:
         _calls.tell_peers(members, "reduce_scatter", x)
         raise
-    arguments = x, dim, sizes, rank, op_name, factor, dtype, name
-    return _ops.call("reduce_scatter", arguments, out, order, async_op)
+    return _ops.call("reduce_scatter", call, x, out, order, async_op)
 
 
 def all_reduce(
@@ -130,13 +128,12 @@ def all_reduce(
     try:
         _arguments.check_tensor(x)
         _arguments.check_conversion(x, wire_dtype, "wire_dtype")
-        op_name, factor = _arguments.reduction(op)
-        order = _arguments.check_result(x, out, list(x.shape), None, torch.preserve_format)
+        call = AllReduce(*_arguments.reduction(op), wire_dtype, members.group_name)
+        order = _ops.check(call, x, out, _PRESERVE)
     except BAD_ARGUMENT:
         _calls.tell_peers(members, "all_reduce", x)
         raise
-    arguments = x, op_name, factor, wire_dtype, members.group_name
-    return _ops.call("all_reduce", arguments, out, order, async_op)
+    return _ops.call("all_reduce", call, x, out, order, async_op)
 
 
 def all_to_all(
@@ -181,12 +178,9 @@ def all_to_all(
             arriving = [own] * ranks
         else:
             arriving = _arguments.listed_sizes(concat_sizes, ranks, "concat_sizes")
-        how = split_dim, concat_dim, leaving, arriving, rank
-        _shapes.check_own_part(x, *how)
-        order = _arguments.check_result(
-            x, out, _shapes.exchanged(x.shape, *how), None, memory_format
-        )
+        call = AllToAll(split_dim, concat_dim, leaving, arriving, rank, name)
+        order = _ops.check(call, x, out, memory_format)
     except BAD_ARGUMENT:
         _calls.tell_peers(members, "all_to_all", x, on_cpu=will_ask)
         raise
-    return _ops.call("all_to_all", (x, *how, name), out, order, async_op)
+    return _ops.call("all_to_all", call, x, out, order, async_op)

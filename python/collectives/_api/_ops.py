@@ -5,7 +5,6 @@ operator takes x, its parameters, the group's name, and the order in memory of i
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,9 +13,9 @@ from torch._library.effects import EffectType
 from torch.distributed.distributed_c10d import _resolve_process_group
 
 from _densecoll_torch_versions import keep_compiled_order, keep_out_of_recomputation
-from collectives._api import _calls, _gradients, _shapes
+from collectives._api import _arguments, _calls, _shapes
+from collectives._api._collectives import AllGather, AllReduce, AllToAll, Collective, ReduceScatter
 from collectives._api._pending import Pending
-from collectives._api._shapes import resized
 
 _library = torch.library.Library("densecoll", "DEF")
 
@@ -40,119 +39,62 @@ def define_ordered(
     _library._register_effectful_op(f"densecoll::{name}", EffectType.ORDERED)
 
 
-@dataclass(frozen=True)
-class _Collective:
-    """`check` and `result` take the operator's arguments before the order."""
-
-    name: str
-    parameters: str
-    check: Callable[..., object]
-    result: Callable[..., tuple[list[int], torch.dtype | None]]
-
-    def allocate(self, arguments: tuple[Any, ...], order: Any) -> Tensor:
-        x = arguments[0]
-        shape, dtype = self.result(*arguments)
-        if order is None:
-            order = _shapes.known_memory_order(x.shape, x.stride())
-        return _shapes.allocated(shape, order, dtype or x.dtype, x)
-
-    def fill(self, out: Tensor, arguments: tuple[Any, ...], async_op: bool) -> Any:
-        return getattr(_calls, f"{self.name}_into")(out, *arguments, async_op)
-
-    def gradient(self, gradient: Tensor, saved: tuple[Any, ...]) -> Tensor:
-        return getattr(_gradients, self.name)(gradient, *saved)  # type: ignore[no-any-return]
-
-    def define(self) -> None:
-        count = self.parameters.count(",") + 3
-
-        def split(args: tuple[Any, ...]) -> tuple[tuple[Any, ...], Any]:
-            # The dispatcher leaves out an argument that has its default.
-            return args[:count], args[count] if len(args) > count else None
-
-        def run(*args: Any) -> Tensor:
-            arguments, order = split(args)
-            try:
-                self.check(*arguments)
-            except ValueError:
-                _calls.tell_peers(_resolve_process_group(arguments[-1]), self.name, args[0])
-                raise
-            out = self.allocate(arguments, order)
-            self.fill(out, arguments, async_op=False)
-            return out
-
-        def traced(*args: Any) -> Tensor:
-            arguments, order = split(args)
-            return self.allocate(
-                arguments, _shapes.memory_order(args[0]) if order is None else order
-            )
-
-        def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-            ctx.saved = _saved_of(inputs[:count])
-
-        def gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-            return self.gradient(gradient, ctx.saved), *[None] * (len(ctx.needs_input_grad) - 1)
-
-        schema = f"{self.name}(Tensor x, {self.parameters}, str group, int[]? order=None) -> Tensor"
-        define_ordered(schema, run, traced, (torch.Tag.needs_exact_strides,))
-        torch.library.register_autograd(
-            f"densecoll::{self.name}", gradients, setup_context=save, lib=_library
-        )
+def _allocate(collective: Collective, x: Tensor, order: Any) -> Tensor:
+    shape, dtype = collective.result(x)
+    if order is None:
+        order = _shapes.known_memory_order(x.shape, x.stride())
+    return _shapes.allocated(shape, order, dtype, x)
 
 
-def _saved_of(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    return arguments[0].shape, arguments[0].dtype, *arguments[1:]
+def _define(name: str, kind: type[Collective], parameters: str) -> None:
+    count = len(kind._fields)
 
+    def split(args: tuple[Any, ...]) -> tuple[Collective, Any]:
+        # The dispatcher leaves out an argument that has its default.
+        return kind(*args[:count]), args[count] if len(args) > count else None
 
-def _check_all_gather(x: Tensor, dim: int, sizes: list[int], rank: int, *rest: object) -> None:
-    _shapes.check_sizes(sizes, len(sizes), "sizes")
-    _shapes.check_own_size(x, dim, sizes, rank)
+    def run(x: Tensor, *args: Any) -> Tensor:
+        collective, order = split(args)
+        try:
+            collective.check(x)
+        except ValueError:
+            _calls.tell_peers(_resolve_process_group(collective.group), name, x)  # type: ignore[arg-type]
+            raise
+        out = _allocate(collective, x, order)
+        collective.fill(out, x, async_op=False)
+        return out
 
+    def traced(x: Tensor, *args: Any) -> Tensor:
+        collective, order = split(args)
+        return _allocate(collective, x, _shapes.memory_order(x) if order is None else order)
 
-def _check_reduce_scatter(x: Tensor, dim: int, sizes: list[int], *rest: object) -> None:
-    _shapes.check_sizes(sizes, len(sizes), "sizes")
-    _shapes.check_total_size(x, dim, sizes)
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.saved = split(inputs[1:])[0], inputs[0].shape, inputs[0].dtype
 
-
-def _check_all_to_all(x: Tensor, *arguments: Any) -> None:
-    split_dim, _, split_sizes, concat_sizes, *_ = arguments
-    _shapes.check_sizes(split_sizes, len(split_sizes), "split_sizes")
-    _shapes.check_sizes(concat_sizes, len(split_sizes), "concat_sizes")
-    _shapes.check_total_size(x, split_dim, split_sizes, "split_")
-    _shapes.check_own_part(x, *arguments[:-1])
-
-
-_COLLECTIVES = {
-    collective.name: collective
-    for collective in (
-        _Collective(
-            "all_gather",
-            "int dim, SymInt[] sizes, int rank, ScalarType? dtype",
-            _check_all_gather,
-            lambda x, dim, sizes, _, dtype, group: (resized(x.shape, dim, sum(sizes)), dtype),
-        ),
-        _Collective(
-            "reduce_scatter",
-            "int dim, SymInt[] sizes, int rank, str op, float factor, ScalarType? dtype",
-            _check_reduce_scatter,
-            lambda x, dim, sizes, rank, *rest: (resized(x.shape, dim, sizes[rank]), rest[-2]),
-        ),
-        _Collective(
-            "all_reduce",
-            "str op, float factor, ScalarType? wire_dtype",
-            lambda *_: None,
-            lambda x, *_: (list(x.shape), None),
-        ),
-        _Collective(
-            "all_to_all",
-            "int split_dim, int concat_dim, SymInt[] split_sizes, SymInt[] concat_sizes, int rank",
-            _check_all_to_all,
-            lambda x, *how: (_shapes.exchanged(x.shape, *how[:-1]), None),
-        ),
+    schema = f"{name}(Tensor x, {parameters}, str group, int[]? order=None) -> Tensor"
+    define_ordered(schema, run, traced, (torch.Tag.needs_exact_strides,))
+    torch.library.register_autograd(
+        f"densecoll::{name}", _gradients, setup_context=save, lib=_library
     )
-}
-for _collective in _COLLECTIVES.values():
-    _collective.define()
 
+
+def _gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    collective, shape, dtype = ctx.saved
+    return collective.gradient(gradient, shape, dtype), *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+_define("all_gather", AllGather, "int dim, SymInt[] sizes, int rank, ScalarType? dtype")
+_define(
+    "reduce_scatter",
+    ReduceScatter,
+    "int dim, SymInt[] sizes, int rank, str op, float factor, ScalarType? dtype",
+)
+_define("all_reduce", AllReduce, "str op, float factor, ScalarType? wire_dtype")
+_define(
+    "all_to_all",
+    AllToAll,
+    "int split_dim, int concat_dim, SymInt[] split_sizes, SymInt[] concat_sizes, int rank",
+)
 define_ordered(
     "exchange_extents(Tensor x, SymInt[] extents, str group) -> Tensor",
     _calls.exchange_extents,
@@ -174,30 +116,35 @@ class _Started(torch.autograd.Function):
     """Gives the result of an asynchronous call the gradient of its operator."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, name: str, arguments: tuple[Any, ...], order: Any) -> Tensor:
-        ctx.name, ctx.saved = name, _saved_of(arguments)
-        return _COLLECTIVES[name].allocate(arguments, order)
+    def forward(ctx: Any, x: Tensor, collective: Collective, order: Any) -> Tensor:
+        ctx.saved = collective, x.shape, x.dtype
+        return _allocate(collective, x, order)
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _COLLECTIVES[ctx.name].gradient(gradient, ctx.saved), None, None, None
+    backward = staticmethod(_gradients)
+
+
+def check(
+    collective: Collective, x: Tensor, out: Tensor | None, memory_format: torch.memory_format
+) -> list[int] | None:
+    """Checks the sizes and the result's place, and returns the `order` for call()."""
+    collective.check(x)
+    return _arguments.check_result(x, out, *collective.result(x), memory_format)
 
 
 def call(
-    name: str, arguments: tuple[Any, ...], out: Tensor | None, order: Any, async_op: bool
+    name: str, collective: Collective, x: Tensor, out: Tensor | None, order: Any, async_op: bool
 ) -> Tensor | Pending:
     """Runs a collective on checked arguments."""
-    x = arguments[0]
     if (out is None and not async_op) or _needs_operator(x, out):
-        result: Tensor = getattr(torch.ops.densecoll, name)(_opaque(x), *arguments[1:], order)
+        result: Tensor = getattr(torch.ops.densecoll, name)(_opaque(x), *collective, order)
         # A compiler keeps in order only operators that write no argument.
         result = result if out is None else out.copy_(result)
         return Pending(result, None) if async_op else result
     if out is None:
-        out = _Started.apply(x, name, arguments, order)  # type: ignore[no-untyped-call]
+        out = _Started.apply(x, collective, order)  # type: ignore[no-untyped-call]
     else:
         torch.autograd.graph.increment_version(out)
-    work = _COLLECTIVES[name].fill(out, arguments, async_op)
+    work = collective.fill(out, x, async_op)
     return Pending(out, work) if async_op else out
 
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_CHANNELS_LAST_DIMS = {torch.channels_last: 4, torch.channels_last_3d: 5}
+CHANNELS_LAST_DIMS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
 
 def surely(condition: bool | torch.SymBool) -> bool:
@@ -25,69 +25,6 @@ def surely(condition: bool | torch.SymBool) -> bool:
 
 def resized(shape: Sequence[int], dim: int, size: int) -> list[int]:
     return [size if d == dim else extent for d, extent in enumerate(shape)]
-
-
-def exchanged(
-    shape: Sequence[int],
-    split_dim: int,
-    concat_dim: int,
-    split_sizes: Sequence[int],
-    concat_sizes: Sequence[int],
-    rank: int,
-) -> list[int]:
-    return resized(resized(shape, split_dim, split_sizes[rank]), concat_dim, sum(concat_sizes))
-
-
-def check_sizes(sizes: Sequence[int], ranks: int, name: str) -> None:
-    if len(sizes) != ranks or any(surely(size < 0) for size in sizes):
-        raise ValueError(
-            f"densecoll: {name} is {sizes}, but must have one entry for each of the {ranks} ranks, "
-            "and none negative."
-        )
-
-
-def check_own_size(x: Tensor, dim: int, sizes: Sequence[int], rank: int) -> None:
-    if surely(sizes[rank] != x.size(dim)):
-        raise ValueError(
-            f"densecoll: sizes[{rank}] is {sizes[rank]}, but on that rank x has {x.size(dim)} "
-            f"along dim {dim}."
-        )
-
-
-def check_own_part(
-    x: Tensor,
-    split_dim: int,
-    concat_dim: int,
-    split_sizes: Sequence[int],
-    concat_sizes: Sequence[int],
-    rank: int,
-) -> None:
-    own = split_sizes[rank] if split_dim == concat_dim else x.size(concat_dim)
-    if surely(concat_sizes[rank] != own):
-        raise ValueError(
-            f"densecoll: concat_sizes[{rank}] is {concat_sizes[rank]}, but the part which that "
-            f"rank keeps has {own} along concat_dim {concat_dim}."
-        )
-
-
-# In these two, `prefix` begins the names of the arguments `dim` and `sizes`.
-
-
-def check_total_size(x: Tensor, dim: int, sizes: Sequence[int], prefix: str = "") -> None:
-    if surely(sum(sizes) != x.size(dim)):
-        raise ValueError(
-            f"densecoll: {prefix}sizes add up to {sum(sizes)}, but x has {x.size(dim)} along "
-            f"{prefix}dim {dim}."
-        )
-
-
-def equal_share(x: Tensor, dim: int, ranks: int, prefix: str) -> int:
-    if surely(x.size(dim) % ranks != 0):
-        raise ValueError(
-            f"densecoll: x has {x.size(dim)} along {prefix}dim {dim}, which {ranks} ranks cannot "
-            f'share equally. Pass {prefix}sizes, or {prefix}sizes="auto".'
-        )
-    return x.size(dim) // ranks
 
 
 def _lies_outside(shape: Sequence[int], strides: Sequence[int], a: int, b: int) -> bool:
@@ -145,27 +82,8 @@ def allocated(
     shape: Sequence[int], order: Sequence[int], dtype: torch.dtype, like: Tensor
 ) -> Tensor:
     """A dense tensor on the device of `like`, whose dimensions lie in memory in that order."""
-    for memory_format, dims in _CHANNELS_LAST_DIMS.items():
+    for memory_format, dims in CHANNELS_LAST_DIMS.items():
         # torch takes an empty tensor for channels-last only if it has the strides that torch gives.
         if list(order) == [0, *range(2, dims), 1]:
             return torch.empty(shape, dtype=dtype, device=like.device, memory_format=memory_format)
     return torch.empty_permuted(shape, list(order), dtype=dtype, device=like.device)
-
-
-def order_for(x: Tensor, memory_format: torch.memory_format) -> list[int]:
-    """The order in memory of the dimensions of a new result."""
-    if not isinstance(memory_format, torch.memory_format):
-        raise TypeError(
-            f"densecoll: memory_format must be a torch.memory_format, not {memory_format!r}."
-        )
-    if memory_format == torch.preserve_format:
-        return memory_order(x)
-    dims = list(range(x.dim()))
-    if memory_format == torch.contiguous_format:
-        return dims
-    if x.dim() != _CHANNELS_LAST_DIMS[memory_format]:
-        raise ValueError(
-            f"densecoll: memory_format is {memory_format}, which needs "
-            f"{_CHANNELS_LAST_DIMS[memory_format]} dimensions, but x has {x.dim()}."
-        )
-    return [0, *dims[2:], 1]
