@@ -77,8 +77,7 @@ def _rows(
     runs, findings = {}, {}
     for name, bind in (ours | peers).items():
         operands.reset()
-        added_memory = measure.added_gpu_memory if call.output.is_cuda else measure.added_memory
-        runs[name], extra = added_memory(functools.partial(first_call, bind))
+        runs[name], extra = measure.most_added_memory(functools.partial(first_call, bind), device)
         # Only densecoll promises to leave the tensor alone off the root of a reduce.
         off_root = case.collective == "reduce" and dist.get_rank() != case.root
         wrong = 0
@@ -88,10 +87,9 @@ def _rows(
                 runs[name]()
             if expected is not None and (name in OURS or not off_root):
                 wrong += count_wrong(call, expected)
-        most = over_ranks(-1 if extra is None else extra, dist.ReduceOp.MAX)
         findings[name] = {
             "wrong": int(over_ranks(wrong, dist.ReduceOp.SUM)) if plan.check else None,
-            "extra_bytes": None if most < 0 else int(most),
+            "extra_bytes": extra,
         }
     timings = measure.timings(runs, plan, device)
     for group in groups.values():

@@ -137,14 +137,6 @@ def _status(field: str) -> int:
     return int(match[1]) << 10
 
 
-def added_gpu_memory(action: Callable[[], Result]) -> tuple[Result, int | None]:
-    """The action's result, and the bytes that it takes from torch's allocator at its peak."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    result = action()
-    return result, torch.cuda.max_memory_allocated() - before
-
-
 def added_memory(action: Callable[[], Result]) -> tuple[Result, int | None]:
     """The action's result, and its peak addition to resident memory, if the kernel reports that."""
     ctypes.CDLL(None).malloc_trim(0)  # Otherwise freed pages are reused, and not counted.
@@ -155,3 +147,18 @@ def added_memory(action: Callable[[], Result]) -> tuple[Result, int | None]:
         return action(), None
     result = action()
     return result, max(_status("VmHWM") - before, 0)
+
+
+def most_added_memory(
+    action: Callable[[], Result], device: torch.device
+) -> tuple[Result, int | None]:
+    """added_memory() of the rank that adds most. On a GPU it is the peak of torch's allocator."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        result = action()
+        added: int | None = torch.cuda.max_memory_allocated() - before
+    else:
+        result, added = added_memory(action)
+    most = over_ranks(-1 if added is None else added, dist.ReduceOp.MAX)
+    return result, None if most < 0 else int(most)

@@ -41,8 +41,6 @@ class Operands:
         parts = self._ranks if splits else 1
         self.shape = case.shape
         layout = case.layout
-        if layout == "mixed":
-            layout = ("channels_last", "contiguous")[self._rank % 2]
         piece = tensors.blank(layout, self.shape, case.dtype, device)
         whole = piece
         if splits:

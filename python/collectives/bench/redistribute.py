@@ -1,106 +1,42 @@
-"""`densecoll bench redistribute`: Shard to Shard, beside DTensor's own redistribute.
-
-Both run over densecoll, and both allocate their result.
-"""
+"""`densecoll bench redistribute`: Shard to Shard, beside DTensor's own redistribute."""
 
 import functools
 import itertools
-from dataclasses import asdict
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 import collectives
-from collectives.bench import measure, sweep, tensors
+from collectives.bench import beside_torch, sweep
 from collectives.bench.arguments import Plan
-from collectives.bench.measure import over_ranks
-from collectives.bench.report import Column, Report, time_columns
+from collectives.bench.beside_torch import Bind, Case, Run
+from collectives.bench.report import Column
+from collectives.bench.tensors import Shape
 
 _COLUMNS = [
-    Column("size", "size", "(B)", 11),
-    Column("type", "type", "", 8),
-    Column("layout", "layout", "", 13),
     Column("shape", "shard", "(NxCxHxW)", 15),
     Column("from_dim", "from", "(dim)", 5),
     Column("to_dim", "to", "(dim)", 5),
-    Column("backend", "call", "", 10),
-    *time_columns(),
-    Column("wrong", "#wrong", "", 6),
-    Column("peak_bytes", "peak", "(MiB)", 6, ".1f", 1 << 20),
-    Column("time_over_densecoll", "time", "(ratio)", 7, ".2f"),
 ]
+_NOTE = "The size is that of one rank's shard. The peak includes the result."
 
 
-def _ours(x: Any, placement: Any) -> torch.Tensor:
-    local: torch.Tensor = collectives.dtensor.redistribute(x, [placement]).to_local()
-    return local
-
-
-def _stock(x: Any, placement: Any) -> torch.Tensor:
-    local: torch.Tensor = x.redistribute(placements=[placement]).to_local()
-    return local
-
-
-def _shard(
-    dtype: torch.dtype,
-    layout: str,
-    part: tensors.Shape,
-    dims: tuple[int, int],
-    device: torch.device,
-) -> torch.Tensor:
-    """This rank's shard, which holds a `part` for each rank along the second of the dims."""
-    rank, ranks = dist.get_rank(), dist.get_world_size()
-    shape = [*part]
-    shape[dims[1]] *= ranks
-    if layout == "mixed":
-        layout = ("channels_last", "contiguous")[rank % 2]
-    x = tensors.blank(layout, tuple(shape), dtype, device)
-    return x.copy_(tensors.values(tuple(shape), rank))
-
-
-def _rows(plan: Plan, case: tuple[Any, ...], device: torch.device) -> list[dict[str, Any]]:
+def _case(dtype: torch.dtype, layout: str, part: Shape, before: int, after: int) -> Case:
     # DTensor takes a second to import, which the other benchmarks need not wait for.
     from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
-    dtype, layout, part, (before, after) = case
-    local = _shard(*case, device)  # type: ignore[call-arg]
-    added_memory = measure.added_gpu_memory if local.is_cuda else measure.added_memory
-    groups, runs, results, peaks = [], {}, {}, {}
-    for name, call in {"densecoll": _ours, "dtensor": _stock}.items():
-        # A new group has not touched its workspace yet, so the first call shows all that it needs.
-        groups.append(dist.new_group(timeout=plan.timeout))
-        mesh = DeviceMesh.from_group(groups[-1], device.type)
-        small = local.new_zeros([dist.get_world_size()] * 4)
-        call(DTensor.from_local(small, mesh, [Shard(before)]), Shard(after))  # Warm-up.
-        x = DTensor.from_local(local, mesh, [Shard(before)])
-        runs[name] = functools.partial(call, x, Shard(after))
-        results[name], peak = added_memory(runs[name])
-        peaks[name] = over_ranks(-1 if peak is None else peak, dist.ReduceOp.MAX)
-    differ = int((results["densecoll"] != results["dtensor"]).sum()) if plan.check else 0
-    wrong = int(over_ranks(differ, dist.ReduceOp.SUM)) if plan.check else None
-    del results
-    timings = measure.timings(runs, plan, device)
-    for group in groups:
-        dist.destroy_process_group(group)
-    return [
-        {
-            "collective": "redistribute",
-            "size": local.nbytes,
-            "channels": part[1],
-            "shape": "x".join(map(str, local.shape)),
-            "type": tensors.dtype_name(dtype),
-            "layout": layout,
-            "from_dim": before,
-            "to_dim": after,
-            "backend": name,
-            **asdict(timing),
-            "wrong": wrong if name == "densecoll" else None,
-            "peak_bytes": None if peaks[name] < 0 else int(peaks[name]),
-            "time_over_densecoll": timing.time_us / timings["densecoll"].time_us,
-        }
-        for name, timing in timings.items()
-    ]
+    def bind(move: Any, local: torch.Tensor, group: dist.ProcessGroup) -> Run:
+        mesh = DeviceMesh.from_group(group, local.device.type)
+        x, placements = DTensor.from_local(local, mesh, [Shard(before)]), [Shard(after)]
+        return lambda: move(x, placements=placements).to_local()
+
+    contenders: dict[str, Bind] = {
+        "densecoll": functools.partial(bind, collectives.dtensor.redistribute),
+        "dtensor": functools.partial(bind, DTensor.redistribute),
+    }
+    keys = {"from_dim": before, "to_dim": after}
+    return Case("redistribute", dtype, layout, part, after, keys, contenders)
 
 
 def run(plan: Plan, device: torch.device, setup: dict[str, Any]) -> int:
@@ -108,19 +44,10 @@ def run(plan: Plan, device: torch.device, setup: dict[str, Any]) -> int:
     shapes = sweep.Sweep(plan, device)
     dims = dict.fromkeys(dim % 4 for dim in plan.dims or [1, 2])
     cases = [
-        (dtype, layout, part, pair)
+        _case(dtype, layout, part, *pair)
         for dtype, channels, layout in itertools.product(plan.dtypes, plan.channels, plan.layouts)
         for part in shapes.of(dtype, channels, layout, dist.get_world_size())
         for pair in itertools.permutations(dims, 2)
     ]
-    setup = shapes.described(setup, cases)
-    report = Report(_COLUMNS, setup, plan.json, device, visible=dist.get_rank() == 0)
-    report.note("The size is that of one rank's shard. The peak includes the result.")
-    wrong = report.run_cases(
-        cases,
-        lambda case: ("redistribute, Shard to Shard", f"{case[1]} {'x'.join(map(str, case[2]))}"),
-        lambda case: _rows(plan, case, device),
-    )
-    report.note(f"Elements that differ from torch's: {wrong if plan.check else 'not checked'}")
-    report.save()
-    return int(wrong > 0)
+    setup, heading = shapes.described(setup, cases), "redistribute, Shard to Shard"
+    return beside_torch.run(plan, device, setup, cases, _COLUMNS, _NOTE, heading)

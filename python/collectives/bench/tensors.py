@@ -1,10 +1,11 @@
-"""The benchmark's tensors: N x C x H x W, in a named layout."""
+"""The tensors of the benchmark and of the doctor: N x C x H x W, in a named layout."""
 
 import itertools
 import math
 from collections.abc import Callable, Iterator
 
 import torch
+import torch.distributed as dist
 
 Shape = tuple[int, ...]
 Allocate = Callable[..., torch.Tensor]
@@ -83,6 +84,8 @@ def values(shape: Shape, seed: int) -> torch.Tensor:
 
 def blank(layout: str, shape: Shape, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Zeros, in pages that are already resident."""
+    if layout == "mixed":
+        layout = ("channels_last", "contiguous")[dist.get_rank() % 2]
     return LAYOUTS[layout](
         lambda *sizes: torch.empty(sizes, dtype=dtype, device=device).fill_(0), *shape
     )

@@ -9,20 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from collectives._extension import _C
-from collectives.doctor.outcomes import (
-    Cases,
-    Layout,
-    Operand,
-    Outcome,
-    channels_last,
-    contiguous,
-    cropped,
-    data,
-    every_other,
-    transposed,
-)
+from collectives.doctor.outcomes import Cases, Operand, Outcome, data
 
-_LAYOUTS = (channels_last, transposed, every_other, cropped)
+# The rows of "narrowed" have gaps between them, and start at no multiple of 16 bytes.
+_LAYOUTS = ("channels_last", "transposed", "stepped", "narrowed")
 _SHAPES = ((2, 64, 16, 16), (3, 3, 37, 29))  # Whole tiles, and three channels with odd extents.
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _WIDTHS = (torch.int8, torch.float16, torch.float32, torch.int64)
@@ -38,7 +28,7 @@ def cases(device: torch.device) -> Cases:
 
 
 def _on_every_layout(
-    check: Callable[[Tensor, Layout, torch.device], Outcome],
+    check: Callable[[Tensor, str, torch.device], Outcome],
     dtypes: tuple[torch.dtype, ...],
     device: torch.device,
 ) -> Outcome:
@@ -49,19 +39,19 @@ def _on_every_layout(
     return sum(outcomes, Outcome())
 
 
-def _pack(values: Tensor, layout: Layout, device: torch.device) -> Outcome:
-    source, flat = Operand(values, layout, device), Operand.output(values, contiguous, device)
+def _pack(values: Tensor, layout: str, device: torch.device) -> Outcome:
+    source, flat = Operand(values, layout, device), Operand.output(values, "contiguous", device)
     _C.pack(source.tensor, flat.tensor, _ISA)
     return flat.against(values)
 
 
-def _unpack(values: Tensor, layout: Layout, device: torch.device) -> Outcome:
+def _unpack(values: Tensor, layout: str, device: torch.device) -> Outcome:
     output = Operand.output(values, layout, device)
     _C.unpack(values.to(device), output.tensor, _ISA)
     return output.against(values)
 
 
-def _reduce(values: Tensor, layout: Layout, device: torch.device) -> Outcome:
+def _reduce(values: Tensor, layout: str, device: torch.device) -> Outcome:
     """Half types hold each term, but not the partial sums, which must therefore be float32."""
     terms = [values * 128, values.flip(-1), values.flip(1)]
     output = Operand.output(values, layout, device)

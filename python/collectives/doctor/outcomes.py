@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from collectives.bench.tensors import blank
 from collectives.doctor.report import Finding, problem
 
-Layout = Callable[[Tensor], Tensor]  # Gives a view of the same shape, in a new buffer on the CPU.
 _FILLER = -1
 
 
@@ -22,39 +22,18 @@ def data(seed: int, shape: Sequence[int], dtype: torch.dtype, below: int = 128) 
     return torch.randint(below, shape, generator=generator, dtype=torch.int32).to(dtype)
 
 
-def contiguous(like: Tensor) -> Tensor:
-    return like.new_empty(like.shape)
-
-
-def channels_last(like: Tensor) -> Tensor:
-    return torch.empty_like(like, memory_format=torch.channels_last)
-
-
-def transposed(like: Tensor) -> Tensor:
-    return contiguous(like.mT).mT
-
-
-def every_other(like: Tensor) -> Tensor:
-    return like.new_empty(*like.shape[:-1], 2 * like.shape[-1])[..., ::2]
-
-
-def cropped(like: Tensor) -> Tensor:
-    """Rows with gaps between them, which start at no multiple of 16 bytes."""
-    return like.new_empty(*like.shape[:-1], like.shape[-1] + 3)[..., 1:-2]
-
-
 class Operand:
     """A tensor with these values in that layout on the device, and the buffer that it lies in."""
 
-    def __init__(self, values: Tensor, layout: Layout, device: torch.device) -> None:
-        self._view = view = layout(values)
+    def __init__(self, values: Tensor, layout: str, device: torch.device) -> None:
+        self._view = view = blank(layout, values.shape, values.dtype, values.device)
         self._host = view.new_empty(0).set_(view.untyped_storage()).fill_(_FILLER)
         view.copy_(values)
         self._buffer = self._host.to(device, copy=True)
         self.tensor = self._buffer.as_strided(view.shape, view.stride(), view.storage_offset())
 
     @classmethod
-    def output(cls, like: Tensor, layout: Layout, device: torch.device) -> "Operand":
+    def output(cls, like: Tensor, layout: str, device: torch.device) -> "Operand":
         return cls(torch.full_like(like, _FILLER), layout, device)
 
     def against(self, expected: Tensor) -> "Outcome":

@@ -7,16 +7,7 @@ import torch
 import torch.distributed as dist
 
 from collectives import _settings
-from collectives.doctor.outcomes import (
-    Cases,
-    Operand,
-    Outcome,
-    channels_last,
-    contiguous,
-    data,
-    every_other,
-    transposed,
-)
+from collectives.doctor.outcomes import Cases, Operand, Outcome, data
 
 _IMAGES = (2, 3, 9, 7)
 _ACTIVATIONS = (2, 64, 28, 28)
@@ -48,7 +39,7 @@ def cases(device: torch.device, group: dist.ProcessGroup | None) -> Cases:
 def _all_reduce(at: _Place) -> Outcome:
     below = max(2048 // at.size, 2)  # float16 then holds each partial sum, in whatever order.
     parts = [data(peer, _IMAGES, torch.float16, below) for peer in range(at.size)]
-    mine = Operand(parts[at.rank], channels_last, at.device)
+    mine = Operand(parts[at.rank], "channels_last", at.device)
     dist.all_reduce(mine.tensor, group=at.group)
     return mine.against(torch.stack(parts).sum(0))
 
@@ -57,18 +48,18 @@ def _all_gather(at: _Place) -> Outcome:
     """The ranks' layouts differ, except under DENSECOLL_AGREE=assume."""
     odd_one = at.rank % 2 == 1 and _settings.resolve()["agree"] != "assume"
     parts = [data(peer, _IMAGES, torch.bfloat16) for peer in range(at.size)]
-    mine = Operand(parts[at.rank], contiguous if odd_one else channels_last, at.device)
-    outputs = [Operand.output(part, channels_last, at.device) for part in parts]
+    mine = Operand(parts[at.rank], "contiguous" if odd_one else "channels_last", at.device)
+    outputs = [Operand.output(part, "channels_last", at.device) for part in parts]
     dist.all_gather([output.tensor for output in outputs], mine.tensor, at.group)
     return sum(map(Operand.against, outputs, parts), Outcome())
 
 
 def _reduce_scatter(at: _Place) -> Outcome:
     def part(sender: int, receiver: int) -> torch.Tensor:
-        return data(sender * at.size + receiver, (5, 11), torch.float32)
+        return data(sender * at.size + receiver, (1, 1, 5, 11), torch.float32)
 
     expected = torch.stack([part(peer, at.rank) for peer in range(at.size)]).sum(0)
-    output = Operand.output(expected, every_other, at.device)
+    output = Operand.output(expected, "stepped", at.device)
     inputs = [part(at.rank, peer).to(at.device) for peer in range(at.size)]
     dist.reduce_scatter(output.tensor, inputs, group=at.group)
     return output.against(expected)
@@ -77,17 +68,17 @@ def _reduce_scatter(at: _Place) -> Outcome:
 def _broadcast(at: _Place, count: int = 1 << 20, seed: int = 0) -> Outcome:
     """Large and contiguous, for which transports have paths of their own."""
     root = at.size - 1
-    mine = Operand(data(seed + at.rank, (count,), torch.int32), contiguous, at.device)
+    mine = Operand(data(seed + at.rank, (1, 1, 1, count), torch.int32), "contiguous", at.device)
     dist.broadcast(mine.tensor, root, at.group)
-    return mine.against(data(seed + root, (count,), torch.int32))
+    return mine.against(data(seed + root, (1, 1, 1, count), torch.int32))
 
 
 def _ring(at: _Place) -> Outcome:
     """Each rank sends a transposed matrix to the next."""
     before, after = (at.rank - 1) % at.size, (at.rank + 1) % at.size
-    sent = Operand(data(at.rank, (6, 13), torch.int64), transposed, at.device)
-    expected = data(before, (6, 13), torch.int64)
-    received = Operand.output(expected, contiguous, at.device)
+    sent = Operand(data(at.rank, (1, 1, 6, 13), torch.int64), "transposed", at.device)
+    expected = data(before, (1, 1, 6, 13), torch.int64)
+    received = Operand.output(expected, "contiguous", at.device)
     batch = [
         dist.P2POp(dist.isend, sent.tensor, after, at.group),
         dist.P2POp(dist.irecv, received.tensor, before, at.group),
@@ -101,8 +92,8 @@ def _flat_all_gather(at: _Place) -> Outcome:
     """Runs on the group's own stream, and not on the caller's."""
     parts = [data(peer, _ACTIVATIONS, torch.float16) for peer in range(at.size)]
     expected = torch.cat(parts)
-    mine = Operand(parts[at.rank], channels_last, at.device)
-    output = Operand.output(expected, channels_last, at.device)
+    mine = Operand(parts[at.rank], "channels_last", at.device)
+    output = Operand.output(expected, "channels_last", at.device)
     # torch 2.13 renamed the flat form, and the old name warns.
     gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
     gather(output.tensor, mine.tensor, group=at.group, async_op=True).wait()
