@@ -3,11 +3,11 @@
 An exception here would break that import, and time spent here is spent by every program. So this
 module loads nothing until it is needed, and stands outside the `collectives` package, which a
 user's own collectives.py could shadow. It raises only if DENSECOLL_REPLACE is set and cannot work.
+Without that variable, it changes nothing in torch but the backends and the `env://` rendezvous.
 """
 
 import atexit
 import contextlib
-import functools
 import importlib
 import os
 import sys
@@ -28,14 +28,10 @@ def register() -> None:
         return
     _registered = True
     dist.Backend.register_backend("densecoll", _create, extended_api=True, devices=["cpu", "cuda"])
-    _densecoll_torch_versions.after_registering()
+    _densecoll_torch_versions.hide_from_other_groups()
     handlers = getattr(sys.modules.get("torch.distributed.rendezvous"), "_rendezvous_handlers", {})
     if "env" in handlers:
         handlers["env"] = _with_launchers(handlers["env"])
-    c10d = sys.modules["torch._C._distributed_c10d"]
-    for name, ours in (("_dump_fr_trace", "dump"), ("_dump_fr_trace_json", "dump_json")):
-        if hasattr(c10d, name):
-            setattr(c10d, name, _with_our_calls(getattr(c10d, name), ours))
     # Registered this early, the hook runs after the program's own handlers, which may use a group.
     atexit.register(_before_exit)
     if os.environ.get("DENSECOLL_REPLACE"):
@@ -101,18 +97,6 @@ def _with_launchers(stock: Callable[..., Iterator[Any]]) -> Callable[..., Iterat
         yield meet(url, **kwargs)
 
     return handler
-
-
-def _with_our_calls(stock: Callable[..., bytes], ours: str) -> Callable[..., bytes]:
-    """libtorch does not export its flight recorder, so our entries are added to each dump."""
-
-    @functools.wraps(stock)
-    def dump(*args: Any, **kwargs: Any) -> bytes:
-        recorder = sys.modules.get("collectives._monitor._flight_recorder")
-        merged = functools.partial(getattr(recorder, ours), stock) if recorder else stock
-        return merged(*args, **kwargs)
-
-    return dump
 
 
 def _before_exit() -> None:

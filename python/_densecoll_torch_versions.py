@@ -28,9 +28,16 @@ class _Plugins(dict[str, Any]):
         return {name: None for name in self if name != "DENSECOLL"}.keys()
 
 
-def after_registering() -> None:
+def hide_from_other_groups() -> None:
     if _MINOR < 14:
         dist.Backend._plugins = _Plugins(dist.Backend._plugins)
+
+
+def join_flight_recorder(dump: Callable[..., bytes], dump_json: Callable[..., bytes]) -> None:
+    """libtorch does not export its flight recorder, so these two add our entries to its dumps."""
+    native: Any = torch._C._distributed_c10d
+    native._dump_fr_trace = functools.partial(dump, native._dump_fr_trace)
+    native._dump_fr_trace_json = functools.partial(dump_json, native._dump_fr_trace_json)
     if _MINOR >= 15:  # torch would record our calls as well as we do.
         c10d: Any = dist.distributed_c10d
         getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add("densecoll")

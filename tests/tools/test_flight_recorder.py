@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import _dump_fr_trace, _dump_fr_trace_json
+from torch._C import _distributed_c10d as c10d
 
 import collectives
 from collectives import Options
@@ -31,10 +31,10 @@ def recorded(rank, size):
     all_gather_flat(torch.empty(2 * size).half(), torch.ones(2).half(), group=group)
     with pytest.raises(dist.DistBackendError) if not reduces_by_nccl() else torch.no_grad():
         dist.broadcast(torch.ones(1 if reduces_by_nccl() else 1 + rank), 0, group)
-    entries = entries_of(group, pickle.loads(_dump_fr_trace()))
-    assert len(entries_of(group, json.loads(_dump_fr_trace_json()))) == len(entries)
-    assert "entries" not in pickle.loads(_dump_fr_trace(includeCollectives=False))
-    active = entries_of(group, pickle.loads(_dump_fr_trace(onlyActive=True)))
+    entries = entries_of(group, pickle.loads(c10d._dump_fr_trace()))
+    assert len(entries_of(group, json.loads(c10d._dump_fr_trace_json()))) == len(entries)
+    assert "entries" not in pickle.loads(c10d._dump_fr_trace(includeCollectives=False))
+    active = entries_of(group, pickle.loads(c10d._dump_fr_trace(onlyActive=True)))
     assert active == []
     dist.destroy_process_group(group)
     keys = "profiling_name collective_seq_id input_sizes output_sizes input_dtypes state"
@@ -56,7 +56,7 @@ def after_a_refusal(rank, size):
     with pytest.raises(dist.DistBackendError):
         dist.all_reduce(torch.ones(4) if rank else torch.ones(1).expand(4), group=group)
     dist.all_reduce(torch.ones(4), group=group)
-    entries = entries_of(group, pickle.loads(_dump_fr_trace()))
+    entries = entries_of(group, pickle.loads(c10d._dump_fr_trace()))
     dist.destroy_process_group(group)
     return [(entry["collective_seq_id"], entry["retired"]) for entry in entries]
 
@@ -70,12 +70,12 @@ def pending_message(rank, size):
     group, side = dist.new_group(), group_with(workspace="3K")
     if rank == 0:
         work = dist.irecv(torch.ones(4, 2), None, group)
-        (entry,) = entries_of(group, pickle.loads(_dump_fr_trace(onlyActive=True)))
+        (entry,) = entries_of(group, pickle.loads(c10d._dump_fr_trace(onlyActive=True)))
         assert entry["is_p2p"] and "pending_message" in [frame["name"] for frame in entry["frames"]]
     dist.barrier(side)
     if rank < 2:
         (work if rank == 0 else dist.isend(torch.ones(4, 2), 0, group)).wait()
-    entries = entries_of(group, pickle.loads(_dump_fr_trace()))
+    entries = entries_of(group, pickle.loads(c10d._dump_fr_trace()))
     dist.destroy_process_group(group)
     return [(e["profiling_name"], e["collective_seq_id"], e["state"], e["frames"]) for e in entries]
 

@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 
+from _densecoll_torch_versions import join_flight_recorder
 from collectives._extension import _C
 
 _Entry = dict[str, Any]
@@ -234,3 +235,7 @@ def _frames_of(frame: Any) -> list[dict[str, Any]]:
         {"name": each.f_code.co_name, "filename": each.f_code.co_filename, "line": line}
         for each, line in traceback.walk_stack(frame)
     ]
+
+
+# This module is imported as the first densecoll group is made.
+join_flight_recorder(dump, dump_json)
