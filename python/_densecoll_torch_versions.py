@@ -8,7 +8,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from datetime import timedelta
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -28,9 +28,16 @@ class _Plugins(dict[str, Any]):
         return {name: None for name in self if name != "DENSECOLL"}.keys()
 
 
-def after_registering() -> None:
+def hide_from_other_groups() -> None:
     if _MINOR < 14:
         dist.Backend._plugins = _Plugins(dist.Backend._plugins)
+
+
+def join_flight_recorder(dump: Callable[..., bytes], dump_json: Callable[..., bytes]) -> None:
+    """libtorch does not export its flight recorder, so these two add our entries to its dumps."""
+    native: Any = torch._C._distributed_c10d
+    native._dump_fr_trace = functools.partial(dump, native._dump_fr_trace)
+    native._dump_fr_trace_json = functools.partial(dump_json, native._dump_fr_trace_json)
     if _MINOR >= 15:  # torch would record our calls as well as we do.
         c10d: Any = dist.distributed_c10d
         getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add("densecoll")
@@ -177,6 +184,19 @@ def tracing_a_checkpoint() -> bool:
     modes = _get_current_dispatch_mode_stack()
     tagging = any(isinstance(mode, _CachingTorchDispatchMode) for mode in modes)
     return tagging or "recompute" in traceback.current_meta
+
+
+def _call_a_copy(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    checks = ["has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"]
+    names = function.__globals__ | dict.fromkeys(checks, lambda *_: False)
+    copy = FunctionType(function.__code__, names, None, function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy(*args, **kwargs)
+
+
+# This calls a Python function of torch's past its own check for `__torch_function__`. torch 2.11
+# has no way to do that, so there a copy of the function runs, whose checks find nothing.
+redispatch_function = getattr(torch.overrides, "redispatch_function", _call_a_copy)
 
 
 def argument_of_new_group(name: str) -> Any:
