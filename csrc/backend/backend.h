@@ -264,7 +264,7 @@ class Backend final : public c10d::Backend {
   NcclRoute* nccl_route() const { return nccl_; }  // Null unless the GPU's route is one.
   CallChecker* gpu_checker() const;
   Handle barrier_on_nccl(Manner manner, std::optional<c10::Device> device);
-  Handle barrier_on_host(const Manner& manner, const std::optional<GpuOffer>& offer,
+  Handle barrier_on_host(Manner manner, const std::optional<GpuOffer>& offer,
                          std::shared_ptr<bool> all_have_gpus);
   bool all_say(bool yes);  // Collective: a logical AND over the ranks.
   void make_gpu_route(c10::Device device);

@@ -91,7 +91,7 @@ Backend::Handle Backend::barrier_on_nccl(Manner manner, std::optional<c10::Devic
 }
 
 // First waits for the work that is queued on the offered GPU. `all_have_gpus` may be null.
-Backend::Handle Backend::barrier_on_host(const Manner& manner, const std::optional<GpuOffer>& offer,
+Backend::Handle Backend::barrier_on_host(Manner manner, const std::optional<GpuOffer>& offer,
                                          std::shared_ptr<bool> all_have_gpus) {
   return launch(Operation::kBarrier, c10d::OpType::BARRIER, manner, {}, {}, [&](Call& call) {
     if (!offer) return;
@@ -103,8 +103,8 @@ Backend::Handle Backend::barrier_on_host(const Manner& manner, const std::option
     // The messages on NCCL so far are compared before the barrier returns.
     const std::shared_ptr<CallChecker> checker = nccl_route() ? nccl_route()->checker() : nullptr;
     const uint64_t calls = checker ? checker->note_barrier(call.group) : 0;
-    call.executor = [=, exchange = cpu_->blocking_executor()](
-                        Call& call, const OperationContext& context, HostConnection* host) {
+    manner.host_barrier = [=, exchange = cpu_->blocking_executor()](
+                              Call& call, const OperationContext& context, HostConnection* host) {
       if (queued) queued->await(context);
       exchange(call, context, host);
       if (all_have_gpus) *all_have_gpus = each_has_own_gpu(*host);

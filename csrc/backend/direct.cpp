@@ -44,7 +44,6 @@ std::unique_ptr<DirectPlan> Backend::plan_for(const DirectCall& direct) const {
   } catch (const c10::Error&) {
     return nullptr;
   }
-  call.executor = cpu_->blocking_executor();
   return std::make_unique<DirectPlan>(std::move(key), std::move(call), direct);
 }
 
@@ -61,7 +60,7 @@ bool Backend::run_directly(const DirectCall& direct) {
   call.timeout = timeout_;
   const Request request{op_type_of(call.operation), false, direct.output, direct.input,
                         observe(call, *cpu_, direct.output, direct.input)};
-  if (Failure failure; cpu_->setup().group->try_run(call, failure)) {
+  if (Failure failure; cpu_->setup().group->try_run(call, cpu_->blocking_executor(), failure)) {
     request.end(failure);
     if (failure) raise(*failure);
     DirectPlan::keep(std::move(plan));

@@ -4,6 +4,7 @@
 #include <torch/csrc/distributed/c10d/Types.hpp>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
+#include "engine/execute.h"
 #include "engine/p2p/message.h"
 
 namespace densecoll {
@@ -28,6 +29,7 @@ struct Manner {
   // These two are for a barrier on NCCL: its GPU, and what else its wait() waits for.
   std::optional<c10::Device> barrier_device;
   std::function<void(const OperationContext&)> await_on_host;
+  Executor host_barrier;  // Runs a barrier on the host that involves a GPU. Otherwise null.
 };
 
 // A call's tensors, and how torch wants it run.
@@ -37,7 +39,7 @@ struct Request {
   at::TensorList outputs;
   at::TensorList inputs;
   OnEnd on_end;                    // May be null.
-  const Manner* manner = nullptr;  // Set for every collective on a GPU.
+  const Manner* manner = nullptr;  // Null for a message, and for a direct call on the CPU.
 
   void end(const Failure& failure = {}) const {
     if (on_end) on_end(failure, kAnySource);

@@ -99,10 +99,6 @@ enum Float32Part : uint8_t {
 
 struct Call;
 class Kernels;
-class HostConnection;
-// Runs a call with the kernels and streams that its device needs. The group's connection is null
-// for a group on NCCL that has no agreement.
-using Executor = std::function<void(Call&, const OperationContext&, HostConnection*)>;
 
 // What the ranks compare of a composite call, and a function that runs its parts.
 struct Manifest {
@@ -147,7 +143,6 @@ struct Call {
   bool on_gpu = false;
   bool unexportable = false;  // CUDA IPC cannot export some tensor, so MPI must not be given it.
   uint64_t gpu_id = 0;        // In a barrier: identifies the GPU that this rank offers to NCCL.
-  Executor executor;
 
   bool refused = false;        // The arguments were bad, so the call only tells the peers.
   std::string group;           // For errors.

@@ -6,6 +6,11 @@
 
 namespace densecoll {
 
+class HostConnection;
+// Runs a call with the kernels and streams that its device needs. The group's connection is null
+// for a group on NCCL that has no agreement.
+using Executor = std::function<void(Call&, const OperationContext&, HostConnection*)>;
+
 // What a route gives one collective to run with.
 struct Resources {
   Connection& headers;  // Carries the agreement.

@@ -131,16 +131,16 @@ void Group::note_caller(Call& call) {
   call.among_threads = among_threads_ |= std::this_thread::get_id() != maker_;
 }
 
-bool Group::try_run(Call& call, Failure& failure) {
+bool Group::try_run(Call& call, const Executor& executor, Failure& failure) {
   Lock lock = inherited() ? Lock() : Lock(mutex_);
   if ((failure = unusable(call))) return true;
   if (running_ || !queue_.empty()) return false;
   note_caller(call);
-  failure = run(call, ++sequence_, lock);
+  failure = run(call, executor, ++sequence_, lock);
   return true;
 }
 
-uint64_t Group::submit(Call call, Done done) {
+uint64_t Group::submit(Call call, Executor executor, Done done) {
   Lock lock = inherited() ? Lock() : Lock(mutex_);
   if (const Failure failure = unusable(call)) {
     const uint64_t sequence = sequence_ + 1;
@@ -161,8 +161,8 @@ uint64_t Group::submit(Call call, Done done) {
   }
   note_caller(call);
   const uint64_t sequence = ++sequence_;
-  queue_.push_back({std::move(call), sequence, std::move(done), std::this_thread::get_id(), urgent,
-                    std::nullopt});
+  queue_.push_back({std::move(call), std::move(executor), sequence, std::move(done),
+                    std::this_thread::get_id(), urgent, std::nullopt});
   ++unfinished_;
   urgent_ += urgent;
   if (in_background) {
@@ -213,7 +213,7 @@ Failure Group::failure() const {
   return cancellation_.cause() == Cancellation::kNone ? std::nullopt : Failure(why_stopped());
 }
 
-Failure Group::run(Call& call, uint64_t sequence, Lock& lock) {
+Failure Group::run(Call& call, const Executor& executor, uint64_t sequence, Lock& lock) {
   running_ = std::this_thread::get_id();
   running_call_ = {call.operation, sequence};
   lock.unlock();
@@ -231,7 +231,7 @@ Failure Group::run(Call& call, uint64_t sequence, Lock& lock) {
     try {
       // After an expired wait(), the call still runs, to find out which ranks are late.
       if (cancellation_.cause() != Cancellation::kExpiry) context.check();
-      call.executor(call, context, connection_.get());
+      executor(call, context, connection_.get());
       if (connection_) connection_->finish();
     } catch (const Mismatch& mismatch) {
       if (connection_) connection_->finish();
@@ -263,7 +263,7 @@ Failure Group::run(Call& call, uint64_t sequence, Lock& lock) {
 // The job stays in the queue while it runs, where expedite_if_in_callback() can find it.
 void Group::run_next(Lock& lock) {
   Job& job = queue_.front();
-  job.failure = run(job.call, job.sequence, lock);
+  job.failure = run(job.call, job.executor, job.sequence, lock);
   ended_.push_back(std::move(job));
   queue_.pop_front();
   leave_if_closed();

@@ -10,7 +10,7 @@
 #include <string>
 #include <thread>
 
-#include "engine/call.h"
+#include "engine/execute.h"
 #include "transport/host_connection.h"
 
 namespace densecoll {
@@ -32,11 +32,11 @@ class Group : public std::enable_shared_from_this<Group> {
   static std::shared_ptr<Group> create(int rank, std::shared_ptr<HostConnection> connection);
 
   // Runs the call on this thread and returns true, unless other calls are ahead of it.
-  bool try_run(Call& call, Failure& failure);
+  bool try_run(Call& call, const Executor& executor, Failure& failure);
   // Queues the call, and returns its sequence number. `done` runs on a thread of the group's. If
   // the transport allows no such thread, the call is over on return. Throws ThreadShortage, and
   // then has queued nothing.
-  uint64_t submit(Call call, Done done);
+  uint64_t submit(Call call, Executor executor, Done done);
   // Makes a queued call urgent if this thread is in a `done` callback, and otherwise does nothing.
   // The callback is about to wait for the call, and may be blocking the thread that would run it.
   void expedite_if_in_callback(uint64_t sequence);
@@ -80,6 +80,7 @@ class Group : public std::enable_shared_from_this<Group> {
  private:
   struct Job {
     Call call;
+    Executor executor;
     uint64_t sequence;
     Done done;
     std::thread::id caller;
@@ -91,7 +92,7 @@ class Group : public std::enable_shared_from_this<Group> {
   Group(int rank, std::shared_ptr<HostConnection> connection);
   Failure unusable(const Call& call) const;
   void note_caller(Call& call);
-  Failure run(Call& call, uint64_t sequence, Lock& lock);
+  Failure run(Call& call, const Executor& executor, uint64_t sequence, Lock& lock);
   void run_next(Lock& lock);
   void deliver(std::deque<Job>::iterator ended, Lock& lock);
   void run_queue(Lock& lock);

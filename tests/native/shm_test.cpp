@@ -30,7 +30,7 @@ void random_collective(Group& group, int rank, int size, int seed, int64_t most)
   call.timeout = 120s;
   // With the same strides everywhere, the agreement may be left out.
   const bool assumes = same_steps && shared() % 2;
-  call.executor =
+  const Executor executor =
       executor_with(kKernels, {Reducing::kExact, assumes ? Agreeing::kAssume : Agreeing::kAlways},
                     std::make_shared<Traffic>());
 
@@ -60,9 +60,10 @@ void random_collective(Group& group, int rank, int size, int seed, int64_t most)
 
   Failure failure;
   if (own() % 4 == 0) std::this_thread::sleep_for(own() % 2 * 1ms);  // Sends the others to sleep.
-  if (own() % 4 == 0 || !group.try_run(call, failure)) {
+  if (own() % 4 == 0 || !group.try_run(call, executor, failure)) {
     const auto done = std::make_shared<std::promise<Failure>>();
-    group.submit(std::move(call), [done](const Failure& result) { done->set_value(result); });
+    group.submit(std::move(call), executor,
+                 [done](const Failure& result) { done->set_value(result); });
     failure = done->get_future().get();
   }
   CHECK(!failure);
@@ -168,15 +169,19 @@ Call sum_of(Numbers& numbers, Timeout timeout) {
   call.operation = Operation::kAllReduce;
   call.dtype = {{'u'}, Scalar::kUInt32, 4};
   call.timeout = timeout;
-  call.executor = executor_with(kKernels, {}, std::make_shared<Traffic>());
   set_tensor(call, View::flat(reinterpret_cast<std::byte*>(numbers.data()), 4, std::ssize(numbers)),
              true);
   return call;
 }
 
+Executor plain_executor() {
+  return executor_with(kKernels, {}, std::make_shared<Traffic>());
+}
+
 std::future<Failure> submit(Group& group, Call call) {
   const auto done = std::make_shared<std::promise<Failure>>();
-  group.submit(std::move(call), [done](const Failure& result) { done->set_value(result); });
+  group.submit(std::move(call), plain_executor(),
+               [done](const Failure& result) { done->set_value(result); });
   return done->get_future();
 }
 
@@ -234,7 +239,7 @@ void callback_may_wait_for_the_next_call() {
   Numbers numbers(10);
   std::promise<std::future<Failure>> next;
   const auto done = std::make_shared<std::promise<Failure>>();
-  group->submit(sum_of(numbers, 120s),
+  group->submit(sum_of(numbers, 120s), plain_executor(),
                 [&, done](const Failure&) { done->set_value(next.get_future().get().get()); });
   next.set_value(submit(*group, sum_of(numbers, 120s)));
   CHECK(!done->get_future().get());

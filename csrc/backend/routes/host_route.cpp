@@ -13,8 +13,9 @@ HostRoute::HostRoute(Setup setup, const Kernels& kernels, int cores)
                                            message_traffic_)) {}
 
 Route::Handle HostRoute::launch(Call& call, const Request& request) {
-  if (!call.executor) call.executor = request.async ? executor_ : blocking_executor_;
-  return run_or_queue(call, request);
+  const Manner* const manner = request.manner;
+  if (manner && manner->host_barrier) return run_or_queue(call, manner->host_barrier, request);
+  return run_or_queue(call, request.async ? executor_ : blocking_executor_, request);
 }
 
 Route::Handle HostRoute::post(std::span<MessageCall> messages, bool) {

@@ -122,9 +122,9 @@ void NcclRoute::note(const Call& call, Launch* launch) const {
 }
 
 // Nothing is ever ahead of the call, since only this route uses the group.
-Failure NcclRoute::run_here(Call& call) {
+Failure NcclRoute::run_here(Call& call, const Executor& executor) {
   Failure failure;
-  setup_.group->try_run(call, failure);
+  setup_.group->try_run(call, executor, failure);
   return failure;
 }
 
@@ -141,7 +141,8 @@ Route::Handle NcclRoute::launch(Call& call, const Request& request) {
     const bool is_barrier = call.operation == Operation::kBarrier;
     Launch launch{request, gpu_->current_stream(), request.async || nccl_->blocking || is_barrier};
     std::exception_ptr harmless;
-    const auto run_or_give_back = [&](const OperationContext& context, HostConnection* host) {
+    const auto run_or_give_back = [&](Call&, const OperationContext& context,
+                                      HostConnection* host) {
       try {
         run(call, context, host, launch);
       } catch (const c10::OutOfMemoryError&) {
@@ -149,10 +150,8 @@ Route::Handle NcclRoute::launch(Call& call, const Request& request) {
         harmless = std::current_exception();  // The call can be made again.
       }
     };
-    call.executor = [&](Call&, const OperationContext& context, HostConnection* host) {
-      run_or_give_back(context, host);
-    };
-    if (const Failure failure = run_here(call)) {
+    // An Executor holds a reference without allocating.
+    if (const Failure failure = run_here(call, std::ref(run_or_give_back))) {
       request.end(failure);
       raise(*failure);
     }
@@ -247,11 +246,10 @@ void NcclRoute::run_in_chunks(Call& call, const OperationContext& context, HostC
 
 uint64_t NcclRoute::refuse(Call call) {
   const std::lock_guard lock(mutex_);
-  call.executor = [&](Call& call, const OperationContext& context, HostConnection* host) {
+  run_here(call, [&](Call&, const OperationContext& context, HostConnection* host) {
     note(call, nullptr);
     if (host) refusing()(call, context, host);
-  };
-  run_here(call);
+  });
   return setup_.group->sequence();
 }
 

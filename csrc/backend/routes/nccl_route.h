@@ -71,7 +71,7 @@ class NcclRoute final : public Route, public std::enable_shared_from_this<NcclRo
   void check(std::span<const MessageCall> messages, bool batched) const;
   void raise_if_out_of_use(const auto& prefix) const;
   void note(const Call& call, Launch* launch) const;
-  Failure run_here(Call& call);
+  Failure run_here(Call& call, const Executor& executor);
   void run(Call& call, const OperationContext& context, HostConnection* host, Launch& launch);
   void run_forwarded(const Call& call, Launch& launch, StreamWorkspace* workspace);
   void run_in_chunks(Call& call, const OperationContext& context, HostConnection* host,

@@ -10,8 +10,7 @@ Executor Route::refusing() const {
 }
 
 uint64_t Route::refuse(Call call) {
-  call.executor = refusing();
-  return setup_.group->submit(std::move(call), [](const Failure&) {});
+  return setup_.group->submit(std::move(call), refusing(), [](const Failure&) {});
 }
 
 c10d::ErrorType Route::error() const {
@@ -20,14 +19,15 @@ c10d::ErrorType Route::error() const {
   return is_timeout(*failure) ? c10d::ErrorType::TIMEOUT : c10d::ErrorType::COMM_ERROR;
 }
 
-Route::Handle Route::run_or_queue(Call& call, const Request& request) const {
-  if (Failure failure; !request.async && setup_.group->try_run(call, failure)) {
+Route::Handle Route::run_or_queue(Call& call, const Executor& executor,
+                                  const Request& request) const {
+  if (Failure failure; !request.async && setup_.group->try_run(call, executor, failure)) {
     if (!failure) return Work::completed(setup_.rank, request, gpu_);
     request.end(failure);
     if (gpu_) gpu_->keep_for_kernels(request.storages());
     raise(*failure);
   }
-  auto work = Work::queued(setup_.rank, request, gpu_, setup_.group, std::move(call));
+  auto work = Work::queued(setup_.rank, request, gpu_, setup_.group, std::move(call), executor);
   if (!request.async) work->wait();
   return work;
 }

@@ -52,7 +52,7 @@ class Route {
   Route(Setup setup, std::optional<Gpu> gpu) : setup_(std::move(setup)), gpu_(std::move(gpu)) {}
 
   // For a call that is over when its executor returns: runs it here, or on the group's thread.
-  Handle run_or_queue(Call& call, const Request& request) const;
+  Handle run_or_queue(Call& call, const Executor& executor, const Request& request) const;
   // An executor that gets only as far as the agreement.
   Executor refusing() const;
 

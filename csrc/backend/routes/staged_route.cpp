@@ -22,14 +22,14 @@ class StagedRoute final : public Route, public std::enable_shared_from_this<Stag
   Handle launch(Call& call, const Request& request) override {
     refuse_capture();
     call.unexportable = !is_exportable(request.inputs) || !is_exportable(request.outputs);
-    call.executor = [self = shared_from_this(),
-                     inputs = std::make_shared<Event>(gpu_->current_stream())](
-                        Call& call, const OperationContext& context, HostConnection* host) {
-      // Before anything is queued or agreed, so that this wait can still be cancelled.
-      inputs->await(context);
-      self->run(call, context, *host);
-    };
-    return run_or_queue(call, request);
+    const Executor executor =
+        [self = shared_from_this(), inputs = std::make_shared<Event>(gpu_->current_stream())](
+            Call& call, const OperationContext& context, HostConnection* host) {
+          // Before anything is queued or agreed, so that this wait can still be cancelled.
+          inputs->await(context);
+          self->run(call, context, *host);
+        };
+    return run_or_queue(call, executor, request);
   }
 
   Handle post(std::span<MessageCall> messages, bool) override {

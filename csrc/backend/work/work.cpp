@@ -62,7 +62,8 @@ c10::intrusive_ptr<Work> Work::completed(int rank, const Request& request,
 
 c10::intrusive_ptr<Work> Work::queued(int rank, const Request& request,
                                       const std::optional<Gpu>& gpu,
-                                      const std::shared_ptr<Group>& group, Call call) {
+                                      const std::shared_ptr<Group>& group, Call call,
+                                      Executor executor) {
   auto work = c10::make_intrusive<Work>(rank, request, gpu);
   work->group_ = group;
   work->timeout_ = call.timeout;
@@ -79,7 +80,7 @@ c10::intrusive_ptr<Work> Work::queued(int rank, const Request& request,
     if (failure && work->gpu_) work->gpu_->keep_for_kernels(memory);
     fulfil(*work->future_, failure, work->outputs_, work->gpu_);
   };
-  work->sequence_ = group->submit(std::move(call), std::move(done));
+  work->sequence_ = group->submit(std::move(call), std::move(executor), std::move(done));
   work->prefix_ = error_prefix(name(operation), work->sequence_, group_name);
   return work;
 }

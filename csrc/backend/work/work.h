@@ -44,7 +44,8 @@ class Work final : public c10d::Work {
   // Queues the call, and keeps its tensors' memory alive until it is over.
   static c10::intrusive_ptr<Work> queued(int rank, const Request& request,
                                          const std::optional<Gpu>& gpu,
-                                         const std::shared_ptr<Group>& group, Call call);
+                                         const std::shared_ptr<Group>& group, Call call,
+                                         Executor executor);
 
   Work(int rank, const Request& request, const std::optional<Gpu>& gpu);
   ~Work() override {
