@@ -191,8 +191,9 @@ Backend::Handle Backend::launch(Operation operation, c10d::OpType type, const Ma
     // The peers know nothing of the call, so it can be made again.
     take_batch();
     refuse(prefix(route.setup().group->sequence() + 1), shortage);
-  } catch (const c10::DistBackendError& error) {
-    if (CallChecker* const checker = gpu_checker()) checker->note_raised(error.msg());
+  } catch (const BackendError& error) {
+    CallChecker* const checker = gpu_checker();
+    if (checker && error.kind == Fault::kCallsDiffer) checker->note_raised();
     throw;
   }
 }
@@ -204,14 +205,15 @@ uint64_t Backend::announce_refusal(Operation operation, c10::Device device,
   call.refused = true;
   call.timeout = timeout.value_or(call.timeout);
   Route& route = route_for(device, {});
-  observe(call, route, {}, {})("refused", kAnySource);
+  observe(call, route, {}, {})(Fault("refused"), kAnySource);
   return route.refuse(std::move(call));
 }
 
-Failure Backend::fate(int peer) const {
+std::optional<std::string> Backend::fate(int peer) const {
   const Group& group = *cpu_->setup().group;
   const bool askable = peer >= 0 && peer < size_ && peer != rank_ && !group.inherited();
-  return askable ? group.progress_engine()->fate(peer) : std::nullopt;
+  const Failure fate = askable ? group.progress_engine()->fate(peer) : std::nullopt;
+  return fate ? std::optional(fate->words) : std::nullopt;
 }
 
 }  // namespace densecoll

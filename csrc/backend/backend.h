@@ -229,7 +229,7 @@ class Backend final : public c10d::Backend {
   uint64_t announce_refusal(Operation operation, c10::Device device,
                             std::optional<Timeout> timeout = {});
   // Why the peer will never call this group again, if that is known.
-  Failure fate(int peer) const;
+  std::optional<std::string> fate(int peer) const;
 
   const std::vector<std::vector<int>>& hosts() const { return hosts_; }
   const LinkTraffic* sent_to_other_hosts() const { return sent_to_other_hosts_.get(); }

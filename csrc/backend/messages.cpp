@@ -148,14 +148,14 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_
         late.push_back(peer);
       } else if (const Failure& failure = arrivals[peer - 1]->failure()) {
         late.push_back(peer);
-        cause = " " + *failure;
+        cause = " " + failure->words;
       }
     }
     if (!late.empty()) {
       const std::string reason = in_words(late) +
                                  " did not reach monitored_barrier within its timeout of " +
                                  in_words(timeout) + ".";
-      cpu_->setup().group->fail(reason);
+      cpu_->setup().group->fail({reason, Fault::kTimeout});
       raise("densecoll: in group \"" + label_->name + "\", " + reason + cause);
     }
     for (int peer = 1; peer < size_; ++peer) start(Operation::kSend, peer)->wait();

@@ -107,7 +107,7 @@ OnEnd Backend::observe(const MessageCall& message, bool on_stream) const {
     const auto took = std::chrono::ceil<std::chrono::microseconds>(Clock::now() - began);
     log_line(*logged_as,
              c10::str(message_subject(*group, operation, peer, tag), " ends", operands, "; ",
-                      failure ? "failed: " + *failure
+                      failure ? "failed: " + failure->words
                               : c10::str(on_stream ? "queued in " : "", took.count(), " us")));
     end(failure, peer);
   };

@@ -22,10 +22,9 @@ bool ctrl_c_ends_wait(Clock::time_point began) {
   return check && check(began);
 }
 
-std::string Cancellation::reason(int rank) const {
-  return cause() == kExpiry  ? wait_expired(timeout(), rank) + "."
-         : cause() == kCtrlC ? was_interrupted(rank)
-                             : was_aborted(rank);
+Fault Cancellation::reason(int rank) const {
+  if (cause() == kExpiry) return {wait_expired(timeout(), rank) + ".", Fault::kTimeout};
+  return cause() == kCtrlC ? was_interrupted(rank) : was_aborted(rank);
 }
 
 bool OperationContext::overdue(Clock::duration waited) const {
@@ -40,8 +39,8 @@ void OperationContext::time_out(const std::string& blame) const {
   const std::string own =
       "reached the timeout of " + in_words(timeout) + " on rank " + std::to_string(rank);
   const bool expired = cancellation.cause() == Cancellation::kExpiry;
-  throw std::runtime_error((expired ? wait_expired(cancellation.timeout(), rank) : own) + ": " +
-                           blame);
+  throw_fault({(expired ? wait_expired(cancellation.timeout(), rank) : own) + ": " + blame,
+               Fault::kTimeout});
 }
 
 }  // namespace densecoll

@@ -47,7 +47,7 @@ class Cancellation {
   }
   Cause cause() const { return static_cast<Cause>(state_ & 0xFF); }
   Timeout timeout() const { return Timeout(state_ >> 8); }
-  std::string reason(int rank) const;
+  Fault reason(int rank) const;
 
  private:
   static constexpr Timeout kLongest{int64_t{1} << 54};
@@ -75,8 +75,7 @@ struct OperationContext {
   }
   // Throws if the operation has been cancelled. Called between two steps.
   void check() const {
-    if (cancellation.cause() != Cancellation::kNone)
-      throw std::runtime_error(cancellation.reason(rank));
+    if (cancellation.cause() != Cancellation::kNone) throw_fault(cancellation.reason(rank));
   }
   // Polled by a wait that has lasted `waited`. Throws after an abort or Ctrl-C. Returns true at a
   // timeout, and the caller then finds out which ranks are late and calls time_out().

@@ -1,6 +1,29 @@
 #include "base/errors.h"
 
 namespace densecoll {
+namespace {
+
+struct ThrownFault : std::runtime_error {
+  explicit ThrownFault(const Fault& fault) : std::runtime_error(fault.words), fault(fault) {}
+  Fault fault;
+};
+
+}  // namespace
+
+Fault operator+(const std::string& opening, const Fault& fault) {
+  Fault longer(opening + fault.words, fault.kind);
+  longer.cause_at = opening.size() + fault.cause_at;
+  return longer;
+}
+
+void throw_fault(const Fault& fault) {
+  throw ThrownFault(fault);
+}
+
+Fault fault_of(const std::exception& error) {
+  const auto* const thrown = dynamic_cast<const ThrownFault*>(&error);
+  return thrown ? thrown->fault : Fault(error.what());
+}
 
 void throw_corrupt(int peer) {
   throw std::runtime_error("rank " + std::to_string(peer) + " sent a header that is corrupt.");
@@ -35,8 +58,8 @@ std::string error_prefix(std::string_view operation, uint64_t sequence, std::str
          std::string(group) + "\": ";
 }
 
-std::string out_of_use(std::string_view error) {
-  return "the group is out of use since an earlier error: " + std::string(error);
+Fault out_of_use(const Fault& earlier) {
+  return "the group is out of use since an earlier error: " + earlier;
 }
 
 std::string was_aborted(int rank) {
@@ -49,10 +72,6 @@ std::string was_interrupted(int rank) {
 
 std::string wait_expired(std::chrono::milliseconds timeout, int rank) {
   return "wait() reached its timeout of " + in_words(timeout) + " on rank " + std::to_string(rank);
-}
-
-bool is_timeout(std::string_view error) {
-  return error.find(" timeout of ") != std::string_view::npos;
 }
 
 std::string has_left(int rank) {
@@ -73,9 +92,10 @@ bool is_lack_of_descriptors(std::string_view error) {
   return error.find(kTooManyFiles) != error.npos;
 }
 
-std::string gave_up(std::string_view reason) {
-  const std::string opening = "another rank gave this group up: ";
-  return (reason.starts_with(opening) ? "" : opening) + std::string(reason);
+Fault gave_up(const Fault& reason) {
+  Fault relayed = reason.is_relayed ? reason : "another rank gave this group up: " + reason;
+  relayed.is_relayed = true;
+  return relayed;
 }
 
 std::string never_arrived(const std::vector<int>& ranks) {

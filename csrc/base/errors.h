@@ -2,6 +2,7 @@
 
 // The types of errors, and the phrases that they are made of.
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <optional>
@@ -12,8 +13,35 @@
 
 namespace densecoll {
 
-// The error message of a call that failed, or nothing.
-using Failure = std::optional<std::string>;
+// What went wrong. Code tells faults apart by their kind, which stays as a fault is quoted, thrown
+// or sent to the peers.
+struct Fault {
+  enum Kind : uint8_t {
+    kOther,
+    kTimeout,
+    kCallsDiffer,  // The CallChecker found that the ranks made different calls on NCCL.
+  };
+
+  Fault(std::string words, Kind kind = kOther) : words(std::move(words)), kind(kind) {}
+
+  // The fault as it was first worded, without what was put in front of it since.
+  Fault cause() const { return {words.substr(std::min<size_t>(cause_at, words.size())), kind}; }
+
+  std::string words;
+  Kind kind;
+  bool is_relayed = false;  // The words begin as those of gave_up() do.
+  uint32_t cause_at = 0;
+};
+// Puts words in front of a fault.
+Fault operator+(const std::string& opening, const Fault& fault);
+
+// Throws a std::runtime_error, from which fault_of() recovers the fault.
+[[noreturn]] void throw_fault(const Fault& fault);
+// Any other exception gives a fault of kind kOther.
+Fault fault_of(const std::exception& error);
+
+// The fault of a call that failed, or nothing.
+using Failure = std::optional<Fault>;
 
 // The ranks made different calls, or one passed bad arguments. All ranks get this error, and the
 // group stays usable.
@@ -37,20 +65,18 @@ std::string bracketed(const std::vector<int64_t>& numbers);
 std::string error_prefix(std::string_view operation, uint64_t sequence, std::string_view group);
 
 std::string was_aborted(int rank);
-std::string out_of_use(std::string_view error);
+Fault out_of_use(const Fault& earlier);
 std::string was_interrupted(int rank);
 std::string wait_expired(std::chrono::milliseconds timeout, int rank);  // With no full stop.
-
-// Whether an error, this rank's or a peer's, came from a timeout.
-bool is_timeout(std::string_view error);
 
 // The errors of a wait for a peer that will never come.
 std::string has_left(int rank);
 std::string was_killed(int rank);
-std::string gave_up(std::string_view reason);
+Fault gave_up(const Fault& reason);
 
 std::string lacks_descriptors(int rank);
-// Whether an error, this rank's or a peer's, quotes lacks_descriptors().
+// Whether an error, this rank's or a peer's, quotes lacks_descriptors(). gloo's works and
+// the control sockets pass errors on as text alone, so this one has no kind.
 bool is_lack_of_descriptors(std::string_view error);
 
 // The `blame` arguments of OperationContext::time_out().

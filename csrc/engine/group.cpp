@@ -95,7 +95,7 @@ std::shared_ptr<Group> Group::create(int rank, std::shared_ptr<HostConnection> c
   if (connection) {
     group->progress_engine_ = std::make_shared<ProgressEngine>(
         std::move(connection), group->threaded_ ? nullptr : advance_all_messages,
-        [weak = std::weak_ptr(group)](const std::string& reason) {
+        [weak = std::weak_ptr(group)](const Fault& reason) {
           if (const std::shared_ptr<Group> alive = weak.lock()) alive->fail(reason);
         });
     registry.add(registry.progress_engines, group->progress_engine_);
@@ -113,18 +113,14 @@ bool Group::inherited() const {
 }
 
 Failure Group::unusable(const Call& call) const {
-  std::string why;
+  const auto prefix = [&] { return error_prefix(name(call.operation), sequence_ + 1, call.group); };
   if (inherited()) {
-    why = "the group belongs to the process that this one was forked from.";
-  } else if (closed_) {
-    why =
-        cancellation_.cause() == Cancellation::kAbort ? why_stopped() : "the group was destroyed.";
-  } else if (running_ == std::this_thread::get_id()) {
-    why = "a signal handler cannot call the group whose collective it has interrupted.";
-  } else {
-    return std::nullopt;
+    return prefix() + "the group belongs to the process that this one was forked from.";
   }
-  return error_prefix(name(call.operation), sequence_ + 1, call.group) + why;
+  if (closed_ && cancellation_.cause() == Cancellation::kAbort) return prefix() + why_stopped();
+  if (closed_) return prefix() + "the group was destroyed.";
+  if (running_ != std::this_thread::get_id()) return std::nullopt;
+  return prefix() + "a signal handler cannot call the group whose collective it has interrupted.";
 }
 
 void Group::note_caller(Call& call) {
@@ -241,9 +237,9 @@ Failure Group::run(Call& call, const Executor& executor, uint64_t sequence, Lock
       // The peers may have heard of this rank's own reason first, and be repeating it.
       const bool own = cancellation_.cause() == Cancellation::kAbort ||
                        cancellation_.cause() == Cancellation::kCtrlC;
-      const std::string cause = pending_failure_ ? out_of_use(*pending_failure_)
-                                : own            ? why_stopped()
-                                                 : error.what();
+      const Fault cause = pending_failure_ ? out_of_use(*pending_failure_)
+                          : own            ? why_stopped()
+                                           : fault_of(error);
       failure = broken_ = context.prefix() + cause;
       lock.unlock();
       leave(cause);
@@ -358,13 +354,13 @@ void Group::serve() {
   }
 }
 
-void Group::leave(const std::string& reason) {
+void Group::leave(const Failure& reason) {
   if (connection_) connection_->leave(kCollectives, reason);
 }
 
 void Group::leave_if_closed() {
   if (!closed_ || running_ || !queue_.empty() || has_left_) return;
-  if (!broken_) leave(cancellation_.cause() == Cancellation::kNone ? "" : why_stopped());
+  if (!broken_) leave(cancellation_.cause() == Cancellation::kNone ? Failure() : why_stopped());
   connection_.reset();
   has_left_ = true;
   changed_.notify_all();
@@ -373,10 +369,10 @@ void Group::leave_if_closed() {
 void Group::apply_pending_failure() {
   if (!pending_failure_ || running_ || broken_ || has_left_) return;
   broken_ = pending_failure_;
-  leave(*pending_failure_);
+  leave(pending_failure_);
 }
 
-void Group::fail(const std::string& reason) {
+void Group::fail(const Fault& reason) {
   if (progress_engine_) progress_engine_->fail(reason);
   const Lock lock(mutex_);
   if (!pending_failure_) pending_failure_ = reason;

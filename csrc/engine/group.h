@@ -66,9 +66,9 @@ class Group : public std::enable_shared_from_this<Group> {
   // Cancels the running call, or else the next. That call fails unless it completes first, and all
   // later ones fail.
   void stop(Cancellation::Cause cause, Timeout timeout) { cancellation_.request(cause, timeout); }
-  std::string why_stopped() const { return cancellation_.reason(rank_); }
+  Fault why_stopped() const { return cancellation_.reason(rank_); }
   // Puts the group out of use for an error from outside its collectives.
-  void fail(const std::string& reason);
+  void fail(const Fault& reason);
 
   // These two run at exit, over all groups. stop_callbacks() gives queued calls a moment to finish.
   // Those that finish later neither run nor destroy their `done`, which may need an interpreter
@@ -100,7 +100,7 @@ class Group : public std::enable_shared_from_this<Group> {
   void serve();
   void guard_queue();
   void take_over();
-  void leave(const std::string& reason);
+  void leave(const Failure& reason);
   void leave_if_closed();
   void apply_pending_failure();
 

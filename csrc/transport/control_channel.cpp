@@ -12,23 +12,37 @@ namespace {
 // So that a flood of packets does not keep a caller from returning.
 constexpr int kMostPacketsPerPoll = 1024;
 
+// A notice on the wire. The words of its reason follow, and there are none without a reason.
+struct NoticeHead {
+  uint64_t ended;
+  uint64_t first_incomplete;
+  uint32_t cause_at;
+  uint16_t kind;
+  uint16_t is_relayed;
+};
+static_assert(sizeof(NoticeHead) + kLongestReason == Notice::kMostBytes);
+
 }  // namespace
 
 std::vector<std::byte> Notice::encode() const {
-  const uint64_t words[] = {ended, first_incomplete};
-  const size_t length = std::min<size_t>(reason.size(), kLongestReason);
-  std::vector<std::byte> bytes(sizeof words + length);
-  std::memcpy(bytes.data(), words, sizeof words);
-  std::memcpy(bytes.data() + sizeof words, reason.data(), length);
+  const Fault fault = reason.value_or(Fault(""));
+  const NoticeHead head{ended, first_incomplete, fault.cause_at, fault.kind, fault.is_relayed};
+  const size_t length = std::min<size_t>(fault.words.size(), kLongestReason);
+  std::vector<std::byte> bytes(sizeof head + length);
+  std::memcpy(bytes.data(), &head, sizeof head);
+  std::memcpy(bytes.data() + sizeof head, fault.words.data(), length);
   return bytes;
 }
 
 Notice Notice::decode(const Packet& packet) {
-  uint64_t words[2];
-  if (packet.data.size() < sizeof words) throw_corrupt(packet.sender);
-  std::memcpy(words, packet.data.data(), sizeof words);
+  NoticeHead head;
+  if (packet.data.size() < sizeof head) throw_corrupt(packet.sender);
+  std::memcpy(&head, packet.data.data(), sizeof head);
   const auto* const text = reinterpret_cast<const char*>(packet.data.data());
-  return {words[0], words[1], {text + sizeof words, text + packet.data.size()}};
+  Fault fault({text + sizeof head, text + packet.data.size()}, static_cast<Fault::Kind>(head.kind));
+  fault.is_relayed = head.is_relayed;
+  fault.cause_at = head.cause_at;
+  return {head.ended, head.first_incomplete, fault.words.empty() ? Failure() : fault};
 }
 
 ControlChannel::ControlChannel(HostConnection& connection, int rank, int size)
@@ -58,7 +72,7 @@ bool ControlChannel::receive(Packet& packet) {
       if (packet.kind == Packet::kCallCheck) call_checks_.push_back(std::exchange(packet, {}));
     }
   } catch (const std::exception& error) {
-    if (!failure_) failure_ = error.what();
+    if (!failure_) failure_ = fault_of(error);
   }
   return false;
 }
@@ -71,14 +85,14 @@ void ControlChannel::poll() {
 }
 
 void ControlChannel::note(int sender, const Notice& notice) {
-  const bool fails = !notice.reason.empty();
-  const std::string words = fails ? gave_up(notice.reason) : has_left(sender);
+  const bool fails = notice.reason.has_value();
+  const Fault why = fails ? gave_up(*notice.reason) : has_left(sender);
   if (!fails) peers_[sender].ended |= notice.ended;
-  if (fails && !failure_) failure_ = words;
+  if (fails && !failure_) failure_ = why;
   is_failure_announced_ |= fails;
   Ending& first = fails ? first_failure_ : first_departure_;
   if (notice.first_incomplete != 0 && notice.first_incomplete < first.collective) {
-    first = {notice.first_incomplete, words};
+    first = {notice.first_incomplete, why};
   }
 }
 
@@ -90,7 +104,7 @@ bool ControlChannel::fetch_message(Packet& packet) {
     return true;
   }
   if (receive(packet)) return true;
-  if (failure_) throw std::runtime_error(*failure_);
+  if (failure_) throw_fault(*failure_);
   return false;
 }
 
@@ -109,18 +123,18 @@ void ControlChannel::start_call_checks() {
 // A failure that all ranks have been told of is not passed on, or P ranks would send P^2 notices.
 // A rank that lacks descriptors cannot tell them all. Failed collectives take the other services
 // with them.
-void ControlChannel::end(Service service, const std::string& reason,
+void ControlChannel::end(Service service, const Failure& reason,
                          uint64_t first_incomplete) noexcept {
   const Lock lock(mutex_);
   if (ended_ & service) return;
-  const bool fails = !reason.empty();
+  const bool fails = reason.has_value();
   const bool is_known = service == kCollectives ? first_failure_.collective <= first_incomplete
                                                 : is_failure_announced_;
   ended_ |= fails && service == kCollectives ? kAllServices : service;
   if (ended_ & kMessages) messages_.clear();
   if (fails && !failure_) failure_ = reason;
   is_failure_announced_ |= fails;
-  if (!fails || !is_known || is_lack_of_descriptors(reason)) {
+  if (!fails || !is_known || is_lack_of_descriptors(reason->words)) {
     connection_.announce({ended_, first_incomplete, reason});
   }
 }
@@ -142,7 +156,7 @@ Failure ControlChannel::fate(int peer, Service service) {
   const Lock lock(mutex_);
   Failure death = connection_.loss_of(peer);
   poll();
-  return peers_[peer].ended & service ? has_left(peer) : std::move(death);
+  return peers_[peer].ended & service ? Failure(has_left(peer)) : std::move(death);
 }
 
 void ControlChannel::say_present(int peer) {
@@ -155,7 +169,7 @@ void ControlChannel::check(uint64_t collective) {
   const Lock lock(mutex_);
   poll();
   for (const Ending* ending : {&first_failure_, &first_departure_}) {
-    if (ending->collective <= collective) throw std::runtime_error(ending->words);
+    if (ending->collective <= collective) throw_fault(*ending->why);
   }
   for (int peer = 0; has_timed_out_ && peer < std::ssize(peers_); ++peer) {
     if (peers_[peer].is_present) say_present(peer);
@@ -180,7 +194,7 @@ std::vector<int> ControlChannel::find_absent(uint64_t collective) {
 void ControlChannel::await_failure_detector(uint64_t collective) {
   if (const Lock lock(mutex_); !has_timed_out_) return;
   for (Backoff backoff({}); backoff.pause() < 2 * patience();) check(collective);
-  throw std::runtime_error(gave_up("it reached its timeout before this rank arrived."));
+  throw_fault(gave_up({"it reached its timeout before this rank arrived.", Fault::kTimeout}));
 }
 
 }  // namespace densecoll

@@ -36,12 +36,12 @@ struct Packet {
 // What a rank tells its peers when it ends a service, in good order or after a failure.
 struct Notice {
   static constexpr int kMostPerRank = 3;
-  static constexpr size_t kMostBytes = 2 * sizeof(uint64_t) + kLongestReason;
+  static constexpr size_t kMostBytes = 3 * sizeof(uint64_t) + kLongestReason;
 
   uint64_t ended = 0;  // All the services that the rank has ended so far.
   // If this notice ends its collectives, the first that it will not complete. Otherwise 0.
   uint64_t first_incomplete = 0;
-  std::string reason;  // Empty unless the rank gives the group up.
+  Failure reason;  // Nothing unless the rank gives the group up.
 
   bool is_last() const { return ended == kAllServices; }
   std::vector<std::byte> encode() const;
@@ -67,7 +67,7 @@ class ControlChannel {
   void start_call_checks();
   // Tells the peers, without waiting for them. Only a service's first call counts. With a reason,
   // the group fails on all ranks.
-  void end(Service service, const std::string& reason, uint64_t first_incomplete = 0) noexcept;
+  void end(Service service, const Failure& reason, uint64_t first_incomplete = 0) noexcept;
 
   // Sends a notice over one part of the connection alone.
   void tell(HostConnection& part, const Notice& notice) noexcept;
@@ -97,7 +97,7 @@ class ControlChannel {
   // The earliest collective that some rank will not complete.
   struct Ending {
     uint64_t collective = UINT64_MAX;
-    std::string words;
+    Failure why;
   };
   using Lock = std::unique_lock<std::mutex>;
 

@@ -20,7 +20,7 @@ void HostConnection::synchronize(Timeout timeout) {
   try {
     exchange_headers(0);
   } catch (const std::exception& error) {
-    leave(kCollectives, error.what());  // Or the peers would hear only that this rank has left.
+    leave(kCollectives, fault_of(error));  // Or the peers would hear only that this rank has left.
     throw;
   }
   finish();
@@ -92,13 +92,15 @@ void HostConnection::finish_headers(const Topology& topology) {
 
 // The notice names the first collective that this rank will not complete, since a peer may still be
 // finishing the one before.
-void HostConnection::leave(Service service, const std::string& reason) noexcept {
+void HostConnection::leave(Service service, const Failure& reason) noexcept {
   control().end(service, reason, service == kCollectives ? first_incomplete() : 0);
 }
 
 void HostConnection::leave_all() noexcept {
   if (is_part()) return;
-  for (Service service : {kCallChecks, kMessages, kCollectives}) HostConnection::leave(service, "");
+  Failure none;  // GCC 12 takes a temporary one for uninitialized.
+  for (Service service : {kCallChecks, kMessages, kCollectives})
+    HostConnection::leave(service, none);
 }
 
 }  // namespace densecoll

@@ -54,10 +54,10 @@ class HostConnection : public Connection {
   uint64_t packets_posted() const { return carrier_->packets_posted_; }
   uint64_t packets_delivered() const { return carrier_->packets_delivered_; }
 
-  // Ends a service and sends the peers a notice. An empty `reason` is a clean close, with no
-  // transfer under way. Any other fails the group on all ranks. Afterwards the service touches no
+  // Ends a service and sends the peers a notice. Without a `reason` that is a clean close, with no
+  // transfer under way. A reason fails the group on all ranks. Afterwards the service touches no
   // tensor. Does not wait for the peers.
-  virtual void leave(Service service, const std::string& reason) noexcept;
+  virtual void leave(Service service, const Failure& reason) noexcept;
 
  protected:
   HostConnection(int rank, int size, const Capabilities& capabilities, const MessageLimits& limits,

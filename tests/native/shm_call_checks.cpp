@@ -17,7 +17,7 @@ struct Checked {
       : rank(rank),
         group(Group::create(rank, world.join(rank))),
         checker(CallChecker::create(
-            group, [found = found](const std::string& error) { found->set_value(error); })) {
+            group, [found = found](const Fault& mismatch) { found->set_value(mismatch.words); })) {
     checker->set_timeout(120s);
   }
   ~Checked() {

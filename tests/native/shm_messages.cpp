@@ -92,7 +92,7 @@ void a_packet_of_a_wrong_length_fails_the_messages() {
       world.segment->data()[world.layout.ring(0, 1) + 1] = std::byte{1};
       corrupted.count_down();
     }
-    CHECK(one.outcome.get().value_or("").ends_with("corrupt.") == (rank == 1));
+    CHECK(one.outcome.get().value_or(Fault("")).words.ends_with("corrupt.") == (rank == 1));
     group->close();
   });
 }

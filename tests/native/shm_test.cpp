@@ -130,13 +130,13 @@ void sender_waits_and_reader_notices() {
       lane.send(1, memory[0].data(), 4096);
       context.timeout = 100ms;
       CHECK(error_of([&] { lane.wait(); }).starts_with("reached the timeout"));
-      connection->leave(kCollectives, "too slow");
+      connection->leave(kCollectives, Fault("too slow"));
       given_up.set_value();
     } else {
       lane.receive(0, memory[1].data(), 4096);
       lane.launch();
       given_up.get_future().wait();
-      CHECK(error_of([&] { lane.wait(); }) == gave_up("too slow"));
+      CHECK(error_of([&] { lane.wait(); }) == "another rank gave this group up: too slow");
     }
   });
 }
@@ -201,7 +201,7 @@ void gives_up_at_any_moment(int seed) {
     if (quits) {
       std::this_thread::sleep_for(std::mt19937(seed)() % 3000 * 1us);
       if (seed % 4 == 0) group->abort();
-      if (seed % 4 == 1) group->fail("enough");
+      if (seed % 4 == 1) group->fail(Fault("enough"));
       if (seed % 4 >= 2)
         group->stop(seed % 4 == 2 ? Cancellation::kCtrlC : Cancellation::kExpiry, 1ms);
     }
@@ -225,12 +225,24 @@ void timeout_names_all_that_are_absent() {
     if (rank == 0 || rank == 2 || rank == 6) {
       Numbers numbers(10);
       const Failure failure = submit(*group, sum_of(numbers, 1s)).get();
-      CHECK(failure->find("ranks 1, 3-5 never arrived") != std::string::npos);
+      CHECK(failure->kind == Fault::kTimeout);
+      CHECK(failure->words.find("ranks 1, 3-5 never arrived") != std::string::npos);
       over.count_down();
     }
     over.wait();
     group->close();
   });
+}
+
+// A fault passes through two ranks, each of which repeats it.
+void notices_keep_a_fault_whole() {
+  const auto relay = [](const Fault& fault) {
+    return gave_up(*Notice::decode({0, Packet::kNotice, Notice{0, 0, fault}.encode()}).reason);
+  };
+  const Fault heard = relay(relay("in a call: " + Fault("they differ.", Fault::kCallsDiffer)));
+  CHECK(heard.words == "another rank gave this group up: in a call: they differ.");
+  CHECK(heard.kind == Fault::kCallsDiffer && heard.cause().words == "they differ.");
+  CHECK(!Notice::decode({0, Packet::kNotice, Notice{}.encode()}).reason);
 }
 
 void callback_may_wait_for_the_next_call() {
@@ -304,6 +316,7 @@ int main() {
   counts_from_a_peer_are_checked(INT64_MAX);
   for (int seed = 0; seed < 120; ++seed) gives_up_at_any_moment(seed);
   timeout_names_all_that_are_absent();
+  notices_keep_a_fault_whole();
   callback_may_wait_for_the_next_call();
   std::printf("all cases passed\n");
 }

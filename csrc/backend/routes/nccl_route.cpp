@@ -39,8 +39,8 @@ NcclRoute::NcclRoute(Setup setup, Nccl nccl, const std::shared_ptr<Group>& check
     : NcclRoute(std::move(setup), nccl, std::make_shared<NcclBackend>(nccl.backend)) {
   if (!checked_over || nccl.backend->getSize() == 1) return;
   const auto on_mismatch = [group = std::weak_ptr(setup_.group),
-                            backend = std::weak_ptr(nccl_)](const std::string& error) {
-    if (const auto alive = group.lock()) alive->fail(error);
+                            backend = std::weak_ptr(nccl_)](const Fault& mismatch) {
+    if (const auto alive = group.lock()) alive->fail(mismatch);
     try {
       if (const auto alive = backend.lock()) alive->abort();
     } catch (const std::exception&) {  // The mismatch is the error to report.
@@ -97,7 +97,7 @@ Route::Handle NcclRoute::new_work(Launch& launch, bool is_in_turn) {
 void NcclRoute::raise_if_out_of_use(const auto& prefix) const {
   const Failure failure = checker() && !ended_ ? checker()->failure() : std::nullopt;
   if (!failure) return;
-  checker()->note_raised(*failure);
+  if (failure->kind == Fault::kCallsDiffer) checker()->note_raised();
   raise(prefix() + out_of_use(*failure));
 }
 

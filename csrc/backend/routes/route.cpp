@@ -16,7 +16,7 @@ uint64_t Route::refuse(Call call) {
 c10d::ErrorType Route::error() const {
   const Failure failure = setup_.group->failure();
   if (!failure) return c10d::ErrorType::SUCCESS;
-  return is_timeout(*failure) ? c10d::ErrorType::TIMEOUT : c10d::ErrorType::COMM_ERROR;
+  return failure->kind == Fault::kTimeout ? c10d::ErrorType::TIMEOUT : c10d::ErrorType::COMM_ERROR;
 }
 
 Route::Handle Route::run_or_queue(Call& call, const Executor& executor,

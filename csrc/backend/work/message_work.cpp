@@ -50,7 +50,7 @@ void MessageWork::conclude(const Message& message) {
   const c10::intrusive_ptr<c10::ivalue::Future> future = future_;
   lock.unlock();
   if (future) return fulfil(*future, message.failure, {tensor_}, gpu_);
-  finish(message.failure ? as_exception(*message.failure) : nullptr);
+  finish(message.failure ? std::make_exception_ptr(BackendError(*message.failure)) : nullptr);
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> MessageWork::getFuture() {
@@ -82,7 +82,7 @@ bool MessageWork::wait(std::chrono::milliseconds timeout) {
   const bool limited = timeout > kNoTimeout;
   if (!limited && !message_->over) progress_engine_->watch(*message_);
   if (!wait_until(limited ? deadline_after(timeout) : Clock::time_point::max())) {
-    const std::string reason = wait_expired(timeout, rank_) + ".";
+    const Fault reason(wait_expired(timeout, rank_) + ".", Fault::kTimeout);
     const std::shared_ptr<Group> group = group_.lock();
     group ? group->fail(reason) : progress_engine_->fail(reason);
     wait_until(Clock::time_point::max());
@@ -96,7 +96,8 @@ bool MessageWork::isCompleted() {
 }
 
 int MessageWork::sourceRank() const {
-  if (message_->sends() || !message_->over) raise("densecoll: only a completed recv has a source.");
+  if (message_->sends() || !message_->over)
+    raise(Fault("densecoll: only a completed recv has a source."));
   return message_->peer;
 }
 

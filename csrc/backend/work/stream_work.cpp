@@ -89,9 +89,9 @@ Failure StreamWork::failure() const {
     if (const std::exception_ptr error = last().exception()) std::rethrow_exception(error);
     return std::nullopt;
   } catch (const c10::Error& error) {
-    return error.what_without_backtrace();
+    return Fault(error.what_without_backtrace());
   } catch (const std::exception& error) {
-    return error.what();
+    return fault_of(error);
   }
 }
 
@@ -135,7 +135,7 @@ bool StreamWork::wait(std::chrono::milliseconds timeout) {
   raise_mismatch();
   if (is_sound && (is_plain || (!is_limited && state_->gpu.is_capturing()))) return true;
   if (!is_plain) block(is_limited ? timeout : queued_.timeout, /*is_callers=*/is_limited);
-  if (const Failure error = failure()) abort_and_raise(*error);
+  if (const Failure error = failure()) abort_and_raise(error->words);
   raise_mismatch();
   return true;
 }

@@ -14,15 +14,14 @@ constexpr Timeout kLeastTimeToStop = std::chrono::seconds(3);
 
 }  // namespace
 
-std::exception_ptr as_exception(const std::string& message) {
-  return std::make_exception_ptr(
-      c10::DistBackendError({__func__, __FILE__, static_cast<uint32_t>(__LINE__)}, message));
-}
+BackendError::BackendError(const Fault& fault)
+    : c10::DistBackendError({__func__, __FILE__, static_cast<uint32_t>(__LINE__)}, fault.words),
+      kind(fault.kind) {}
 
-void raise(const std::string& message) {
+void raise(const Fault& fault) {
   sleep_if_python_has_ended();  // Making the error needs static objects of torch's.
   prefer_ctrl_c();
-  std::rethrow_exception(as_exception(message));
+  throw BackendError(fault);
 }
 
 bool outcome_of(c10d::Work& work) {
@@ -41,7 +40,7 @@ c10::intrusive_ptr<c10::ivalue::Future> new_future(const std::optional<Gpu>& gpu
 
 void fulfil(c10::ivalue::Future& future, const Failure& failure,
             const std::vector<at::Tensor>& tensors, const std::optional<Gpu>& gpu) {
-  if (failure) return future.setError(as_exception(*failure));
+  if (failure) return future.setError(std::make_exception_ptr(BackendError(*failure)));
   // The future records an event on the current stream. The group's own is idle, and so delays
   // nobody.
   c10::OptionalStreamGuard guard;
@@ -112,7 +111,7 @@ void Work::give_up(Group& group, Cancellation::Cause cause, Timeout timeout) {
   const bool ended = ends_by(deadline_after(std::max(timeout_, kLeastTimeToStop)));
   group.fail(group.why_stopped());
   if (!ended) {
-    raise(prefix_ + group.why_stopped() + " The call has not stopped, and may still write.");
+    raise(prefix_ + group.why_stopped().words + " The call has not stopped, and may still write.");
   }
   outcome_of(*this);  // The call's own error says more.
   raise(prefix_ + group.why_stopped());

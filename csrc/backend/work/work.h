@@ -10,10 +10,14 @@
 
 namespace densecoll {
 
-// Throws the message as torch.distributed.DistBackendError, unless Ctrl-C comes first.
-[[noreturn]] void raise(const std::string& message);
+// What Python sees as torch.distributed.DistBackendError.
+struct BackendError : c10::DistBackendError {
+  explicit BackendError(const Fault& fault);
+  Fault::Kind kind;
+};
 
-std::exception_ptr as_exception(const std::string& message);
+// Throws a BackendError, unless Ctrl-C comes first.
+[[noreturn]] void raise(const Fault& fault);
 // Blocks until the work has finished, and throws its error as raise() would.
 bool outcome_of(c10d::Work& work);
 

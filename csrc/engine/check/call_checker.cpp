@@ -12,9 +12,6 @@
 namespace densecoll {
 namespace {
 
-// The peers get a failure as text, and tell a mismatch from other faults by this prefix.
-constexpr std::string_view kCallsDiffer = "the ranks made different calls on NCCL. ";
-
 // Waking the thread would cost a caller a system call, so the thread polls at these intervals.
 constexpr Timeout kPollInMidPacket{1};
 constexpr Timeout kPollWhileComparing{10};
@@ -40,7 +37,7 @@ struct CallChecker::Registry {
   std::vector<std::shared_ptr<CallChecker>> all() {
     const std::lock_guard lock(mutex);
     std::erase_if(checkers, [](const auto& checker) {
-      return checker->ended_ && !(checker->failed_ && checker->mismatched_ && !checker->raised_);
+      return checker->ended_ && !(checker->has_mismatch() && !checker->raised_);
     });
     return checkers;
   }
@@ -109,7 +106,7 @@ uint64_t CallChecker::note_barrier(const std::string& group) {
 void CallChecker::await_barrier(uint64_t calls, const OperationContext& context) {
   for (Backoff backoff(std::chrono::milliseconds(2));;) {
     poll();
-    if (const Failure reason = failure()) throw std::runtime_error(*reason);
+    if (const Failure reason = failure()) throw_fault(*reason);
     const bool is_overdue = context.overdue(backoff.pause());
     const std::lock_guard lock(poll_mutex_);
     if (failed_) continue;
@@ -147,9 +144,10 @@ Timeout CallChecker::poll() {
     compare();
     if (const Failure reason = ended_ ? Failure() : channel_.failure()) fail(*reason);
   } catch (const Mismatch& mismatch) {
-    fail(std::string(kCallsDiffer) + mismatch.what());
+    fail({std::string("the ranks made different calls on NCCL. ") + mismatch.what(),
+          Fault::kCallsDiffer});
   } catch (const std::exception& error) {
-    fail(error.what());
+    fail(fault_of(error));
   }
   next_poll_ = Clock::now() + kPollInMidPacket;
   if (channel_.is_in_mid_packet()) return kPollInMidPacket;
@@ -203,44 +201,39 @@ void CallChecker::leave_if_finished() {
   if (begun_) collectives_.leave(/*in_order=*/true);
   channel_.flush();
   if (waits && !channel_.is_flushed()) return;
-  channel_.close("");
+  channel_.close({});
   ended_ = true;
 }
 
 // The peers are told first. Otherwise they could first get NCCL's own error, which names no cause.
-void CallChecker::fail(const std::string& reason) {
-  const size_t opening = reason.find(kCallsDiffer);
-  mismatched_ = opening != std::string::npos;
-  failure_ = mismatched_ ? reason.substr(opening) : reason;
+void CallChecker::fail(const Fault& reason) {
+  const bool is_mismatch = reason.kind == Fault::kCallsDiffer;
+  failure_ = is_mismatch ? reason.cause() : reason;
   const bool is_finder = !channel_.failure();
-  channel_.close(*failure_);
-  if (const auto host = host_.lock(); host && (mismatched_ || is_finder)) host->fail(*failure_);
+  channel_.close(failure_);
+  if (const auto host = host_.lock(); host && (is_mismatch || is_finder)) host->fail(*failure_);
   failed_ = true;
-  if (mismatched_) {
+  if (is_mismatch) {
     // The program may be in a wait for the GPU, and never call the group again.
-    if (is_finder) std::fprintf(stderr, "%s\n", prefixed_error().c_str());
+    if (is_finder) std::fprintf(stderr, "%s\n", prefixed_error().words.c_str());
     on_mismatch_(*failure_);
   }
   ended_ = true;
 }
 
-std::string CallChecker::prefixed_error() {
+Fault CallChecker::prefixed_error() {
   const std::lock_guard lock(notes_mutex_);
   return "densecoll: " + (group_.empty() ? "" : "in group \"" + group_ + "\", ") + *failure_;
 }
 
-void CallChecker::note_raised(std::string_view error) {
-  if (error.find(kCallsDiffer) != std::string_view::npos) raised_ = true;
-}
-
 Failure CallChecker::take_mismatch() {
-  if (!failed_ || !mismatched_) return {};
+  if (!has_mismatch()) return {};
   raised_ = true;
   return failure_;
 }
 
 Failure CallChecker::take_unraised() {
-  if (process_ != getpid() || !failed_ || !mismatched_ || raised_.exchange(true)) return {};
+  if (process_ != getpid() || !has_mismatch() || raised_.exchange(true)) return {};
   return prefixed_error();
 }
 
@@ -277,7 +270,7 @@ void CallChecker::exit_if_unraised() {
   for (const auto& checker : Registry::get().all()) {
     const Failure error = checker->take_unraised();
     if (!error) continue;
-    std::fprintf(stderr, "%s Rank %d exits with status 1.\n", error->c_str(),
+    std::fprintf(stderr, "%s Rank %d exits with status 1.\n", error->words.c_str(),
                  checker->channel_.rank());
     std::fflush(nullptr);
     std::_Exit(1);

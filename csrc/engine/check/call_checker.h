@@ -22,7 +22,7 @@ namespace densecoll {
 // If MPI allows no second thread, the main thread compares in its later calls, and at exit.
 class CallChecker {
  public:
-  using OnMismatch = std::function<void(const std::string& error)>;
+  using OnMismatch = std::function<void(const Fault& mismatch)>;
 
   // `host` is the group for CPU tensors. Returns null if that has ended. After a mismatch,
   // `on_mismatch` runs once on every rank, on any thread. Throws ThreadShortage.
@@ -50,9 +50,8 @@ class CallChecker {
 
   // Why the group is out of use, if it is. The reason may also be a fault of the host's transport.
   Failure failure() const { return failed_ ? failure_ : std::nullopt; }
-  // Records that this error is being raised. If it quotes the mismatch, the exit status is left
-  // alone.
-  void note_raised(std::string_view error);
+  // Records that the mismatch is being raised, so that the exit status is left alone.
+  void note_raised() { raised_ = true; }
   // Both return the error of a mismatch, which the caller must raise. take_unraised() returns it
   // only if it has not been raised yet, and adds the "densecoll:" prefix.
   Failure take_mismatch();
@@ -81,9 +80,10 @@ class CallChecker {
   Timeout poll();
   void compare();
   void leave_if_finished();
-  void fail(const std::string& reason);
+  void fail(const Fault& reason);
+  bool has_mismatch() const { return failed_ && failure_->kind == Fault::kCallsDiffer; }
   void await_end();
-  std::string prefixed_error();
+  Fault prefixed_error();
   static void serve();
 
   const std::weak_ptr<Group> host_;
@@ -100,9 +100,8 @@ class CallChecker {
   std::atomic<bool> ended_{false};
   std::atomic<Clock::time_point> next_poll_{};
 
-  std::atomic<bool> failed_{false};  // Publishes `failure_` and `mismatched_`.
+  std::atomic<bool> failed_{false};  // Publishes `failure_`.
   Failure failure_;
-  bool mismatched_ = false;
 
   std::mutex notes_mutex_;  // Callers take only this one, so they never wait for a poll.
   std::vector<Note> notes_;

@@ -36,11 +36,9 @@ class CheckChannel {
 
   // Throws ThreadShortage.
   explicit CheckChannel(std::shared_ptr<HostConnection> connection);
-  // Ends the service. A reason that is not empty fails the group on all ranks. Afterwards only the
+  // Ends the service. A reason fails the group on all ranks. Afterwards only the
   // const functions may be called.
-  void close(const std::string& reason) {
-    std::exchange(connection_, {})->leave(kCallChecks, reason);
-  }
+  void close(const Failure& reason) { std::exchange(connection_, {})->leave(kCallChecks, reason); }
 
   int rank() const { return rank_; }
   int size() const { return size_; }

@@ -294,11 +294,11 @@ Failure Matcher::why_peer_is_gone(int peer, bool has_started, Clock::time_point 
   if (!has_started && closing_.contains(peer)) return has_left(peer);
   if (peer != rank_ && !fates_.contains(peer) && asked_.insert(peer).second) {
     if (Failure fate = connection_.control().fate(peer, kMessages))
-      fates_[peer] = {*std::move(fate), now};
+      fates_[peer] = {std::move(fate), now};
   }
   const auto found = fates_.find(peer);
   if (found == fates_.end() || now - found->second.since < kLastPackets || has_backlog_) return {};
-  return found->second.words;
+  return found->second.why;
 }
 
 Failure Matcher::why_cannot_complete(const Message& message, Clock::time_point now) {
@@ -314,7 +314,7 @@ Failure Matcher::why_cannot_complete(const Message& message, Clock::time_point n
     Failure why = why_peer_is_gone(peer, false, now);
     if (!why) return std::nullopt;
     // Prefer to name a rank that was killed.
-    if (!last || *why != has_left(peer)) last = std::move(why);
+    if (!last || why->words != has_left(peer)) last = std::move(why);
   }
   return "no other rank is left to send: " + *last;
 }
@@ -330,7 +330,7 @@ std::vector<AwaitedMessage> Matcher::awaited() const {
 
 void Matcher::inspect(Clock::time_point now) {
   asked_.clear();
-  std::vector<std::pair<MessagePtr, std::string>> lost;
+  std::vector<std::pair<MessagePtr, Fault>> lost;
   std::set<MessagePtr> have_their_data;
   for (const auto& [receive, arrival] : unready_) {
     if (arrival.head.has_data()) have_their_data.insert(receive);
@@ -350,14 +350,15 @@ void Matcher::inspect(Clock::time_point now) {
         !why && (message->watched || closed_) &&
         std::chrono::floor<Timeout>(now - message->still_since) >= message->call.timeout;
     if (timed_out) {
-      why = "reached the timeout of " + in_words(message->call.timeout) + " on rank " +
-            to_string(rank_) + ": " + explain_timeout(*message);
+      why = Fault("reached the timeout of " + in_words(message->call.timeout) + " on rank " +
+                      to_string(rank_) + ": " + explain_timeout(*message),
+                  Fault::kTimeout);
     }
     if (!why) continue;
     const bool unmatched = !message->sends() && message->id == 0;
     if (message->chunk > 0 || (timed_out && !(closed_ && unmatched))) {
       end(message, why);
-      throw std::runtime_error(*ended_.back()->failure);
+      throw_fault(*ended_.back()->failure);
     }
     lost.emplace_back(message, *std::move(why));
   }
@@ -383,7 +384,7 @@ void Matcher::close() {
   }
 }
 
-void Matcher::fail_all(const std::string& reason) {
+void Matcher::fail_all(const Fault& reason) {
   while (!pending_.empty()) end(*pending_.begin(), reason);
 }
 

@@ -36,7 +36,7 @@ class Matcher {
 
   // After the last add(). From then on, what can never be matched fails.
   void close();
-  void fail_all(const std::string& reason);
+  void fail_all(const Fault& reason);
 
   bool idle() const { return pending_.empty() && send_queue_.settled(); }
   // When the oldest wait for a pending message began, as of the last inspect().
@@ -62,7 +62,7 @@ class Matcher {
   };
   // Why a peer is gone, and when this rank learnt of it.
   struct Fate {
-    std::string words;
+    Failure why;
     Clock::time_point since;
   };
 

@@ -23,7 +23,7 @@ thread_local const ProgressEngine* in_callback_of = nullptr;
 }  // namespace
 
 ProgressEngine::ProgressEngine(std::shared_ptr<HostConnection> connection, void (*meanwhile)(),
-                               std::function<void(const std::string&)> on_failure)
+                               std::function<void(const Fault&)> on_failure)
     : rank_(connection->rank()),
       limits_(connection->message_limits()),
       meanwhile_(meanwhile),
@@ -32,7 +32,7 @@ ProgressEngine::ProgressEngine(std::shared_ptr<HostConnection> connection, void 
       matcher_(std::in_place, *connection_, ended_) {}
 
 ProgressEngine::~ProgressEngine() {
-  if (connection_) leave(matcher_->idle() ? "" : was_aborted(rank_));
+  if (connection_) leave(matcher_->idle() ? Failure() : was_aborted(rank_));
 }
 
 // Takes the mutex ahead of the threads in work(). They release it only for an instant, which a
@@ -44,10 +44,10 @@ ProgressEngine::Lock ProgressEngine::enter() {
   return lock;
 }
 
-void ProgressEngine::leave(const std::string& reason) {
+void ProgressEngine::leave(const Failure& reason) {
   connection_->leave(kMessages, reason);
-  if (!reason.empty()) failure_ = reason;
-  matcher_->fail_all(reason);
+  failure_ = reason;
+  if (reason) matcher_->fail_all(*reason);
   matcher_.reset();
   std::exchange(connection_, nullptr)->futex().wake();
   changed_.notify_all();
@@ -59,12 +59,12 @@ bool ProgressEngine::attempt(Lock& lock, const auto& action) {
   try {
     const bool moved = action();
     flushed_ = connection_->control().is_flushed();
-    if (closed_ && matcher_->idle()) leave("");
+    if (closed_ && matcher_->idle()) leave({});
     return moved;
   } catch (const std::exception& error) {
-    leave(error.what());
+    leave(fault_of(error));
     lock.unlock();
-    on_failure_(error.what());
+    on_failure_(fault_of(error));
     lock.lock();
     return true;
   }
@@ -174,7 +174,7 @@ void ProgressEngine::post(const MessagePtr& message) {
   Lock lock = enter();
   if (failure_ || closed_) {
     message->failure =
-        message->prefix() + (failure_ ? out_of_use(*failure_) : "the group was destroyed.");
+        message->prefix() + (failure_ ? out_of_use(*failure_) : Fault("the group was destroyed."));
     message->over = true;
     ended_.push_back(message);
   } else {
@@ -318,7 +318,7 @@ void ProgressEngine::close() {
   ensure_progress();
 }
 
-void ProgressEngine::fail(const std::string& reason) {
+void ProgressEngine::fail(const Fault& reason) {
   const Lock lock = enter();
   if (connection_) leave(reason);
   ensure_progress();  // The caller may be in no state to run the user's callbacks.

@@ -22,7 +22,7 @@ class ProgressEngine : public std::enable_shared_from_this<ProgressEngine> {
   // is set only if MPI allows no background thread. Waits then call it to advance the other groups'
   // messages.
   ProgressEngine(std::shared_ptr<HostConnection> connection, void (*meanwhile)(),
-                 std::function<void(const std::string&)> on_failure);
+                 std::function<void(const Fault&)> on_failure);
   ~ProgressEngine();
 
   const MessageLimits& limits() const { return limits_; }
@@ -48,7 +48,7 @@ class ProgressEngine : public std::enable_shared_from_this<ProgressEngine> {
   // Takes no more messages. Those that are pending still run, as far as the peers let them.
   void close();
   // Fails all messages, here and on the peers. When it returns, no tensor is written any more.
-  void fail(const std::string& reason);
+  void fail(const Fault& reason);
 
   // For the end of the process; see Group.
   void stop_callbacks(Clock::time_point deadline);
@@ -62,7 +62,7 @@ class ProgressEngine : public std::enable_shared_from_this<ProgressEngine> {
   bool progress_once(Lock& lock);
   void work(Lock& lock, Clock::time_point deadline, const auto& enough);
   bool busy() const { return connection_ && (!matcher_->idle() || !flushed_); }
-  void leave(const std::string& reason);
+  void leave(const Failure& reason);
   MessagePtr take_ended(const Message* awaited);
   void deliver(Lock& lock, const Message* awaited = nullptr);
   void ensure_progress();
@@ -76,7 +76,7 @@ class ProgressEngine : public std::enable_shared_from_this<ProgressEngine> {
   const MessageLimits limits_;
   void (*const meanwhile_)();
   const bool threaded_ = !meanwhile_;
-  const std::function<void(const std::string&)> on_failure_;
+  const std::function<void(const Fault&)> on_failure_;
   std::atomic<int> contenders_{0};  // Threads that want the mutex briefly. Publishes nothing.
 
   std::mutex mutex_;

@@ -123,14 +123,14 @@ bool ClusterConnection::read(int peer, uint64_t address, std::span<std::byte> in
 
 // The control channel does not repeat a failure that another rank has announced. But the ranks of
 // this host may be waiting for this one in shared memory, and hear of it sooner there.
-void ClusterConnection::leave(Service service, const std::string& reason) noexcept {
+void ClusterConnection::leave(Service service, const Failure& reason) noexcept {
   network_->leave(service, reason);
-  if (service == kCollectives && !reason.empty() && !has_told_host_) {
+  if (service == kCollectives && reason && !has_told_host_) {
     control().tell(*shm_, {kAllServices, first_incomplete(), reason});
     has_told_host_ = true;
   }
   // A rank that is reading a message from this one's memory must know before that is reused.
-  if (service == kMessages && !reason.empty() && !has_told_host_ && !has_announced_failure_) {
+  if (service == kMessages && reason && !has_told_host_ && !has_announced_failure_) {
     control().tell(*shm_, {kMessages, 0, reason});
   }
 }
@@ -138,7 +138,7 @@ void ClusterConnection::leave(Service service, const std::string& reason) noexce
 void ClusterConnection::announce(const Notice& notice) noexcept {
   shm_->announce(notice);
   if (notice.first_incomplete != 0) has_told_host_ = true;
-  if (!notice.reason.empty()) has_announced_failure_ = true;
+  if (notice.reason) has_announced_failure_ = true;
   network_->announce(notice);
 }
 

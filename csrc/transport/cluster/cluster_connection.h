@@ -35,7 +35,7 @@ class ClusterConnection final : public HostConnection {
   bool test(Channel slot) override { return network_->test(slot); }
   bool can_read(int peer, int64_t bytes) const override;
   bool read(int peer, uint64_t address, std::span<std::byte> into) override;
-  void leave(Service service, const std::string& reason) noexcept override;
+  void leave(Service service, const Failure& reason) noexcept override;
 
  private:
   bool post(int peer, Packet::Kind kind, std::span<const std::byte> data) override;

@@ -79,7 +79,7 @@ class GlooConnection final : public HostConnection {
   // gloo lets go of a transfer's memory when its handle is dropped, and that stalls the connection.
   // So the notice goes first. Once both services have ended in failure, the connections close,
   // unless the notice has not reached the peers that this rank lacks the descriptors for.
-  void leave(Service service, const std::string& reason) noexcept override {
+  void leave(Service service, const Failure& reason) noexcept override {
     HostConnection::leave(service, reason);
     if (service == kCollectives) {
       for (std::vector<Handle>& works : works_) works.clear();
@@ -87,7 +87,7 @@ class GlooConnection final : public HostConnection {
       sends_.stop();
       receives_.stop();
     }
-    if (!reason.empty() && !peers_.is_short()) has_failed_ = true;
+    if (reason && !peers_.is_short()) has_failed_ = true;
     const uint8_t left = left_ |= service;
     if (has_failed_ && (left & kCollectives) && (left & kMessages) && !is_closed_.exchange(true)) {
       peers_.close();
@@ -125,9 +125,9 @@ class GlooConnection final : public HostConnection {
   }
 
   // A connection also closes when its rank gives up, and then a notice says why.
-  [[noreturn]] void throw_loss(const std::string& loss) {
+  [[noreturn]] void throw_loss(const Fault& loss) {
     for (Backoff backoff({}); backoff.pause() < kNoticeGrace;) control().check(begun());
-    throw std::runtime_error(control().failure().value_or(loss));
+    throw_fault(control().failure().value_or(loss));
   }
 
   // Ranks that have completed the collective do not answer the failure detector either.

@@ -59,7 +59,7 @@ class Pair : public std::enable_shared_from_this<Pair> {
   std::deque<std::vector<std::byte>> addresses_;
   std::list<Deferred*> deferred_;
   c10::intrusive_ptr<c10d::Backend> gloo_;
-  Failure failure_;
+  std::optional<std::string> failure_;
   int next_interface_[kTags][2] = {};  // For receives and for sends.
 };
 

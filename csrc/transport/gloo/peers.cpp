@@ -63,7 +63,7 @@ void Peers::close() {
 Peers::Peer& Peers::contact(int peer) {
   const auto [found, is_new] = peers_.try_emplace(peer);
   if (!is_new) return found->second;
-  if (const Failure failure = sockets_->open(peer)) lose(peer, *failure);
+  if (const Failure failure = sockets_->open(peer)) lose(peer, failure->words);
   for (const auto& notice : notices_) sockets_->send(peer, Packet::kNotice, notice);
   return found->second;
 }
@@ -137,7 +137,7 @@ void Peers::post(int peer, Packet::Kind kind, std::span<const std::byte> data) {
   if (kind != Packet::kMessage && !connects) return sockets_->send(peer, kind, data);
   const auto packet = std::make_shared<std::vector<std::byte>>(data.begin(), data.end());
   const auto conclude = [this, peer, packet](const std::string& error) {
-    Failure loss;
+    std::optional<std::string> loss;
     if (const Lock lock(mutex_); !error.empty()) {
       lose(peer, error);
       loss = explain_loss(peer, *peers_.at(peer).loss);
@@ -154,7 +154,7 @@ void Peers::post(int peer, Packet::Kind kind, std::span<const std::byte> data) {
 // A failure goes to all ranks, and any other notice only to the peers so far. Closing a socket may
 // drop what is in it, so a rank that is about to close waits until the peers have read everything.
 void Peers::announce(const Notice& notice) noexcept {
-  const bool fails = !notice.reason.empty(), flushes = fails || notice.is_last();
+  const bool fails = notice.reason.has_value(), flushes = fails || notice.is_last();
   Lock lock(mutex_);
   if (is_closed_) return;
   for (int peer = 0; fails && peer < size_; ++peer) {
@@ -181,7 +181,7 @@ void Peers::announce(const Notice& notice) noexcept {
 
 bool Peers::fetch(Packet& packet) {
   const Lock lock(mutex_);
-  if (inbox_.empty() && failure_) throw std::runtime_error(*std::exchange(failure_, {}));
+  if (inbox_.empty() && failure_) throw_fault(*std::exchange(failure_, {}));
   if (inbox_.empty()) return false;
   packet = std::move(inbox_.front());
   inbox_.pop_front();
@@ -261,7 +261,7 @@ bool Peers::await_packet(Lock& lock) {
   awaited_.erase(next);
   Peer& state = peers_.at(peer);
   Incoming& first = state.incoming.front();
-  Failure error;
+  std::optional<std::string> error;
   lock.unlock();
   try {
     if (wait_a_moment(*first.work)) first.work.reset();

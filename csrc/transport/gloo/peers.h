@@ -71,7 +71,7 @@ class Peers {
     std::list<Incoming> incoming;  // Not empty only while the first is awaited from gloo.
     std::vector<Handle> flushes;
     int unanswered_flushes = 0;
-    Failure loss;
+    std::optional<std::string> loss;
     Clock::time_point lost_at;
   };
   using Lock = std::unique_lock<std::mutex>;

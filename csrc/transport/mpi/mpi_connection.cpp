@@ -163,10 +163,10 @@ class MpiConnection final : public HostConnection, private NativeCollectives {
     return true;
   }
 
-  void leave(Service service, const std::string& reason) noexcept override {
-    if (!reason.empty() && service == kCollectives) abandon_collective(reason);
+  void leave(Service service, const Failure& reason) noexcept override {
+    if (reason && service == kCollectives) abandon_collective(*reason);
     HostConnection::leave(service, reason);
-    if (!reason.empty() && service == kMessages) abandon_slots(reason);
+    if (reason && service == kMessages) abandon_slots(reason->words);
   }
 
  private:
@@ -201,7 +201,7 @@ class MpiConnection final : public HostConnection, private NativeCollectives {
         control().check(begun());
         if (is_overdue) return stopped_midway(control().find_absent(begun()));
       } catch (const std::exception& error) {
-        return error.what();
+        return fault_of(error);
       }
       return std::nullopt;
     });
@@ -221,8 +221,8 @@ class MpiConnection final : public HostConnection, private NativeCollectives {
 
   // An error from a GPU can come with transfers under way. The peers start their halves of those
   // before they hear of the error. After a timeout in a cluster's shared memory, they may not.
-  void abandon_collective(const std::string& reason) {
-    if (is_timeout(reason)) timed_out_ = reason;
+  void abandon_collective(const Fault& reason) {
+    if (reason.kind == Fault::kTimeout) timed_out_ = reason;
     for (Channel lane : {0, 1}) wait(lane, {});
     communicator_.retire();
     std::vector<Handle>& requests = channels_[kHeaderChannel].requests;

@@ -84,7 +84,7 @@ bool Packets::fetch(Packet& packet) {
   packet.data.assign(&incoming_[sizeof frame], &incoming_[sizeof frame] + frame.bytes);
   if (frame.kind == Packet::kNotice) {
     const Notice notice = Notice::decode(packet);
-    if (!notice.reason.empty()) communicator_->retire();
+    if (notice.reason.has_value()) communicator_->retire();
     peers_[frame.sender].has_left |= notice.is_last();
   }
   if (!communicator_->retired()) add_subscriber(frame.sender);
@@ -93,7 +93,7 @@ bool Packets::fetch(Packet& packet) {
 
 // A rank that has left is told of a failure too, so that it keeps the communicator.
 void Packets::announce(const Notice& notice) noexcept {
-  const bool fails = !notice.reason.empty();
+  const bool fails = notice.reason.has_value();
   if (fails) communicator_->retire();
   try {
     notices_.push_back(notice.encode());

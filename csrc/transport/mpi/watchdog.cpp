@@ -88,17 +88,17 @@ void Watch::inspect(Clock::time_point now) const {
   if (std::chrono::floor<Timeout>(now - began_) >= timeout_) {
     const Failure cause = diagnose_ ? diagnose_(/*is_overdue=*/true) : std::nullopt;
     end_job("reached the timeout of " + in_words(timeout_) +
-            " inside MPI, which cannot be interrupted" + (cause ? ": " + *cause : "."));
+            " inside MPI, which cannot be interrupted" + (cause ? ": " + cause->words : "."));
   }
   if (!reason_ && (reason_ = reason_to_stop(now))) reason_seen_ = now;
   if (reason_ && now - reason_seen_ >= kMpiGrace) {
-    end_job(*reason_ + (context_ ? " MPI holds the tensors, and" : " MPI") +
+    end_job(reason_->words + (context_ ? " MPI holds the tensors, and" : " MPI") +
             " cannot be interrupted.");
   }
 }
 
-std::optional<std::string> Watch::reason_to_stop(Clock::time_point now) const {
-  if (!context_) return is_interrupted_ ? std::optional("Ctrl-C was pressed.") : std::nullopt;
+Failure Watch::reason_to_stop(Clock::time_point now) const {
+  if (!context_) return is_interrupted_ ? Failure("Ctrl-C was pressed.") : std::nullopt;
   if (is_interrupted_) context_->cancellation.request(Cancellation::kCtrlC);
   if (context_->cancellation.cause() != Cancellation::kNone)
     return context_->cancellation.reason(context_->rank);

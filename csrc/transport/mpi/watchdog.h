@@ -34,7 +34,7 @@ class Watch {
   // On the watchdog's thread.
   Clock::time_point awaited_since() const { return context_ ? context_->began : began_; }
   void inspect(Clock::time_point now) const;
-  std::optional<std::string> reason_to_stop(Clock::time_point now) const;
+  Failure reason_to_stop(Clock::time_point now) const;
 
   const Runtime& runtime_;
   const Timeout timeout_;
@@ -43,7 +43,7 @@ class Watch {
   const OperationContext* const context_ = nullptr;
   const Diagnosis diagnose_;
   mutable bool is_interrupted_ = false;  // By Ctrl-C.
-  mutable std::optional<std::string> reason_;
+  mutable Failure reason_;
   mutable Clock::time_point reason_seen_;
 };
 

@@ -71,7 +71,7 @@ void PacketRings::announce(const Notice& notice) {
   ++peers_.group().notices;
   for (int peer = 0; peer < peers_.size; ++peer) {
     if (notice.first_incomplete != 0) peers_.state(peer).progress.wake_sleepers();
-    if (!notice.reason.empty()) peers_.state(peer).packets.wake();
+    if (notice.reason) peers_.state(peer).packets.wake();
   }
 }
 

@@ -260,7 +260,7 @@ bool ShmConnection::can_read(int, int64_t bytes) const {
 bool ShmConnection::read(int peer, uint64_t address, std::span<std::byte> into) {
   const int code = peers_.read(peer, address, into.data(), into.size());
   if (peers_.group().notices.fetch_add(0) != 0) {
-    if (const Failure failure = control().failure()) throw std::runtime_error(*failure);
+    if (const Failure failure = control().failure()) throw_fault(*failure);
   }
   if (code == ESRCH) throw std::runtime_error(was_killed(peers_.group_ranks[peer]));
   return code == 0;
