@@ -3,26 +3,18 @@
 #include <mutex>
 #include <torch/csrc/distributed/c10d/Utils.hpp>
 
+#include "base/process.h"
 #include "engine/p2p/message.h"
 
 namespace densecoll {
 namespace {
 
-// Never destroyed, since it is used while the process exits. A forked child starts with a new one.
 struct FlightRecorder {
   std::mutex mutex;
   std::vector<FlightRecord> ring = std::vector<FlightRecord>(std::max(
       c10d::getCvarInt({"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"}, 2000), 0));
   uint64_t last_id = 0;
   uint64_t greatest_overwritten = 0;
-
-  static FlightRecorder& get() {
-    static FlightRecorder* current = [] {
-      pthread_atfork(nullptr, nullptr, [] { current = new FlightRecorder; });
-      return new FlightRecorder;
-    }();
-    return *current;
-  }
 
   FlightRecord& slot(uint64_t id) { return ring[id % ring.size()]; }
 };
@@ -42,7 +34,7 @@ void number_message(FlightRecord& record) {
 }  // namespace
 
 uint64_t begin_flight_record(c10::function_ref<void(FlightRecord&)> describe) {
-  FlightRecorder& recorder = FlightRecorder::get();
+  FlightRecorder& recorder = process_state<FlightRecorder>();
   if (recorder.ring.empty()) return 0;
   const std::lock_guard lock(recorder.mutex);
   FlightRecord& record = recorder.slot(++recorder.last_id);
@@ -58,7 +50,7 @@ uint64_t begin_flight_record(c10::function_ref<void(FlightRecord&)> describe) {
 
 void end_flight_record(uint64_t id, bool failed, int sender) {
   if (id == 0) return;
-  FlightRecorder& recorder = FlightRecorder::get();
+  FlightRecorder& recorder = process_state<FlightRecorder>();
   const std::lock_guard lock(recorder.mutex);
   FlightRecord& record = recorder.slot(id);
   if (record.id != id || record.state != FlightRecord::kPending) return;
@@ -72,7 +64,7 @@ void end_flight_record(uint64_t id, bool failed, int sender) {
 }
 
 FlightRecords flight_records() {
-  FlightRecorder& recorder = FlightRecorder::get();
+  FlightRecorder& recorder = process_state<FlightRecorder>();
   const std::lock_guard lock(recorder.mutex);
   FlightRecords records{{}, recorder.greatest_overwritten};
   const uint64_t count = std::min<uint64_t>(recorder.last_id, recorder.ring.size());

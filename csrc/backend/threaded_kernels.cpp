@@ -7,6 +7,8 @@
 
 #include "base/arena.h"
 
+#include "base/process.h"
+
 namespace densecoll {
 namespace {
 
@@ -90,15 +92,18 @@ class ThreadedKernels final : public Kernels {
   const int cores_;
 };
 
+struct AllThreadedKernels {
+  std::mutex mutex;
+  std::map<std::pair<const Kernels*, int>, ThreadedKernels> made;
+};
+
 }  // namespace
 
 const Kernels& threaded_kernels(const Kernels& serial, int cores) {
   if (cores <= 1) return serial;
-  // A group's thread may still be working while the process exits.
-  static auto* const made = new std::map<std::pair<const Kernels*, int>, ThreadedKernels>;
-  static std::mutex mutex;
+  auto& [mutex, made] = process_state<AllThreadedKernels>();
   const std::lock_guard lock(mutex);
-  return made->try_emplace({&serial, cores}, serial, cores).first->second;
+  return made.try_emplace({&serial, cores}, serial, cores).first->second;
 }
 
 }  // namespace densecoll

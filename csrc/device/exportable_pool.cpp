@@ -5,6 +5,7 @@
 #include <list>
 #include <mutex>
 
+#include "base/process.h"
 #include "device/device_scope.h"
 
 namespace densecoll {
@@ -17,7 +18,6 @@ struct ExportableBlock {
   std::atomic<bool> leased{true};  // Publishes that the last holder is done with the memory.
 };
 
-// Never destroyed, since groups outlive static objects.
 struct ExportablePool {
   std::mutex mutex;
   std::list<ExportableBlock> blocks;
@@ -34,7 +34,7 @@ void* allocate_exportable(c10::Device device, int64_t bytes) {
 }
 
 ExportableBlock& take_block(c10::Device device, int64_t bytes) {
-  static ExportablePool& pool = *new ExportablePool;
+  ExportablePool& pool = process_state<ExportablePool>();
   std::unique_lock lock(pool.mutex);
   for (ExportableBlock& block : pool.blocks) {
     if (block.device == device && block.bytes == bytes && !block.leased.exchange(true))

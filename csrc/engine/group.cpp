@@ -1,12 +1,11 @@
 #include "engine/group.h"
 
-#include <pthread.h>
-
 #include <cstdlib>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "base/process.h"
 #include "base/threads.h"
 #include "engine/check/call_checker.h"
 #include "engine/p2p/progress_engine.h"
@@ -18,35 +17,12 @@ thread_local int callback_depth = 0;
 // Once callbacks are stopped, any other thread may outlive Python.
 thread_local bool is_exiting_thread = false;
 
-// The groups of this process. Never destroyed, since it is used while the process exits.
+// The groups of this process.
 struct Registry {
   std::mutex mutex;
   std::vector<std::weak_ptr<Group>> groups;
   // A progress engine with pending messages outlives its group.
   std::vector<std::weak_ptr<ProgressEngine>> progress_engines;
-  unsigned forks = 0;  // Changes only in a new child, which has one thread.
-
-  static Registry& get() {
-    static Registry* const registry = [] {
-      pthread_atfork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); },
-                     [] {
-                       ++get().forks;
-                       get().groups.clear();
-                       get().progress_engines.clear();
-                       get().mutex.unlock();
-                     });
-      // A process that is failing does not wait for its peers.
-      on_exit(
-          [](int status, void*) {
-            if (status != 0) return;
-            Group::close_all();
-            CallChecker::exit_if_unraised();
-          },
-          nullptr);
-      return new Registry;
-    }();
-    return *registry;
-  }
 
   template <class T>
   std::vector<std::shared_ptr<T>> alive(const std::vector<std::weak_ptr<T>>& all) {
@@ -68,7 +44,7 @@ struct Registry {
 
 // Drives all groups' messages and call checks, for an MPI that allows no second thread.
 void advance_all_messages() {
-  Registry& registry = Registry::get();
+  Registry& registry = process_state<Registry>();
   for (const auto& progress_engine : registry.alive(registry.progress_engines)) {
     while (progress_engine->advance_quietly()) {
     }
@@ -76,21 +52,30 @@ void advance_all_messages() {
   CallChecker::poll_all_unthreaded();
 }
 
+// A process that is failing does not wait for its peers.
+void end_groups_at_exit(int status, void*) {
+  if (status != 0) return;
+  Group::close_all();
+  CallChecker::exit_if_unraised();
+}
+
 }  // namespace
 
 Group::Group(int rank, std::shared_ptr<HostConnection> connection)
     : rank_(rank),
       threaded_(!connection || connection->is_threaded()),
-      forks_(Registry::get().forks),
+      forks_(fork_count()),
       connection_(std::move(connection)) {}
 
 std::shared_ptr<Group> Group::create(int rank, std::shared_ptr<HostConnection> connection) {
+  // Handlers run last to first, so this one precedes those of the libraries that are loaded by now.
+  [[maybe_unused]] static const int exit_handler = on_exit(end_groups_at_exit, nullptr);
   // A forked child has none of the threads, and must not touch the parent's transport.
   const auto destroy = [](Group* group) {
     if (!group->inherited()) delete group;
   };
   const std::shared_ptr<Group> group(new Group(rank, connection), destroy);
-  Registry& registry = Registry::get();
+  Registry& registry = process_state<Registry>();
   registry.add(registry.groups, group);
   if (connection) {
     group->progress_engine_ = std::make_shared<ProgressEngine>(
@@ -109,7 +94,7 @@ std::shared_ptr<HostConnection> Group::connection() const {
 }
 
 bool Group::inherited() const {
-  return forks_ != Registry::get().forks;
+  return forks_ != fork_count();
 }
 
 Failure Group::unusable(const Call& call) const {
@@ -398,7 +383,7 @@ void Group::stop_callbacks() {
   using namespace std::chrono_literals;
   const Clock::time_point deadline = Clock::now() + 2s;
   is_exiting_thread = true;
-  Registry& registry = Registry::get();
+  Registry& registry = process_state<Registry>();
   for (const auto& progress_engine : registry.alive(registry.progress_engines))
     progress_engine->stop_callbacks(deadline);
   for (const auto& group : registry.alive(registry.groups)) {
@@ -411,7 +396,7 @@ void Group::stop_callbacks() {
 
 void Group::close_all() {
   CallChecker::finish_all();
-  Registry& registry = Registry::get();
+  Registry& registry = process_state<Registry>();
   const auto groups = registry.alive(registry.groups);
   for (const auto& group : groups) group->close();
   for (const auto& progress_engine : registry.alive(registry.progress_engines))

@@ -1,12 +1,12 @@
 #include "engine/check/call_checker.h"
 
-#include <pthread.h>
 #include <unistd.h>
 
 #include <cstdio>
 #include <thread>
 
 #include "base/backoff.h"
+#include "base/process.h"
 #include "base/threads.h"
 
 namespace densecoll {
@@ -19,19 +19,10 @@ constexpr Timeout kPollWhileIdle{100};
 
 }  // namespace
 
-// Never destroyed, since it is used while the process exits. A forked child starts with a new one.
 struct CallChecker::Registry {
   std::mutex mutex;
   std::vector<std::shared_ptr<CallChecker>> checkers;
   bool has_thread = false;
-
-  static Registry& get() {
-    static Registry* current = [] {
-      pthread_atfork(nullptr, nullptr, [] { current = new Registry; });
-      return new Registry;
-    }();
-    return *current;
-  }
 
   // An ended checker is kept only for a mismatch that has not been raised yet.
   std::vector<std::shared_ptr<CallChecker>> all() {
@@ -53,7 +44,7 @@ CallChecker::CallChecker(const std::shared_ptr<Group>& host, OnMismatch on_misma
 std::shared_ptr<CallChecker> CallChecker::create(const std::shared_ptr<Group>& host,
                                                  OnMismatch on_mismatch) {
   if (!host->connection()) return nullptr;
-  Registry& registry = Registry::get();
+  Registry& registry = process_state<Registry>();
   const std::lock_guard lock(registry.mutex);
   if (host->is_threaded() && !registry.has_thread) {
     start_thread("densecoll-check", serve).detach();
@@ -63,7 +54,7 @@ std::shared_ptr<CallChecker> CallChecker::create(const std::shared_ptr<Group>& h
 }
 
 void CallChecker::serve() {
-  Registry& registry = Registry::get();
+  Registry& registry = process_state<Registry>();
   const auto needs_thread = [](const auto& each) { return each->threaded_ && !each->ended_; };
   while (true) {
     Timeout pause = kPollWhileIdle;
@@ -134,7 +125,7 @@ void CallChecker::poll_if_unthreaded() {
 }
 
 void CallChecker::poll_all_unthreaded() {
-  for (const auto& checker : Registry::get().all()) checker->poll_if_unthreaded();
+  for (const auto& checker : process_state<Registry>().all()) checker->poll_if_unthreaded();
 }
 
 Timeout CallChecker::poll() {
@@ -261,13 +252,13 @@ void CallChecker::finish() {
 }
 
 void CallChecker::finish_all() {
-  const auto checkers = Registry::get().all();
+  const auto checkers = process_state<Registry>().all();
   for (const auto& checker : checkers) checker->close();
   for (const auto& checker : checkers) checker->await_end();
 }
 
 void CallChecker::exit_if_unraised() {
-  for (const auto& checker : Registry::get().all()) {
+  for (const auto& checker : process_state<Registry>().all()) {
     const Failure error = checker->take_unraised();
     if (!error) continue;
     std::fprintf(stderr, "%s Rank %d exits with status 1.\n", error->words.c_str(),

@@ -6,26 +6,18 @@
 #include <mutex>
 #include <vector>
 
+#include "base/process.h"
 #include "base/threads.h"
 #include "transport/gloo/waiter.h"
 
 namespace densecoll::gloo {
 namespace {
 
-// Never destroyed, since it is used while the process exits. A forked child starts with a new one.
 struct Interrupter {
   struct Wait {
     c10d::Work* work;
     bool is_seen = false;  // By the thread, at its last look.
   };
-
-  static Interrupter& get() {
-    static Interrupter* current = [] {
-      pthread_atfork(nullptr, nullptr, [] { current = new Interrupter; });
-      return new Interrupter;
-    }();
-    return *current;
-  }
 
   void run() {
     for (std::unique_lock lock(mutex);;) {
@@ -51,7 +43,7 @@ struct Interrupter {
 }  // namespace
 
 void start_interrupter() {
-  Interrupter& interrupter = Interrupter::get();
+  Interrupter& interrupter = process_state<Interrupter>();
   const std::lock_guard lock(interrupter.mutex);
   if (interrupter.has_thread) return;
   start_thread("densecoll-gloo", [&] { interrupter.run(); }).detach();
@@ -59,7 +51,7 @@ void start_interrupter() {
 }
 
 bool wait_a_moment(c10d::Work& work) {
-  Interrupter& interrupter = Interrupter::get();
+  Interrupter& interrupter = process_state<Interrupter>();
   {
     const std::lock_guard lock(interrupter.mutex);
     interrupter.waits.push_back({&work});

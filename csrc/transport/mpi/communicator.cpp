@@ -4,6 +4,7 @@
 #include <mutex>
 #include <stdexcept>
 
+#include "base/process.h"
 #include "transport/mpi/watchdog.h"
 
 namespace densecoll::mpi {
@@ -17,18 +18,12 @@ struct WholeJob {
   Handle copy = 0;
   Handle barrier = 0;
   bool all_finalizing = false;
-
-  // The object is never destroyed, since it is used while the process exits.
-  static WholeJob& get() {
-    static WholeJob* const job = new WholeJob;
-    return *job;
-  }
 };
 
 // The communicator that ours are made from. In Open MPI, making one sends ordinary messages on it,
 // which a user's wildcard receive on MPI_COMM_WORLD would take.
 Handle whole_job_parent(const Library& mpi, bool whole_job) {
-  WholeJob& job = WholeJob::get();
+  WholeJob& job = process_state<WholeJob>();
   const std::lock_guard lock(job.mutex);
   if (job.copy == 0 && whole_job) {
     mpi.check(mpi.Comm_dup(mpi.world, &job.copy), "MPI_Comm_dup");
@@ -41,7 +36,7 @@ Handle whole_job_parent(const Library& mpi, bool whole_job) {
 }  // namespace
 
 bool all_ranks_are_finalizing() noexcept {
-  WholeJob& job = WholeJob::get();
+  WholeJob& job = process_state<WholeJob>();
   const std::lock_guard lock(job.mutex);
   if (job.copy == 0 || job.all_finalizing) return true;
   int done = 0;

@@ -4,41 +4,39 @@
 #include <vector>
 
 #include "base/backoff.h"
+#include "base/process.h"
 #include "transport/mpi/communicator.h"
 
 namespace densecoll::mpi {
 namespace {
 
-// Never destroyed, since it is used while the process exits.
 struct Departures {
   std::mutex mutex;
   std::vector<std::function<Departure()>> unfinished;
-
-  static Departures& get() {
-    static Departures* const departures = new Departures;
-    return *departures;
-  }
 };
 
 // The time that a notice gets to arrive, once its sender is known to have sent it.
 constexpr Timeout kCloseMessageGrace{100};
 
 bool all_complete() {
-  const std::lock_guard lock(Departures::get().mutex);
-  return Departures::get().unfinished.empty();
+  auto& [mutex, unfinished] = process_state<Departures>();
+  const std::lock_guard lock(mutex);
+  return unfinished.empty();
 }
 
 }  // namespace
 
 void add_departure(std::function<Departure()> advance) {
-  const std::lock_guard lock(Departures::get().mutex);
-  Departures::get().unfinished.push_back(std::move(advance));
+  auto& [mutex, unfinished] = process_state<Departures>();
+  const std::lock_guard lock(mutex);
+  unfinished.push_back(std::move(advance));
 }
 
 bool sweep_departures() {
-  const std::lock_guard lock(Departures::get().mutex);
+  auto& [mutex, unfinished] = process_state<Departures>();
+  const std::lock_guard lock(mutex);
   bool under_way = false;
-  std::erase_if(Departures::get().unfinished, [&](const auto& advance) {
+  std::erase_if(unfinished, [&](const auto& advance) {
     const Departure state = advance();
     under_way = under_way || state == Departure::kUnderWay;
     return state == Departure::kComplete;

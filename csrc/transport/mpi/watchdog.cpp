@@ -6,21 +6,18 @@
 #include <utility>
 #include <vector>
 
+#include "base/process.h"
 #include "base/threads.h"
 #include "transport/mpi/runtime.h"
 
 namespace densecoll::mpi {
 
-// Never destroyed, since it guards MPI_Finalize while the process exits.
 class Watchdog {
  public:
-  static Watchdog& get() {
-    static Watchdog* const watchdog = new Watchdog;
-    return *watchdog;
-  }
-
   void add(const Watch* watch) {
     const std::lock_guard lock(mutex_);
+    if (!has_thread_) start_thread("densecoll-watch", [this] { run(); }).detach();
+    has_thread_ = true;
     watches_.push_back(watch);
     if (std::exchange(asleep_, false)) changed_.notify_one();
   }
@@ -32,10 +29,6 @@ class Watchdog {
 
  private:
   static constexpr Timeout kInterval{100};
-
-  Watchdog() {
-    start_thread("densecoll-watch", [this] { run(); }).detach();
-  }
 
   void run() {
     for (std::unique_lock lock(mutex_);;) {
@@ -64,12 +57,13 @@ class Watchdog {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<const Watch*> watches_;
+  bool has_thread_ = false;
   bool asleep_ = false;
 };
 
 Watch::Watch(const Runtime& runtime, Timeout timeout, const char* doing)
     : runtime_(runtime), timeout_(timeout), doing_(doing) {
-  Watchdog::get().add(this);
+  process_state<Watchdog>().add(this);
 }
 
 Watch::Watch(const Runtime& runtime, const OperationContext& context, Diagnosis diagnose)
@@ -77,7 +71,7 @@ Watch::Watch(const Runtime& runtime, const OperationContext& context, Diagnosis 
       timeout_(context.timeout),
       context_(&context),
       diagnose_(std::move(diagnose)) {
-  Watchdog::get().add(this);
+  process_state<Watchdog>().add(this);
 }
 
 void Watch::inspect(Clock::time_point now) const {
@@ -106,7 +100,7 @@ Failure Watch::reason_to_stop(Clock::time_point now) const {
 }
 
 Watch::~Watch() {
-  Watchdog::get().remove(this);
+  process_state<Watchdog>().remove(this);
 }
 
 }  // namespace densecoll::mpi
