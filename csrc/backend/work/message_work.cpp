@@ -1,22 +1,15 @@
 #include "backend/work/message_work.h"
 
 #include "backend/python_exit.h"
-#include "backend/work/work.h"
 #include "base/threads.h"
 
 namespace densecoll {
 
 MessageWork::MessageWork(const Route::Setup& setup, const Request& request,
                          const std::optional<Gpu>& gpu)
-    : c10d::Work(setup.rank, request.type),
-      tensor_(request.outputs.front()),
-      gpu_(gpu),
+    : HostWork(setup.rank, request, gpu),
       group_(setup.group),
       progress_engine_(setup.group->progress_engine()) {}
-
-MessageWork::~MessageWork() {
-  if (gpu_) drop_on_device(future_, *gpu_);
-}
 
 c10::intrusive_ptr<MessageWork> MessageWork::posted(const Route::Setup& setup, MessageCall posted,
                                                     std::shared_ptr<Stager> stager,
@@ -32,7 +25,9 @@ c10::intrusive_ptr<MessageWork> MessageWork::posted(const Route::Setup& setup, M
   message.ready = std::move(ready);
   message.done = [work, on_end = std::move(posted.on_end)](const Message& ended) {
     on_end(ended.failure, ended.peer);
-    work->conclude(ended);
+    if (ended.failure && work->gpu_)
+      work->gpu_->keep_for_kernels({&work->outputs_[0].storage(), 1});
+    work->conclude(ended.failure);
   };
   try {
     work->progress_engine_->post(work->message_);
@@ -43,32 +38,9 @@ c10::intrusive_ptr<MessageWork> MessageWork::posted(const Route::Setup& setup, M
   return work;
 }
 
-void MessageWork::conclude(const Message& message) {
-  if (message.failure && gpu_) gpu_->keep_for_kernels({&tensor_.storage(), 1});
-  std::unique_lock lock(mutex_);
-  concluded_ = true;
-  const c10::intrusive_ptr<c10::ivalue::Future> future = future_;
-  lock.unlock();
-  if (future) return fulfil(*future, message.failure, {tensor_}, gpu_);
-  finish(message.failure ? std::make_exception_ptr(BackendError(*message.failure)) : nullptr);
-}
-
 c10::intrusive_ptr<c10::ivalue::Future> MessageWork::getFuture() {
-  note_calling_thread();
-  auto future = new_future(gpu_);
-  std::unique_lock lock(mutex_);
-  if (future_) return future_;
-  if (concluded_) {
-    lock.unlock();
-    fulfil(*future, message_->failure, {tensor_}, gpu_);
-    return future;
-  }
-  // As its first callback, this ends wait() before the user's callbacks run.
-  future->addCallback([this](c10::ivalue::Future& done) { finish(done.exception_ptr()); },
-                      /*uses_future=*/false);
-  future_ = future;
-  message_->has_callbacks = true;
-  lock.unlock();
+  auto future = HostWork::getFuture();
+  if (future->completed() || message_->has_callbacks.exchange(true)) return future;
   progress_engine_->watch(*message_);
   return future;
 }
@@ -87,7 +59,7 @@ bool MessageWork::wait(std::chrono::milliseconds timeout) {
     group ? group->fail(reason) : progress_engine_->fail(reason);
     wait_until(Clock::time_point::max());
   }
-  return outcome_of(*this);
+  return outcome();
 }
 
 bool MessageWork::isCompleted() {

@@ -1,12 +1,12 @@
 #pragma once
 
-#include "backend/routes/route.h"
+#include "backend/work/work.h"
 #include "engine/p2p/progress_engine.h"
 
 namespace densecoll {
 
 // torch's handle on a send or receive that completes on the host. Any thread may call it.
-class MessageWork final : public c10d::Work {
+class MessageWork final : public HostWork {
  public:
   // `ready` says when the tensor may be touched, and is null if that is now.
   static c10::intrusive_ptr<MessageWork> posted(const Route::Setup& setup, MessageCall message,
@@ -15,7 +15,6 @@ class MessageWork final : public c10d::Work {
                                                 const std::optional<Gpu>& gpu);
 
   MessageWork(const Route::Setup& setup, const Request& request, const std::optional<Gpu>& gpu);
-  ~MessageWork() override;
 
   // The group's timeout starts with the first wait() or getFuture(). If that or `timeout` passes,
   // the group is put out of use, so that nothing is written after the error.
@@ -25,20 +24,12 @@ class MessageWork final : public c10d::Work {
   const Failure& failure() const { return message_->failure; }  // Once it is over.
   bool isCompleted() override;
   int sourceRank() const override;
-  std::vector<at::Tensor> result() override { return {tensor_}; }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
 
  private:
-  void conclude(const Message& message);
-
-  const at::Tensor tensor_;
-  const std::optional<Gpu> gpu_;
   const std::weak_ptr<Group> group_;
   const std::shared_ptr<ProgressEngine> progress_engine_;
   const MessagePtr message_ = std::make_shared<Message>();
-  // The future is created on demand. mutex_ guards these two.
-  c10::intrusive_ptr<c10::ivalue::Future> future_;
-  bool concluded_ = false;
 };
 
 }  // namespace densecoll

@@ -24,38 +24,70 @@ void raise(const Fault& fault) {
   throw BackendError(fault);
 }
 
-bool outcome_of(c10d::Work& work) {
-  try {
-    return work.c10d::Work::wait(kNoTimeout);
-  } catch (const c10::DistBackendError&) {
-    prefer_ctrl_c();
-    throw;
-  }
-}
-
 c10::intrusive_ptr<c10::ivalue::Future> new_future(const std::optional<Gpu>& gpu) {
   return c10::make_intrusive<c10::ivalue::Future>(
       c10::ListType::ofTensors(), gpu ? std::vector{gpu->device()} : std::vector<c10::Device>());
 }
 
-void fulfil(c10::ivalue::Future& future, const Failure& failure,
-            const std::vector<at::Tensor>& tensors, const std::optional<Gpu>& gpu) {
-  if (failure) return future.setError(std::make_exception_ptr(BackendError(*failure)));
+HostWork::HostWork(int rank, const Request& request, const std::optional<Gpu>& gpu)
+    : c10d::Work(rank, request.type),
+      outputs_(request.outputs.begin(), request.outputs.end()),
+      gpu_(gpu) {}
+
+HostWork::~HostWork() {
+  if (gpu_) drop_on_device(future_, *gpu_);
+}
+
+void HostWork::fulfil(c10::ivalue::Future& future) {
+  if (error_) return future.setError(error_);
   // The future records an event on the current stream. The group's own is idle, and so delays
   // nobody.
   c10::OptionalStreamGuard guard;
-  if (gpu) guard.reset_stream(gpu->own_stream());
-  future.markCompleted(c10::IValue(tensors));
+  if (gpu_) guard.reset_stream(gpu_->own_stream());
+  future.markCompleted(c10::IValue(result()));
 }
 
-Work::Work(int rank, const Request& request, const std::optional<Gpu>& gpu)
-    : c10d::Work(rank, request.type), outputs_(request.outputs.vec()), gpu_(gpu) {}
+void HostWork::conclude(const Failure& failure) {
+  const std::exception_ptr error =
+      failure ? std::make_exception_ptr(BackendError(*failure)) : nullptr;
+  std::unique_lock lock(mutex_);
+  concluded_ = true;
+  error_ = error;
+  lock.unlock();
+  future_ ? fulfil(*future_) : finish(error);
+}
+
+c10::intrusive_ptr<c10::ivalue::Future> HostWork::getFuture() {
+  note_calling_thread();
+  std::unique_lock lock(mutex_);
+  if (future_) return future_;
+  auto future = new_future(gpu_);
+  if (concluded_) {
+    lock.unlock();
+    fulfil(*future);
+    return future;
+  }
+  // As the future's first callback, this ends wait() after the future is done and before the user's
+  // callbacks run.
+  future->addCallback([this](c10::ivalue::Future& done) { finish(done.exception_ptr()); },
+                      /*uses_future=*/false);
+  return future_ = future;
+}
+
+bool HostWork::outcome() {
+  try {
+    return c10d::Work::wait(kNoTimeout);
+  } catch (const BackendError&) {
+    prefer_ctrl_c();
+    throw;
+  }
+}
 
 c10::intrusive_ptr<Work> Work::completed(int rank, const Request& request,
                                          const std::optional<Gpu>& gpu) {
   auto work = c10::make_intrusive<Work>(rank, request, gpu);
   request.end();
-  work->finish();
+  work->conclude({});
   return work;
 }
 
@@ -66,18 +98,12 @@ c10::intrusive_ptr<Work> Work::queued(int rank, const Request& request,
   auto work = c10::make_intrusive<Work>(rank, request, gpu);
   work->group_ = group;
   work->timeout_ = call.timeout;
-  work->future_ = new_future(gpu);
-  // As the future's first callback, this ends wait() after the future is done and before the
-  // user's callbacks run. `done` below holds the work until then.
-  work->future_->addCallback(
-      [self = work.get()](c10::ivalue::Future& future) { self->finish(future.exception_ptr()); },
-      /*uses_future=*/false);
   const Operation operation = call.operation;
   const std::string group_name = call.group;
   auto done = [work, memory = request.storages(), on_end = request.on_end](const Failure& failure) {
     if (on_end) on_end(failure, kAnySource);
     if (failure && work->gpu_) work->gpu_->keep_for_kernels(memory);
-    fulfil(*work->future_, failure, work->outputs_, work->gpu_);
+    work->conclude(failure);
   };
   work->sequence_ = group->submit(std::move(call), std::move(executor), std::move(done));
   work->prefix_ = error_prefix(name(operation), work->sequence_, group_name);
@@ -98,7 +124,7 @@ bool Work::wait(std::chrono::milliseconds timeout) {
       if (Clock::now() >= deadline) give_up(*group, Cancellation::kExpiry, timeout);
     }
   }
-  return outcome_of(*this);
+  return outcome();
 }
 
 bool Work::ends_by(Clock::time_point deadline) {
@@ -113,16 +139,8 @@ void Work::give_up(Group& group, Cancellation::Cause cause, Timeout timeout) {
   if (!ended) {
     raise(prefix_ + group.why_stopped().words + " The call has not stopped, and may still write.");
   }
-  outcome_of(*this);  // The call's own error says more.
+  outcome();  // The call's own error says more.
   raise(prefix_ + group.why_stopped());
-}
-
-c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
-  note_calling_thread();
-  if (future_) return future_;
-  auto future = new_future(gpu_);
-  future->markCompleted(c10::IValue(outputs_));
-  return future;
 }
 
 }  // namespace densecoll

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <c10/core/DeviceGuard.h>
+#include <c10/util/SmallVector.h>
 
 #include <memory>
 #include <torch/csrc/distributed/c10d/Work.hpp>
@@ -18,15 +19,10 @@ struct BackendError : c10::DistBackendError {
 
 // Throws a BackendError, unless Ctrl-C comes first.
 [[noreturn]] void raise(const Fault& fault);
-// Blocks until the work has finished, and throws its error as raise() would.
-bool outcome_of(c10d::Work& work);
 
 // Returns a future of a list of tensors. On a GPU, it orders the streams of those who use its
 // value.
 c10::intrusive_ptr<c10::ivalue::Future> new_future(const std::optional<Gpu>& gpu);
-// Completes the future with the tensors, or the error.
-void fulfil(c10::ivalue::Future& future, const Failure& failure,
-            const std::vector<at::Tensor>& tensors, const std::optional<Gpu>& gpu);
 // Destroys a future or a work of torch's under a device guard, which its events need for the reason
 // given in event.h.
 template <typename T>
@@ -39,8 +35,35 @@ void drop_on_device(c10::intrusive_ptr<T>& owner, const Gpu& gpu) noexcept {
   }
 }
 
+// torch's handle on a call that completes on the host. Any thread may call it.
+class HostWork : public c10d::Work {
+ public:
+  HostWork(int rank, const Request& request, const std::optional<Gpu>& gpu);
+  ~HostWork() override;
+
+  std::vector<at::Tensor> result() override { return {outputs_.begin(), outputs_.end()}; }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
+
+ protected:
+  // Ends the work, and runs its future's callbacks. The caller must hold a reference to the work.
+  void conclude(const Failure& failure);
+  // Blocks until the work has ended, and throws its error as raise() would.
+  bool outcome();
+
+  const c10::SmallVector<at::Tensor, 1> outputs_;
+  const std::optional<Gpu> gpu_;
+
+ private:
+  void fulfil(c10::ivalue::Future& future);
+
+  // The future is made on demand. mutex_ guards these three until the work has concluded.
+  c10::intrusive_ptr<c10::ivalue::Future> future_;
+  bool concluded_ = false;
+  std::exception_ptr error_;
+};
+
 // torch's handle on a collective that completes on the host. Any thread may call it.
-class Work final : public c10d::Work {
+class Work final : public HostWork {
  public:
   // For a call that is already over, or is queued on the caller's stream.
   static c10::intrusive_ptr<Work> completed(int rank, const Request& request,
@@ -51,27 +74,18 @@ class Work final : public c10d::Work {
                                          const std::shared_ptr<Group>& group, Call call,
                                          Executor executor);
 
-  Work(int rank, const Request& request, const std::optional<Gpu>& gpu);
-  ~Work() override {
-    if (gpu_) drop_on_device(future_, *gpu_);
-  }
+  using HostWork::HostWork;
 
   // If `timeout` or Ctrl-C comes first, the group is put out of use, so that nothing is written
   // after the error. A call that will not stop is waited for only as long as its own timeout.
   bool wait(std::chrono::milliseconds timeout = kNoTimeout) override;
-  std::vector<at::Tensor> result() override { return outputs_; }
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
   // Returns false if the deadline passes first, and leaves the call pending.
   bool ends_by(Clock::time_point deadline);
 
  private:
   [[noreturn]] void give_up(Group& group, Cancellation::Cause cause, Timeout timeout);
 
-  const std::vector<at::Tensor> outputs_;
-  const std::optional<Gpu> gpu_;
-  // Null for a call that was never queued.
-  c10::intrusive_ptr<c10::ivalue::Future> future_;
-  std::weak_ptr<Group> group_;
+  std::weak_ptr<Group> group_;  // Null for a call that was never queued.
   uint64_t sequence_ = 0;
   Timeout timeout_{};  // The call's.
   std::string prefix_;
