@@ -86,10 +86,8 @@ class Selector {
   }
 
   Selection all_gather() {
+    chosen_.whole |= chosen_.sends_uncopied && fits_one_all_gather(facts_, can_);
     if (chosen_.whole) return native(facts_.longest);
-    if (chosen_.sends_uncopied && fits_one_all_gather(facts_, can_)) {
-      return take(Algorithm::kNativeZeroCopy, facts_.longest);
-    }
     // A native call needs one buffer of equal blocks. Sends can be uneven, and can land straight in
     // whichever outputs are contiguous.
     const bool stages_anyway = facts_.all(kStrided) || !chosen_.sends_uncopied;
@@ -103,7 +101,7 @@ class Selector {
   // and are sent from where they lie rather than copied together.
   Selection reduce_scatter() {
     const int64_t most = native_chunk(size_, 1);
-    if (is_requested_) return take(Algorithm::kNativeSum, most);
+    if (is_requested_) return native(most);
     if (chosen_.wire.widened) return native_widened(facts_.longest);
     if (chosen_.native && chosen_.whole && !chosen_.premultiplies(facts_))
       return native(facts_.longest);

@@ -11,8 +11,6 @@ namespace densecoll {
 enum class Algorithm : uint8_t {
   kInline,          // The inputs came with the headers.
   kNative,          // The library's own collective, a chunk at a time.
-  kNativeZeroCopy,  // One native all_gather, straight into every rank's output.
-  kNativeSum,       // MPI's blocking reduce_scatter, whatever the layouts and counts.
   kNativeWidened,   // NCCL's reduce_scatter in float32, and for all_reduce its all_gather too.
   kNativeAllToAll,  // NCCL's all-to-all. A reduction then runs our kernel, and gathers the result.
   kPairwise,        // Each rank sends each peer what is meant for it.
@@ -51,7 +49,7 @@ struct Selection {
   WireType wire{};
   std::optional<Reduction> native{};  // What to ask of the library's own reduction.
   bool sends_uncopied = false;        // Zero-copy: contiguous memory is sent from where it lies.
-  // Every rank's tensors are contiguous in the wire order, and go in one native call.
+  // Every rank's blocks are one buffer in the wire order, which goes in one native call.
   bool whole = false;
   // Native calls return early, so that the next chunk is packed meanwhile.
   bool overlapped = false;

@@ -139,7 +139,7 @@ void test_selection() {
     {kShm,  O::kAllGather,      4, 16 * kMiB,  kDense,   kNone,         A::kPairwise,       256 * kKiB, kStages},
     {kShm,  O::kAllGather,      4, kMiB,       kMixed,   kNone,         A::kPairwise,       900 * kKiB, kStages},
     {kGloo, O::kAllGather,      4, 8 * kMiB,   kMixed,   kNone,         A::kPairwise,      1792 * kKiB, kUncopied},
-    {kMpi,  O::kAllGather,      4, kMiB,       kDense,   kNone,         A::kNativeZeroCopy, kMiB,       kUncopied},
+    {kMpi,  O::kAllGather,      4, kMiB,       kDense,   kNone,         A::kNative,         kMiB,       kUncopied},
     {kMpi,  O::kAllGather,      4, 2 * kMiB,   kDense,   kNone,         A::kPairwise,       kMiB,       kUncopied},
     {kMpi,  O::kAllGather,      4, kMiB,       kStrided, kNone,         A::kNative,         512 * kKiB, kBoth},
     {kMpi,  O::kAllGather,      4, kMiB,       kDense,   kUnexportable, A::kNative,         512 * kKiB, kOverlapped},
@@ -154,7 +154,7 @@ void test_selection() {
     {kMpi,  O::kReduceScatter,  4, kMiB,       kStrided, kNone,         A::kNative,         512 * kKiB, kBoth},
     {kMpi,  O::kReduceScatter,  4, kMiB,       kStrided, kHalf,         A::kPairwise,       kMiB,       kUncopied},
     {kMpi,  O::kReduceScatter,  4, kMiB,       kMixed,   kRequested | kHalf | kUneven,
-                                                                        A::kNativeSum,      256 * kKiB, kUncopied | kWidened},
+                                                                        A::kNative,         256 * kKiB, kUncopied | kWidened},
     {kNccl, O::kReduceScatter,  8, 256 * kMiB, kDense,   kNone,         A::kNative,         256 * kMiB, kUncopied},
     {kNccl, O::kReduceScatter,  2, 256 * kMiB, kDense,   kExact,        A::kNativeAllToAll, 16 * kMiB,  kBoth},
 

@@ -4,31 +4,19 @@
 namespace densecoll {
 namespace {
 
-void gather_zero_copy(const Collective& c) {
-  const Range all{0, c.facts.longest};
-  const std::byte* mine = nullptr;
-  if (c.facts.all(kSeparate)) {
-    mine = c.call.single.contiguous_data(all);
-  } else if (!c.call.in_place) {
-    c.pack(c.call.single, all, c.call.blocks[c.rank].contiguous_data(all));
-  }
-  Lane& lane = c.ranks.lane(0);
-  lane.call(
-      {NativeCall::kAllGather, mine, c.call.blocks[0].contiguous_data(all), all.size() * c.width});
-  lane.wait();
-  lane.release();
-}
-
 // The result goes to the workspace, unless a single chunk can land in the output.
 void gather_natively(const Collective& c) {
+  // In MPI a call is in place on all ranks or on none.
+  const bool sends_input =
+      c.capabilities().native.in_place || (c.chosen.whole && c.facts.all(kSeparate));
+  const bool is_placed = c.chosen.whole && c.call.in_place;
   c.pipeline_native(
       [&](Lane& lane, Range chunk) {
         const int64_t bytes = chunk.size() * c.width;
         std::byte* const all =
             c.chosen.whole ? c.call.blocks[0].contiguous_data(chunk) : lane.acquire(c.size * bytes);
-        const std::byte* const mine =
-            c.capabilities().native.in_place ? c.call.single.contiguous_data(chunk) : nullptr;
-        if (!mine) c.pack(c.call.single, chunk, all + c.rank * bytes);
+        const std::byte* const mine = sends_input ? c.call.single.contiguous_data(chunk) : nullptr;
+        if (!mine && !is_placed) c.pack(c.call.single, chunk, all + c.rank * bytes);
         lane.call({.kind = NativeCall::kAllGather,
                    .input = mine,
                    .output = all,
@@ -71,8 +59,6 @@ void all_gather(const Collective& c) {
         c.unpack(inline_from(c.ranks.connection, peer), c.call.blocks[peer], {0, c.facts.longest});
       }
       return;
-    case Algorithm::kNativeZeroCopy:
-      return gather_zero_copy(c);
     case Algorithm::kNative:
       return gather_natively(c);
     default:

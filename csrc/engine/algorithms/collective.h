@@ -88,6 +88,7 @@ class Collective {
   // Does nothing if `from` is the block's own memory.
   void unpack(const std::byte* from, const Block& block, Range chunk) const;
   // Packs or unpacks a chunk of every block but that of `except`, at packed(peer), in one launch.
+  // packed() is called in rank order, for the chunks that are not empty.
   void pack_each(std::span<const Block> blocks, Range chunk, int except, auto packed) const {
     pack_pieces(pieces(blocks, chunk, except, packed), blocks.front());
   }
