@@ -9,16 +9,11 @@ namespace densecoll {
 // and throws Mismatch if they differ. Permutes the call's views to the wire order that results.
 Facts agree(Call& call, const OperationContext& context, const Resources& with);
 
-// The room for this rank's inline input, after its next header.
-inline std::span<std::byte> inline_room(const Resources& with) {
-  const std::span<std::byte> room = with.headers.next_header().subspan(kHeaderBytes);
-  return &with.headers == &with.data ? room : room.first(0);
-}
-// Packs a whole block into that room at `to`, and returns the end of the packed data.
-std::byte* pack_inline(const Call& call, const Block& block, std::byte* to, const Resources& with);
 // Where a rank's input is, if it came inline.
 inline const std::byte* inline_from(const Connection& connection, int rank) {
   return connection.header_from(rank) + kHeaderBytes;
 }
+// Where the sender's block for this rank is, if the blocks of a pairwise call came inline.
+const std::byte* inline_for_us(const Call& call, const Connection& connection, int sender);
 
 }  // namespace densecoll

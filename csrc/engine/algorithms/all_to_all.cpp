@@ -1,4 +1,4 @@
-#include "engine/agreement/pair_agreement.h"
+#include "engine/agreement/agreement.h"
 #include "engine/algorithms/collective.h"
 
 namespace densecoll {
