@@ -168,6 +168,7 @@ Backend::Handle Backend::launch(Operation operation, c10d::OpType type, const Ma
     return error_prefix(name(operation), sequence, label_->name);
   };
   if (manner.timeout > kNoTimeout) call.timeout = manner.timeout;
+  Request request{type, manner.async, outputs, inputs, nullptr, &manner};
   try {
     try {
       describe(call);
@@ -180,16 +181,17 @@ Backend::Handle Backend::launch(Operation operation, c10d::OpType type, const Ma
       throw Refusal("passed an argument that torch rejects: " + error.msg());
     }
     check_device(device, route);
-    const Request request{
-        type, manner.async, outputs, inputs, observe(call, route, outputs, inputs), &manner};
+    request.on_end = observe(call, route, outputs, inputs);
     Handle work = route.launch(call, request);
     if (Batch* const batch = work ? open_batch() : nullptr) batch->works.push_back(work);
     return work;
   } catch (const Refusal& refusal) {
+    request.end(Fault(refusal.what(), Fault::kWithdrawn));
     refuse(prefix(announce_refusal(operation, device, call.timeout)), refusal);
   } catch (const ThreadShortage& shortage) {
     // The peers know nothing of the call, so it can be made again.
-    take_batch();
+    request.end(Fault(shortage.what(), Fault::kWithdrawn));
+    drop_batch();
     refuse(prefix(route.setup().group->sequence() + 1), shortage);
   } catch (const BackendError& error) {
     CallChecker* const checker = gpu_checker();
@@ -200,7 +202,7 @@ Backend::Handle Backend::launch(Operation operation, c10d::OpType type, const Ma
 
 uint64_t Backend::announce_refusal(Operation operation, c10::Device device,
                                    std::optional<Timeout> timeout) {
-  take_batch();
+  drop_batch();
   Call call = new_call(operation, device);
   call.refused = true;
   call.timeout = timeout.value_or(call.timeout);

@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <ranges>
 #include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
@@ -241,6 +242,10 @@ class Backend final : public c10d::Backend {
   struct Batch {
     std::vector<Handle> works;
     std::vector<MessageCall> messages;  // GPU messages, which are posted at the batch's end.
+
+    void withdraw(const char* why) const {
+      for (const MessageCall& message : messages | std::views::reverse) message.withdraw(why);
+    }
   };
 
   // `describe` adds the operands to the call, or throws Refusal.
@@ -272,6 +277,7 @@ class Backend final : public c10d::Backend {
   [[noreturn]] void refuse(const std::string& prefix, const std::exception& refusal) const;
   Batch* open_batch();
   Batch take_batch();
+  void drop_batch() { take_batch().withdraw("its batch was never ended."); }
 
   static inline std::atomic<uint64_t> made_{0};  // Publishes nothing.
   const uint64_t serial_ = ++made_;

@@ -23,12 +23,16 @@ int64_t wall_clock_ns() {
   return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
-void number_message(FlightRecord& record) {
+bool is_numbered_message(const FlightRecord& record) {
+  return record.operation >= Operation::kSend && record.peer != kAnySource;
+}
+
+// The number of the latest message with the record's peer and direction.
+uint64_t& last_message(const FlightRecord& record) {
   GroupLabel& group = *record.group;
   const size_t size = group.global_ranks.size();
   group.messages.resize(2 * size);
-  record.sequence =
-      ++group.messages[record.peer + (record.operation == Operation::kSend ? 0 : size)];
+  return group.messages[record.peer + (record.operation == Operation::kSend ? 0 : size)];
 }
 
 }  // namespace
@@ -44,22 +48,30 @@ uint64_t begin_flight_record(c10::function_ref<void(FlightRecord&)> describe) {
   record.thread = pthread_self();
   record.created_ns = wall_clock_ns();
   record.ended_ns = 0;
-  if (record.operation >= Operation::kSend && record.peer != kAnySource) number_message(record);
+  if (is_numbered_message(record)) record.sequence = ++last_message(record);
   return record.id;
 }
 
-void end_flight_record(uint64_t id, bool failed, int sender) {
+void end_flight_record(uint64_t id, const Failure& failure, int sender) {
   if (id == 0) return;
   FlightRecorder& recorder = process_state<FlightRecorder>();
   const std::lock_guard lock(recorder.mutex);
   FlightRecord& record = recorder.slot(id);
-  if (record.id != id || record.state != FlightRecord::kPending) return;
-  record.state = failed ? FlightRecord::kFailed : FlightRecord::kCompleted;
+  if (record.id != id || record.state == FlightRecord::kWithdrawn) return;
+  if (failure && failure->kind == Fault::kWithdrawn) {
+    // The other end never counts this message, so the next one takes its number.
+    if (is_numbered_message(record) && last_message(record) == record.sequence)
+      --last_message(record);
+    record.state = FlightRecord::kWithdrawn;
+    record.sequence = 0;
+  }
+  if (record.state != FlightRecord::kPending) return;
+  record.state = failure ? FlightRecord::kFailed : FlightRecord::kCompleted;
   record.ended_ns = wall_clock_ns();
   if (record.operation == Operation::kReceive && record.peer == kAnySource &&
       sender != kAnySource) {
     record.peer = sender;
-    number_message(record);
+    record.sequence = ++last_message(record);
   }
 }
 
@@ -69,7 +81,8 @@ FlightRecords flight_records() {
   FlightRecords records{{}, recorder.greatest_overwritten};
   const uint64_t count = std::min<uint64_t>(recorder.last_id, recorder.ring.size());
   for (uint64_t id = recorder.last_id - count + 1; id <= recorder.last_id; ++id) {
-    records.kept.push_back(recorder.slot(id));
+    const FlightRecord& record = recorder.slot(id);
+    if (record.state != FlightRecord::kWithdrawn) records.kept.push_back(record);
   }
   return records;
 }

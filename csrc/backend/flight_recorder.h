@@ -28,7 +28,7 @@ struct GroupLabel {
 
 // One call. python/collectives/_monitor/_flight_recorder.py turns it into an entry of torch's.
 struct FlightRecord {
-  enum State : uint8_t { kPending, kCompleted, kFailed, kOnStream };
+  enum State : uint8_t { kPending, kCompleted, kFailed, kOnStream, kWithdrawn };
 
   uint64_t id = 0;
   std::shared_ptr<GroupLabel> group;
@@ -59,8 +59,8 @@ struct FlightRecords {
 // describe() fills in all but the id, the thread and the times. Returns the id, or 0 if the
 // recorder is off.
 uint64_t begin_flight_record(c10::function_ref<void(FlightRecord&)> describe);
-// `sender` is used only for a receive from any rank.
-void end_flight_record(uint64_t id, bool failed, int sender);
+// A call that is withdrawn leaves no record. `sender` is used only for a receive from any rank.
+void end_flight_record(uint64_t id, const Failure& failure, int sender);
 FlightRecords flight_records();
 
 }  // namespace densecoll

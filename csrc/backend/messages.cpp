@@ -37,7 +37,8 @@ Backend::Handle Backend::post(Operation operation, Tensors& tensors, std::option
   const c10::Device device = tensors.empty() ? c10::kCPU : tensors.front().device();
   MessageCall message{new_call(operation, device), peer.value_or(kAnySource), tag, {}, nullptr};
   const auto turn_down = [&](const std::exception& why) {
-    take_batch();
+    message.withdraw(why.what());
+    drop_batch();
     refuse(message_prefix(operation, label_->name, message.peer, tag), why);
   };
   try {
@@ -80,7 +81,7 @@ bool Backend::supportsCoalescing() const {
 
 // torch does not end a batch that an exception interrupts, so a refusal or the next start does.
 void Backend::startCoalescing() {
-  take_batch();
+  drop_batch();
   const std::lock_guard lock(mutex_);
   batches_[std::this_thread::get_id()];
   has_batches_ = true;
@@ -114,8 +115,10 @@ Backend::Handle Backend::endCoalescing() {
     }
     batch.works.push_back(route.post(batch.messages, /*batched=*/true));
   } catch (const Refusal& refusal) {
+    batch.withdraw(refusal.what());
     refuse(prefix, refusal);
   } catch (const ThreadShortage& shortage) {
+    batch.withdraw(shortage.what());
     refuse(prefix, shortage);
   }
   return combine(rank_, std::move(batch.works));

@@ -14,11 +14,11 @@ namespace {
 OnEnd ending(uint64_t record, std::function<void()> end_event) {
   if (!end_event) {
     return [record](const Failure& failure, int sender) {
-      end_flight_record(record, failure.has_value(), sender);
+      end_flight_record(record, failure, sender);
     };
   }
   return [record, end_event = std::move(end_event)](const Failure& failure, int sender) {
-    end_flight_record(record, failure.has_value(), sender);
+    end_flight_record(record, failure, sender);
     end_event();
   };
 }

@@ -62,9 +62,13 @@ struct MessageCall {
   int peer;
   int64_t tag;
   at::Tensor tensor;
-  OnEnd on_end;
+  OnEnd on_end;  // Null once a work has taken it over.
 
   bool sends() const { return call.operation == Operation::kSend; }
+  // Tells the observers that the message will never be posted.
+  void withdraw(const char* why) const {
+    if (on_end) on_end(Fault(why, Fault::kWithdrawn), peer);
+  }
   const Block& block() const { return call.blocks.front(); }
   Request request() const {
     return {.type = sends()              ? c10d::OpType::SEND

@@ -20,6 +20,7 @@ struct Fault {
     kOther,
     kTimeout,
     kCallsDiffer,  // The CallChecker found that the ranks made different calls on NCCL.
+    kWithdrawn,    // The call was turned down before it took a number, and no peer knows of it.
   };
 
   Fault(std::string words, Kind kind = kOther) : words(std::move(words)), kind(kind) {}

@@ -1,7 +1,6 @@
 """Calls that outlive a profiler or the program, and calls for which no thread can start."""
 
 import contextlib
-import ctypes
 import datetime
 import threading
 import time
@@ -13,6 +12,7 @@ import torch.distributed as dist
 from collectives import Options
 from support import launch, programs
 from support.tensors import ramp, ramp_sum
+from support.threads import no_new_threads
 
 pytestmark = pytest.mark.pools("host")
 
@@ -48,20 +48,6 @@ def test_the_profiler_may_stop_at_any_time():
     # Each of the profiler's blocks is then unmapped when it is freed, so a late write faults.
     env = {"MALLOC_MMAP_THRESHOLD_": "4096"}
     launch.Plain("shm").run(2, *launch.job(outlives_its_profiler), env=env).check()
-
-
-@contextlib.contextmanager
-def no_new_threads():
-    """No address space has room for a stack of this size."""
-    libc = ctypes.CDLL(None)
-    usual, huge = ctypes.create_string_buffer(128), ctypes.create_string_buffer(128)
-    assert libc.pthread_getattr_default_np(usual) == libc.pthread_attr_init(huge) == 0
-    assert libc.pthread_attr_setstacksize(huge, ctypes.c_size_t(1 << 60)) == 0
-    assert libc.pthread_setattr_default_np(huge) == 0
-    try:
-        yield
-    finally:
-        assert libc.pthread_setattr_default_np(usual) == 0
 
 
 def refused_calls_never_run(rank, size):

@@ -26,7 +26,7 @@ from support.launch import Plain, job
 from support.pool import Pool, eventually
 from support.programs import check_sum, say, start
 from support.tensors import ramp
-from test_lifecycle import no_new_threads
+from support.threads import no_new_threads
 
 SIZE = 8
 NEIGHBOURS = [{(rank + step) % SIZE for step in (1, 2, 4, -2, -1)} for rank in range(SIZE)]

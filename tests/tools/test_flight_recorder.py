@@ -18,6 +18,7 @@ from collectives import Options
 from support import launch, programs
 from support.pool import eventually, group_with, reduces_by_nccl
 from support.tensors import all_gather_flat, ramp
+from support.threads import no_new_threads
 
 
 def entries_of(group, trace):
@@ -64,6 +65,29 @@ def after_a_refusal(rank, size):
 @pytest.mark.pools("shm")
 def test_a_refused_call_is_recorded_and_retired_on_all_ranks(peers):
     assert peers.run(after_a_refusal) == [[(1, True), (2, True)]] * peers.size
+
+
+def after_calls_without_a_thread(rank, size):
+    group, x = dist.new_group(), torch.ones(4)
+    calls = [
+        lambda: dist.isend(x, 1, group),
+        lambda: dist.all_reduce(x, group=group, async_op=True),
+    ]
+    for call in calls if rank == 0 else ():
+        with no_new_threads(), pytest.raises(dist.DistBackendError, match="start a thread"):
+            call()
+    dist.all_reduce(x, group=group)
+    if rank < 2:
+        (dist.recv if rank else dist.send)(x, 1 - rank, group)
+    entries = entries_of(group, pickle.loads(_dump_fr_trace()))
+    dist.destroy_process_group(group)
+    return [(entry["is_p2p"], entry["collective_seq_id"], entry["state"]) for entry in entries]
+
+
+@pytest.mark.pools("shm")
+def test_a_call_that_never_starts_leaves_no_record_and_takes_no_number(peers):
+    expected = [(False, 1, "completed"), (True, 2, "completed")]
+    assert peers.run(after_calls_without_a_thread)[:2] == [expected] * 2
 
 
 def pending_message(rank, size):

@@ -19,7 +19,7 @@ Route::Handle HostRoute::launch(Call& call, const Request& request) {
 }
 
 Route::Handle HostRoute::post(std::span<MessageCall> messages, bool) {
-  return MessageWork::posted(setup_, std::move(messages.front()), stager_, nullptr, std::nullopt);
+  return MessageWork::posted(setup_, messages.front(), stager_, nullptr, std::nullopt);
 }
 
 }  // namespace densecoll

@@ -157,6 +157,7 @@ Route::Handle NcclRoute::launch(Call& call, const Request& request) {
     }
     if (harmless) {
       setup_.group->forget_last_call();
+      request.end(Fault("out of memory.", Fault::kWithdrawn));
       std::rethrow_exception(harmless);
     }
     if (!launch.keeps_works) {

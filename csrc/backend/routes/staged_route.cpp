@@ -47,7 +47,7 @@ class StagedRoute final : public Route, public std::enable_shared_from_this<Stag
     for (MessageCall& message : messages) {
       stager_->set_timeout(message.call.timeout);
       message.call.unexportable = !is_exportable(message.tensor);
-      works.push_back(MessageWork::posted(setup_, std::move(message), stager_, ready, gpu_));
+      works.push_back(MessageWork::posted(setup_, message, stager_, ready, gpu_));
     }
     return works.size() == 1 ? works.front() : combine(setup_.rank, std::move(works));
   }

@@ -11,7 +11,7 @@ MessageWork::MessageWork(const Route::Setup& setup, const Request& request,
       group_(setup.group),
       progress_engine_(setup.group->progress_engine()) {}
 
-c10::intrusive_ptr<MessageWork> MessageWork::posted(const Route::Setup& setup, MessageCall posted,
+c10::intrusive_ptr<MessageWork> MessageWork::posted(const Route::Setup& setup, MessageCall& posted,
                                                     std::shared_ptr<Stager> stager,
                                                     std::function<bool()> ready,
                                                     const std::optional<Gpu>& gpu) {
@@ -23,7 +23,7 @@ c10::intrusive_ptr<MessageWork> MessageWork::posted(const Route::Setup& setup, M
   message.stager = std::move(stager);
   message.memory = std::make_shared<c10::Storage>(posted.tensor.storage());
   message.ready = std::move(ready);
-  message.done = [work, on_end = std::move(posted.on_end)](const Message& ended) {
+  message.done = [work, on_end = posted.on_end](const Message& ended) {
     on_end(ended.failure, ended.peer);
     if (ended.failure && work->gpu_)
       work->gpu_->keep_for_kernels({&work->outputs_[0].storage(), 1});
@@ -35,6 +35,7 @@ c10::intrusive_ptr<MessageWork> MessageWork::posted(const Route::Setup& setup, M
     message.done = nullptr;  // `done` holds the work, which holds the message.
     throw;
   }
+  posted.on_end = nullptr;
   return work;
 }
 

@@ -8,8 +8,9 @@ namespace densecoll {
 // torch's handle on a send or receive that completes on the host. Any thread may call it.
 class MessageWork final : public HostWork {
  public:
-  // `ready` says when the tensor may be touched, and is null if that is now.
-  static c10::intrusive_ptr<MessageWork> posted(const Route::Setup& setup, MessageCall message,
+  // `ready` says when the tensor may be touched, and is null if that is now. Takes the
+  // message's call, and unless it throws ThreadShortage, its `on_end`.
+  static c10::intrusive_ptr<MessageWork> posted(const Route::Setup& setup, MessageCall& message,
                                                 std::shared_ptr<Stager> stager,
                                                 std::function<bool()> ready,
                                                 const std::optional<Gpu>& gpu);
