@@ -4,6 +4,7 @@
 #include <torch/csrc/distributed/c10d/Utils.hpp>
 
 #include "base/process.h"
+#include "engine/check/call_checker.h"
 #include "engine/p2p/message.h"
 
 namespace densecoll {
@@ -33,6 +34,12 @@ uint64_t& last_message(const FlightRecord& record) {
   const size_t size = group.global_ranks.size();
   group.messages.resize(2 * size);
   return group.messages[record.peer + (record.operation == Operation::kSend ? 0 : size)];
+}
+
+bool is_unmatched(const FlightRecord& record) {
+  if (record.state != FlightRecord::kOnStream || record.operation >= Operation::kSend) return false;
+  const std::shared_ptr<const CallChecker> checker = record.group->checker.lock();
+  return checker && record.sequence > checker->matched();
 }
 
 }  // namespace
@@ -75,6 +82,11 @@ void end_flight_record(uint64_t id, const Failure& failure, int sender) {
   }
 }
 
+void set_flight_checker(GroupLabel& group, std::weak_ptr<const CallChecker> checker) {
+  const std::lock_guard lock(process_state<FlightRecorder>().mutex);
+  group.checker = std::move(checker);
+}
+
 FlightRecords flight_records() {
   FlightRecorder& recorder = process_state<FlightRecorder>();
   const std::lock_guard lock(recorder.mutex);
@@ -82,7 +94,9 @@ FlightRecords flight_records() {
   const uint64_t count = std::min<uint64_t>(recorder.last_id, recorder.ring.size());
   for (uint64_t id = recorder.last_id - count + 1; id <= recorder.last_id; ++id) {
     const FlightRecord& record = recorder.slot(id);
-    if (record.state != FlightRecord::kWithdrawn) records.kept.push_back(record);
+    if (record.state == FlightRecord::kWithdrawn) continue;
+    records.kept.push_back(record);
+    if (is_unmatched(record)) records.kept.back().state = FlightRecord::kUnmatched;
   }
   return records;
 }

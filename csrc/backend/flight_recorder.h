@@ -13,6 +13,8 @@
 
 namespace densecoll {
 
+class CallChecker;
+
 // How the log, errors and the flight recorder refer to a group.
 struct GroupLabel {
   std::string name;
@@ -22,13 +24,15 @@ struct GroupLabel {
   int rank;
   // The messages so far to each peer, and then from each. Only the recorder touches it.
   std::vector<uint64_t> messages{};
+  std::weak_ptr<const CallChecker> checker{};  // Likewise. That of the group's calls on NCCL.
 
   int global_rank() const { return global_ranks[rank]; }
 };
 
 // One call. python/collectives/_monitor/_flight_recorder.py turns it into an entry of torch's.
 struct FlightRecord {
-  enum State : uint8_t { kPending, kCompleted, kFailed, kOnStream, kWithdrawn };
+  // kUnmatched is a collective on a stream that some rank is not known to have made.
+  enum State : uint8_t { kPending, kCompleted, kFailed, kOnStream, kUnmatched, kWithdrawn };
 
   uint64_t id = 0;
   std::shared_ptr<GroupLabel> group;
@@ -61,6 +65,7 @@ struct FlightRecords {
 uint64_t begin_flight_record(c10::function_ref<void(FlightRecord&)> describe);
 // A call that is withdrawn leaves no record. `sender` is used only for a receive from any rank.
 void end_flight_record(uint64_t id, const Failure& failure, int sender);
+void set_flight_checker(GroupLabel& group, std::weak_ptr<const CallChecker> checker);
 FlightRecords flight_records();
 
 }  // namespace densecoll

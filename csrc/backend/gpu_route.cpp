@@ -60,6 +60,7 @@ void Backend::make_gpu_route(c10::Device device) {
                         choice.has_pair_communicators},
         checks_calls_ ? host : nullptr);
     route->set_timeout(timeout_);
+    set_flight_checker(*label_, route->checker());
     choice.nccl->setGroupDesc(pg_desc_);  // The flight recorder shows it.
     if (timed_) choice.nccl->enableCollectivesTiming();
     if (extra_timeout_.load() > Timeout{}) hooks_.extend_timeout(choice.nccl, extra_timeout_);

@@ -7,7 +7,7 @@ namespace {
 
 py::dict as_dict(const FlightRecord& record) {
   using namespace py::literals;
-  constexpr const char* kStates[] = {"pending", "completed", "failed", "on stream"};
+  constexpr const char* kStates[] = {"pending", "completed", "failed", "on stream", "unmatched"};
   return py::dict("id"_a = record.id, "group"_a = record.group,
                   "operation"_a = name(record.operation), "state"_a = kStates[record.state],
                   "on_gpu_route"_a = record.on_gpu_route, "even"_a = record.even,

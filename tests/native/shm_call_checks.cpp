@@ -71,7 +71,7 @@ void matching_calls_pass() {
       if (call % 140 == 0) checked.barrier();
     }
     checked.checker->finish();
-    CHECK(!checked.checker->failure());
+    CHECK(!checked.checker->failure() && checked.checker->matched() == 302);
   });
 }
 
@@ -81,6 +81,7 @@ void the_first_difference_is_named() {
       checked.note(Operation::kAllReduce, rank == 19 && call >= 77 ? 1 : call);
     }
     CHECK(checked.is_told("In all_reduce #77, rank 19 passed 1 x u, ranks 0-18 passed 77 x u."));
+    CHECK(checked.checker->matched() < 77);
   });
 }
 

@@ -12,9 +12,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _dump_fr_trace, _dump_fr_trace_json
+from torch.distributed.flight_recorder.components.utils import align_trace_from_beginning
 
 import collectives
 from collectives import Options
+from collectives._extension import _C
+from collectives._monitor import _flight_recorder
 from support import launch, programs
 from support.pool import eventually, group_with, reduces_by_nccl
 from support.tensors import all_gather_flat, ramp
@@ -110,6 +113,23 @@ def test_a_message_is_recorded_while_it_waits_and_numbered_alike_at_both_ends(pe
         [("nccl:recv 0<-1", 3, "completed", [])],
         [("nccl:send 1->0", 3, "completed", [])],
     ]
+
+
+def test_a_busy_group_does_not_hide_a_call_on_nccl_that_a_rank_has_not_made(monkeypatch):
+    """The records are those of rank 0, in a job whose busy group has overwritten 5,000 calls."""
+    common = dict(operation="all_reduce", on_gpu_route=True, even=True, peer=0, dtype="Float")
+    common |= dict(shape=[4], input_count=4, output_count=4, timeout_ms=1, thread=0, ended_ns=0)
+    calls = [("quiet", 6, "on stream"), ("busy", 5001, "on stream"), ("quiet", 7, "unmatched")]
+    records = [
+        dict(common, id=i, created_ns=i, sequence=sequence, state=state)
+        | {"group": _C.GroupLabel(name, name, "", [0, 1], 0)}
+        for i, (name, sequence, state) in enumerate(calls)
+    ]
+    monkeypatch.setattr(_C, "flight_records", lambda: (records, 5000))
+    trace = pickle.loads(_flight_recorder.dump(lambda *_: pickle.dumps({})))
+    _marker, *kept = align_trace_from_beginning({0: trace["entries"]})[0]
+    found = [(entry["process_group"][0], entry["collective_seq_id"]) for entry in kept]
+    assert found == [("busy/gpu", 5001), ("quiet/gpu", 7)]
 
 
 def keep_the_dumps(size, store):

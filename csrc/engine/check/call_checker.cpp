@@ -175,6 +175,7 @@ void CallChecker::compare() {
   }
   messages_.advance();
   collectives_.advance(/*barriers_may_pass=*/messages_.is_flushed());
+  matched_ = collectives_.matched();
   channel_.flush();
   if (closed) leave_if_finished();
 }
@@ -199,6 +200,7 @@ void CallChecker::leave_if_finished() {
 // The peers are told first. Otherwise they could first get NCCL's own error, which names no cause.
 void CallChecker::fail(const Fault& reason) {
   const bool is_mismatch = reason.kind == Fault::kCallsDiffer;
+  matched_ = collectives_.matched();
   failure_ = is_mismatch ? reason.cause() : reason;
   const bool is_finder = !channel_.failure();
   channel_.close(failure_);

@@ -47,6 +47,8 @@ class CallChecker {
 
   // This rank's first call that some peer is not known to have made, such as "all_reduce #14".
   std::optional<std::string> first_unmatched();
+  // How many collectives all ranks are known to have made alike. Never waits.
+  uint64_t matched() const { return matched_; }
 
   // Why the group is out of use, if it is. The reason may also be a fault of the host's transport.
   Failure failure() const { return failed_ ? failure_ : std::nullopt; }
@@ -98,6 +100,7 @@ class CallChecker {
   std::atomic<bool> given_up_{false};
   std::atomic<bool> raised_{false};
   std::atomic<bool> ended_{false};
+  std::atomic<uint64_t> matched_{0};
   std::atomic<Clock::time_point> next_poll_{};
 
   std::atomic<bool> failed_{false};  // Publishes `failure_`.

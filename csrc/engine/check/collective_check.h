@@ -23,6 +23,7 @@ class CollectiveCheck {
   // Compares what it can, but goes no further than a barrier unless `barriers_may_pass`.
   void advance(bool barriers_may_pass);
 
+  uint64_t matched() const { return matched_; }
   // Whether the first `calls` calls have matched, or never can since a rank is gone.
   bool is_settled(uint64_t calls) const { return matched_ >= calls || broken_off_; }
   bool is_settled() const { return is_settled(added()); }

@@ -135,16 +135,15 @@ def _record_id_of(entry: _Entry) -> int:
     """torchfrtrace drops the entries whose record_id is below that of any dump's first entry.
 
     Ranks may make different numbers of calls, so a count of the rank's own would drop a call on
-    some ranks only. A call's sequence number is the same on all. Unfinished calls always stay.
+    some ranks only. A call's sequence number is the same on all. That one threshold serves all
+    groups, so a busy group's would hide a quiet group's calls. Unfinished calls therefore always
+    stay. A call on NCCL is unfinished until the call checks have found it on all ranks.
     """
     number: int = entry["collective_seq_id"]
     if entry.get("backend") == "densecoll" and entry["is_p2p"]:
         number //= 2
-    return (
-        number
-        if entry["state"] == "completed" or entry.get("is_on_stream")
-        else _UNFINISHED + number
-    )
+    is_finished = entry["state"] == "completed" or entry.get("is_on_stream")
+    return number if is_finished and not entry.get("is_unmatched") else _UNFINISHED + number
 
 
 def _marker(trace: dict[str, Any], oldest: _Entry, record_id: int) -> _Entry:
@@ -199,7 +198,8 @@ def _entry_of(record: _Entry, ranks: list[int]) -> _Entry:
         "op_id": record["id"],
         "is_p2p": is_message,
         "backend": "densecoll",
-        "is_on_stream": record["state"] == "on stream",
+        "is_on_stream": record["state"] in ("on stream", "unmatched"),
+        "is_unmatched": record["state"] == "unmatched",
         "profiling_name": f"nccl:{name}",
         "input_sizes": inputs,
         "input_dtypes": [record["dtype"]],
