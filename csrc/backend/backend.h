@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <ranges>
 #include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
@@ -229,7 +230,7 @@ class Backend final : public c10d::Backend {
   uint64_t announce_refusal(Operation operation, c10::Device device,
                             std::optional<Timeout> timeout = {});
   // Why the peer will never call this group again, if that is known.
-  Failure fate(int peer) const;
+  std::optional<std::string> fate(int peer) const;
 
   const std::vector<std::vector<int>>& hosts() const { return hosts_; }
   const LinkTraffic* sent_to_other_hosts() const { return sent_to_other_hosts_.get(); }
@@ -241,6 +242,10 @@ class Backend final : public c10d::Backend {
   struct Batch {
     std::vector<Handle> works;
     std::vector<MessageCall> messages;  // GPU messages, which are posted at the batch's end.
+
+    void withdraw(const char* why) const {
+      for (const MessageCall& message : messages | std::views::reverse) message.withdraw(why);
+    }
   };
 
   // `describe` adds the operands to the call, or throws Refusal.
@@ -264,7 +269,7 @@ class Backend final : public c10d::Backend {
   NcclRoute* nccl_route() const { return nccl_; }  // Null unless the GPU's route is one.
   CallChecker* gpu_checker() const;
   Handle barrier_on_nccl(Manner manner, std::optional<c10::Device> device);
-  Handle barrier_on_host(const Manner& manner, const std::optional<GpuOffer>& offer,
+  Handle barrier_on_host(Manner manner, const std::optional<GpuOffer>& offer,
                          std::shared_ptr<bool> all_have_gpus);
   bool all_say(bool yes);  // Collective: a logical AND over the ranks.
   void make_gpu_route(c10::Device device);
@@ -272,6 +277,7 @@ class Backend final : public c10d::Backend {
   [[noreturn]] void refuse(const std::string& prefix, const std::exception& refusal) const;
   Batch* open_batch();
   Batch take_batch();
+  void drop_batch() { take_batch().withdraw("its batch was never ended."); }
 
   static inline std::atomic<uint64_t> made_{0};  // Publishes nothing.
   const uint64_t serial_ = ++made_;

@@ -14,11 +14,11 @@ namespace {
 OnEnd ending(uint64_t record, std::function<void()> end_event) {
   if (!end_event) {
     return [record](const Failure& failure, int sender) {
-      end_flight_record(record, failure.has_value(), sender);
+      end_flight_record(record, failure, sender);
     };
   }
   return [record, end_event = std::move(end_event)](const Failure& failure, int sender) {
-    end_flight_record(record, failure.has_value(), sender);
+    end_flight_record(record, failure, sender);
     end_event();
   };
 }
@@ -107,7 +107,7 @@ OnEnd Backend::observe(const MessageCall& message, bool on_stream) const {
     const auto took = std::chrono::ceil<std::chrono::microseconds>(Clock::now() - began);
     log_line(*logged_as,
              c10::str(message_subject(*group, operation, peer, tag), " ends", operands, "; ",
-                      failure ? "failed: " + *failure
+                      failure ? "failed: " + failure->words
                               : c10::str(on_stream ? "queued in " : "", took.count(), " us")));
     end(failure, peer);
   };

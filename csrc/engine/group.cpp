@@ -1,12 +1,11 @@
 #include "engine/group.h"
 
-#include <pthread.h>
-
 #include <cstdlib>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "base/process.h"
 #include "base/threads.h"
 #include "engine/check/call_checker.h"
 #include "engine/p2p/progress_engine.h"
@@ -18,35 +17,12 @@ thread_local int callback_depth = 0;
 // Once callbacks are stopped, any other thread may outlive Python.
 thread_local bool is_exiting_thread = false;
 
-// The groups of this process. Never destroyed, since it is used while the process exits.
+// The groups of this process.
 struct Registry {
   std::mutex mutex;
   std::vector<std::weak_ptr<Group>> groups;
   // A progress engine with pending messages outlives its group.
   std::vector<std::weak_ptr<ProgressEngine>> progress_engines;
-  unsigned forks = 0;  // Changes only in a new child, which has one thread.
-
-  static Registry& get() {
-    static Registry* const registry = [] {
-      pthread_atfork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); },
-                     [] {
-                       ++get().forks;
-                       get().groups.clear();
-                       get().progress_engines.clear();
-                       get().mutex.unlock();
-                     });
-      // A process that is failing does not wait for its peers.
-      on_exit(
-          [](int status, void*) {
-            if (status != 0) return;
-            Group::close_all();
-            CallChecker::exit_if_unraised();
-          },
-          nullptr);
-      return new Registry;
-    }();
-    return *registry;
-  }
 
   template <class T>
   std::vector<std::shared_ptr<T>> alive(const std::vector<std::weak_ptr<T>>& all) {
@@ -68,7 +44,7 @@ struct Registry {
 
 // Drives all groups' messages and call checks, for an MPI that allows no second thread.
 void advance_all_messages() {
-  Registry& registry = Registry::get();
+  Registry& registry = process_state<Registry>();
   for (const auto& progress_engine : registry.alive(registry.progress_engines)) {
     while (progress_engine->advance_quietly()) {
     }
@@ -76,26 +52,35 @@ void advance_all_messages() {
   CallChecker::poll_all_unthreaded();
 }
 
+// A process that is failing does not wait for its peers.
+void end_groups_at_exit(int status, void*) {
+  if (status != 0) return;
+  Group::close_all();
+  CallChecker::exit_if_unraised();
+}
+
 }  // namespace
 
 Group::Group(int rank, std::shared_ptr<HostConnection> connection)
     : rank_(rank),
       threaded_(!connection || connection->is_threaded()),
-      forks_(Registry::get().forks),
+      forks_(fork_count()),
       connection_(std::move(connection)) {}
 
 std::shared_ptr<Group> Group::create(int rank, std::shared_ptr<HostConnection> connection) {
+  // Handlers run last to first, so this one precedes those of the libraries that are loaded by now.
+  [[maybe_unused]] static const int exit_handler = on_exit(end_groups_at_exit, nullptr);
   // A forked child has none of the threads, and must not touch the parent's transport.
   const auto destroy = [](Group* group) {
     if (!group->inherited()) delete group;
   };
   const std::shared_ptr<Group> group(new Group(rank, connection), destroy);
-  Registry& registry = Registry::get();
+  Registry& registry = process_state<Registry>();
   registry.add(registry.groups, group);
   if (connection) {
     group->progress_engine_ = std::make_shared<ProgressEngine>(
         std::move(connection), group->threaded_ ? nullptr : advance_all_messages,
-        [weak = std::weak_ptr(group)](const std::string& reason) {
+        [weak = std::weak_ptr(group)](const Fault& reason) {
           if (const std::shared_ptr<Group> alive = weak.lock()) alive->fail(reason);
         });
     registry.add(registry.progress_engines, group->progress_engine_);
@@ -109,38 +94,34 @@ std::shared_ptr<HostConnection> Group::connection() const {
 }
 
 bool Group::inherited() const {
-  return forks_ != Registry::get().forks;
+  return forks_ != fork_count();
 }
 
 Failure Group::unusable(const Call& call) const {
-  std::string why;
+  const auto prefix = [&] { return error_prefix(name(call.operation), sequence_ + 1, call.group); };
   if (inherited()) {
-    why = "the group belongs to the process that this one was forked from.";
-  } else if (closed_) {
-    why =
-        cancellation_.cause() == Cancellation::kAbort ? why_stopped() : "the group was destroyed.";
-  } else if (running_ == std::this_thread::get_id()) {
-    why = "a signal handler cannot call the group whose collective it has interrupted.";
-  } else {
-    return std::nullopt;
+    return prefix() + "the group belongs to the process that this one was forked from.";
   }
-  return error_prefix(name(call.operation), sequence_ + 1, call.group) + why;
+  if (closed_ && cancellation_.cause() == Cancellation::kAbort) return prefix() + why_stopped();
+  if (closed_) return prefix() + "the group was destroyed.";
+  if (running_ != std::this_thread::get_id()) return std::nullopt;
+  return prefix() + "a signal handler cannot call the group whose collective it has interrupted.";
 }
 
 void Group::note_caller(Call& call) {
   call.among_threads = among_threads_ |= std::this_thread::get_id() != maker_;
 }
 
-bool Group::try_run(Call& call, Failure& failure) {
+bool Group::try_run(Call& call, const Executor& executor, Failure& failure) {
   Lock lock = inherited() ? Lock() : Lock(mutex_);
   if ((failure = unusable(call))) return true;
   if (running_ || !queue_.empty()) return false;
   note_caller(call);
-  failure = run(call, ++sequence_, lock);
+  failure = run(call, executor, ++sequence_, lock);
   return true;
 }
 
-uint64_t Group::submit(Call call, Done done) {
+uint64_t Group::submit(Call call, Executor executor, Done done) {
   Lock lock = inherited() ? Lock() : Lock(mutex_);
   if (const Failure failure = unusable(call)) {
     const uint64_t sequence = sequence_ + 1;
@@ -161,8 +142,8 @@ uint64_t Group::submit(Call call, Done done) {
   }
   note_caller(call);
   const uint64_t sequence = ++sequence_;
-  queue_.push_back({std::move(call), sequence, std::move(done), std::this_thread::get_id(), urgent,
-                    std::nullopt});
+  queue_.push_back({std::move(call), std::move(executor), sequence, std::move(done),
+                    std::this_thread::get_id(), urgent, std::nullopt});
   ++unfinished_;
   urgent_ += urgent;
   if (in_background) {
@@ -213,7 +194,7 @@ Failure Group::failure() const {
   return cancellation_.cause() == Cancellation::kNone ? std::nullopt : Failure(why_stopped());
 }
 
-Failure Group::run(Call& call, uint64_t sequence, Lock& lock) {
+Failure Group::run(Call& call, const Executor& executor, uint64_t sequence, Lock& lock) {
   running_ = std::this_thread::get_id();
   running_call_ = {call.operation, sequence};
   lock.unlock();
@@ -231,7 +212,7 @@ Failure Group::run(Call& call, uint64_t sequence, Lock& lock) {
     try {
       // After an expired wait(), the call still runs, to find out which ranks are late.
       if (cancellation_.cause() != Cancellation::kExpiry) context.check();
-      call.executor(call, context, connection_.get());
+      executor(call, context, connection_.get());
       if (connection_) connection_->finish();
     } catch (const Mismatch& mismatch) {
       if (connection_) connection_->finish();
@@ -241,9 +222,9 @@ Failure Group::run(Call& call, uint64_t sequence, Lock& lock) {
       // The peers may have heard of this rank's own reason first, and be repeating it.
       const bool own = cancellation_.cause() == Cancellation::kAbort ||
                        cancellation_.cause() == Cancellation::kCtrlC;
-      const std::string cause = pending_failure_ ? out_of_use(*pending_failure_)
-                                : own            ? why_stopped()
-                                                 : error.what();
+      const Fault cause = pending_failure_ ? out_of_use(*pending_failure_)
+                          : own            ? why_stopped()
+                                           : fault_of(error);
       failure = broken_ = context.prefix() + cause;
       lock.unlock();
       leave(cause);
@@ -263,7 +244,7 @@ Failure Group::run(Call& call, uint64_t sequence, Lock& lock) {
 // The job stays in the queue while it runs, where expedite_if_in_callback() can find it.
 void Group::run_next(Lock& lock) {
   Job& job = queue_.front();
-  job.failure = run(job.call, job.sequence, lock);
+  job.failure = run(job.call, job.executor, job.sequence, lock);
   ended_.push_back(std::move(job));
   queue_.pop_front();
   leave_if_closed();
@@ -358,13 +339,13 @@ void Group::serve() {
   }
 }
 
-void Group::leave(const std::string& reason) {
+void Group::leave(const Failure& reason) {
   if (connection_) connection_->leave(kCollectives, reason);
 }
 
 void Group::leave_if_closed() {
   if (!closed_ || running_ || !queue_.empty() || has_left_) return;
-  if (!broken_) leave(cancellation_.cause() == Cancellation::kNone ? "" : why_stopped());
+  if (!broken_) leave(cancellation_.cause() == Cancellation::kNone ? Failure() : why_stopped());
   connection_.reset();
   has_left_ = true;
   changed_.notify_all();
@@ -373,10 +354,10 @@ void Group::leave_if_closed() {
 void Group::apply_pending_failure() {
   if (!pending_failure_ || running_ || broken_ || has_left_) return;
   broken_ = pending_failure_;
-  leave(*pending_failure_);
+  leave(pending_failure_);
 }
 
-void Group::fail(const std::string& reason) {
+void Group::fail(const Fault& reason) {
   if (progress_engine_) progress_engine_->fail(reason);
   const Lock lock(mutex_);
   if (!pending_failure_) pending_failure_ = reason;
@@ -402,7 +383,7 @@ void Group::stop_callbacks() {
   using namespace std::chrono_literals;
   const Clock::time_point deadline = Clock::now() + 2s;
   is_exiting_thread = true;
-  Registry& registry = Registry::get();
+  Registry& registry = process_state<Registry>();
   for (const auto& progress_engine : registry.alive(registry.progress_engines))
     progress_engine->stop_callbacks(deadline);
   for (const auto& group : registry.alive(registry.groups)) {
@@ -415,7 +396,7 @@ void Group::stop_callbacks() {
 
 void Group::close_all() {
   CallChecker::finish_all();
-  Registry& registry = Registry::get();
+  Registry& registry = process_state<Registry>();
   const auto groups = registry.alive(registry.groups);
   for (const auto& group : groups) group->close();
   for (const auto& progress_engine : registry.alive(registry.progress_engines))

@@ -394,16 +394,18 @@ def tiny_messages_beyond_the_window(rank, size):
     """They are received in reverse, and the last is of another size than its receive."""
     count, (left, right) = 600, neighbours(rank, size)
     rows, got = ramp(rank, count, 128), torch.zeros(count, 128)
-    *sends, odd = (dist.isend(row, right, tag=tag) for tag, row in enumerate(rows))
+    group = dist.new_group()  # Late credits for another test's messages would reopen the window.
+    *sends, odd = (dist.isend(row, right, group, tag) for tag, row in enumerate(rows))
     dist.barrier()
     assert not sends[-1].is_completed()
     dist.barrier()
-    for work in dist.irecv(torch.zeros(5), left, tag=count - 1), odd:
+    for work in dist.irecv(torch.zeros(5), left, group, count - 1), odd:
         with pytest.raises(dist.DistBackendError, match="sent 128 x float32, but rank"):
             work.wait()
-    receives = [dist.irecv(got[tag], left, tag=tag) for tag in reversed(range(count - 1))]
+    receives = [dist.irecv(got[tag], left, group, tag) for tag in reversed(range(count - 1))]
     assert all(work.wait() for work in sends + receives)
     assert torch.equal(got[:-1], ramp(left, count, 128)[:-1])
+    dist.destroy_process_group(group)
 
 
 @pytest.mark.pools("host")

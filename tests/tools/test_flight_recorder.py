@@ -12,12 +12,16 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
+from torch.distributed.flight_recorder.components.utils import align_trace_from_beginning
 
 import collectives
 from collectives import Options
+from collectives._extension import _C
+from collectives._monitor import _flight_recorder
 from support import launch, programs
 from support.pool import eventually, group_with, reduces_by_nccl
 from support.tensors import all_gather_flat, ramp
+from support.threads import no_new_threads
 
 
 def entries_of(group, trace):
@@ -66,6 +70,29 @@ def test_a_refused_call_is_recorded_and_retired_on_all_ranks(peers):
     assert peers.run(after_a_refusal) == [[(1, True), (2, True)]] * peers.size
 
 
+def after_calls_without_a_thread(rank, size):
+    group, x = dist.new_group(), torch.ones(4)
+    calls = [
+        lambda: dist.isend(x, 1, group),
+        lambda: dist.all_reduce(x, group=group, async_op=True),
+    ]
+    for call in calls if rank == 0 else ():
+        with no_new_threads(), pytest.raises(dist.DistBackendError, match="start a thread"):
+            call()
+    dist.all_reduce(x, group=group)
+    if rank < 2:
+        (dist.recv if rank else dist.send)(x, 1 - rank, group)
+    entries = entries_of(group, pickle.loads(c10d._dump_fr_trace()))
+    dist.destroy_process_group(group)
+    return [(entry["is_p2p"], entry["collective_seq_id"], entry["state"]) for entry in entries]
+
+
+@pytest.mark.pools("shm")
+def test_a_call_that_never_starts_leaves_no_record_and_takes_no_number(peers):
+    expected = [(False, 1, "completed"), (True, 2, "completed")]
+    assert peers.run(after_calls_without_a_thread)[:2] == [expected] * 2
+
+
 def pending_message(rank, size):
     group, side = dist.new_group(), group_with(workspace="3K")
     if rank == 0:
@@ -86,6 +113,23 @@ def test_a_message_is_recorded_while_it_waits_and_numbered_alike_at_both_ends(pe
         [("nccl:recv 0<-1", 3, "completed", [])],
         [("nccl:send 1->0", 3, "completed", [])],
     ]
+
+
+def test_a_busy_group_does_not_hide_a_call_on_nccl_that_a_rank_has_not_made(monkeypatch):
+    """The records are those of rank 0, in a job whose busy group has overwritten 5,000 calls."""
+    common = dict(operation="all_reduce", on_gpu_route=True, even=True, peer=0, dtype="Float")
+    common |= dict(shape=[4], input_count=4, output_count=4, timeout_ms=1, thread=0, ended_ns=0)
+    calls = [("quiet", 6, "on stream"), ("busy", 5001, "on stream"), ("quiet", 7, "unmatched")]
+    records = [
+        dict(common, id=i, created_ns=i, sequence=sequence, state=state)
+        | {"group": _C.GroupLabel(name, name, "", [0, 1], 0)}
+        for i, (name, sequence, state) in enumerate(calls)
+    ]
+    monkeypatch.setattr(_C, "flight_records", lambda: (records, 5000))
+    trace = pickle.loads(_flight_recorder.dump(lambda *_: pickle.dumps({})))
+    _marker, *kept = align_trace_from_beginning({0: trace["entries"]})[0]
+    found = [(entry["process_group"][0], entry["collective_seq_id"]) for entry in kept]
+    assert found == [("busy/gpu", 5001), ("quiet/gpu", 7)]
 
 
 def keep_the_dumps(size, store):

@@ -39,8 +39,8 @@ NcclRoute::NcclRoute(Setup setup, Nccl nccl, const std::shared_ptr<Group>& check
     : NcclRoute(std::move(setup), nccl, std::make_shared<NcclBackend>(nccl.backend)) {
   if (!checked_over || nccl.backend->getSize() == 1) return;
   const auto on_mismatch = [group = std::weak_ptr(setup_.group),
-                            backend = std::weak_ptr(nccl_)](const std::string& error) {
-    if (const auto alive = group.lock()) alive->fail(error);
+                            backend = std::weak_ptr(nccl_)](const Fault& mismatch) {
+    if (const auto alive = group.lock()) alive->fail(mismatch);
     try {
       if (const auto alive = backend.lock()) alive->abort();
     } catch (const std::exception&) {  // The mismatch is the error to report.
@@ -97,7 +97,7 @@ Route::Handle NcclRoute::new_work(Launch& launch, bool is_in_turn) {
 void NcclRoute::raise_if_out_of_use(const auto& prefix) const {
   const Failure failure = checker() && !ended_ ? checker()->failure() : std::nullopt;
   if (!failure) return;
-  checker()->note_raised(*failure);
+  if (failure->kind == Fault::kCallsDiffer) checker()->note_raised();
   raise(prefix() + out_of_use(*failure));
 }
 
@@ -122,9 +122,9 @@ void NcclRoute::note(const Call& call, Launch* launch) const {
 }
 
 // Nothing is ever ahead of the call, since only this route uses the group.
-Failure NcclRoute::run_here(Call& call) {
+Failure NcclRoute::run_here(Call& call, const Executor& executor) {
   Failure failure;
-  setup_.group->try_run(call, failure);
+  setup_.group->try_run(call, executor, failure);
   return failure;
 }
 
@@ -141,7 +141,8 @@ Route::Handle NcclRoute::launch(Call& call, const Request& request) {
     const bool is_barrier = call.operation == Operation::kBarrier;
     Launch launch{request, gpu_->current_stream(), request.async || nccl_->blocking || is_barrier};
     std::exception_ptr harmless;
-    const auto run_or_give_back = [&](const OperationContext& context, HostConnection* host) {
+    const auto run_or_give_back = [&](Call&, const OperationContext& context,
+                                      HostConnection* host) {
       try {
         run(call, context, host, launch);
       } catch (const c10::OutOfMemoryError&) {
@@ -149,15 +150,14 @@ Route::Handle NcclRoute::launch(Call& call, const Request& request) {
         harmless = std::current_exception();  // The call can be made again.
       }
     };
-    call.executor = [&](Call&, const OperationContext& context, HostConnection* host) {
-      run_or_give_back(context, host);
-    };
-    if (const Failure failure = run_here(call)) {
+    // An Executor holds a reference without allocating.
+    if (const Failure failure = run_here(call, std::ref(run_or_give_back))) {
       request.end(failure);
       raise(*failure);
     }
     if (harmless) {
       setup_.group->forget_last_call();
+      request.end(Fault("out of memory.", Fault::kWithdrawn));
       std::rethrow_exception(harmless);
     }
     if (!launch.keeps_works) {
@@ -247,11 +247,10 @@ void NcclRoute::run_in_chunks(Call& call, const OperationContext& context, HostC
 
 uint64_t NcclRoute::refuse(Call call) {
   const std::lock_guard lock(mutex_);
-  call.executor = [&](Call& call, const OperationContext& context, HostConnection* host) {
+  run_here(call, [&](Call&, const OperationContext& context, HostConnection* host) {
     note(call, nullptr);
     if (host) refusing()(call, context, host);
-  };
-  run_here(call);
+  });
   return setup_.group->sequence();
 }
 

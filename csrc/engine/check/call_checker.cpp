@@ -1,19 +1,16 @@
 #include "engine/check/call_checker.h"
 
-#include <pthread.h>
 #include <unistd.h>
 
 #include <cstdio>
 #include <thread>
 
 #include "base/backoff.h"
+#include "base/process.h"
 #include "base/threads.h"
 
 namespace densecoll {
 namespace {
-
-// The peers get a failure as text, and tell a mismatch from other faults by this prefix.
-constexpr std::string_view kCallsDiffer = "the ranks made different calls on NCCL. ";
 
 // Waking the thread would cost a caller a system call, so the thread polls at these intervals.
 constexpr Timeout kPollInMidPacket{1};
@@ -22,25 +19,16 @@ constexpr Timeout kPollWhileIdle{100};
 
 }  // namespace
 
-// Never destroyed, since it is used while the process exits. A forked child starts with a new one.
 struct CallChecker::Registry {
   std::mutex mutex;
   std::vector<std::shared_ptr<CallChecker>> checkers;
   bool has_thread = false;
 
-  static Registry& get() {
-    static Registry* current = [] {
-      pthread_atfork(nullptr, nullptr, [] { current = new Registry; });
-      return new Registry;
-    }();
-    return *current;
-  }
-
   // An ended checker is kept only for a mismatch that has not been raised yet.
   std::vector<std::shared_ptr<CallChecker>> all() {
     const std::lock_guard lock(mutex);
     std::erase_if(checkers, [](const auto& checker) {
-      return checker->ended_ && !(checker->failed_ && checker->mismatched_ && !checker->raised_);
+      return checker->ended_ && !(checker->has_mismatch() && !checker->raised_);
     });
     return checkers;
   }
@@ -56,7 +44,7 @@ CallChecker::CallChecker(const std::shared_ptr<Group>& host, OnMismatch on_misma
 std::shared_ptr<CallChecker> CallChecker::create(const std::shared_ptr<Group>& host,
                                                  OnMismatch on_mismatch) {
   if (!host->connection()) return nullptr;
-  Registry& registry = Registry::get();
+  Registry& registry = process_state<Registry>();
   const std::lock_guard lock(registry.mutex);
   if (host->is_threaded() && !registry.has_thread) {
     start_thread("densecoll-check", serve).detach();
@@ -66,7 +54,7 @@ std::shared_ptr<CallChecker> CallChecker::create(const std::shared_ptr<Group>& h
 }
 
 void CallChecker::serve() {
-  Registry& registry = Registry::get();
+  Registry& registry = process_state<Registry>();
   const auto needs_thread = [](const auto& each) { return each->threaded_ && !each->ended_; };
   while (true) {
     Timeout pause = kPollWhileIdle;
@@ -109,7 +97,7 @@ uint64_t CallChecker::note_barrier(const std::string& group) {
 void CallChecker::await_barrier(uint64_t calls, const OperationContext& context) {
   for (Backoff backoff(std::chrono::milliseconds(2));;) {
     poll();
-    if (const Failure reason = failure()) throw std::runtime_error(*reason);
+    if (const Failure reason = failure()) throw_fault(*reason);
     const bool is_overdue = context.overdue(backoff.pause());
     const std::lock_guard lock(poll_mutex_);
     if (failed_) continue;
@@ -137,7 +125,7 @@ void CallChecker::poll_if_unthreaded() {
 }
 
 void CallChecker::poll_all_unthreaded() {
-  for (const auto& checker : Registry::get().all()) checker->poll_if_unthreaded();
+  for (const auto& checker : process_state<Registry>().all()) checker->poll_if_unthreaded();
 }
 
 Timeout CallChecker::poll() {
@@ -147,9 +135,10 @@ Timeout CallChecker::poll() {
     compare();
     if (const Failure reason = ended_ ? Failure() : channel_.failure()) fail(*reason);
   } catch (const Mismatch& mismatch) {
-    fail(std::string(kCallsDiffer) + mismatch.what());
+    fail({std::string("the ranks made different calls on NCCL. ") + mismatch.what(),
+          Fault::kCallsDiffer});
   } catch (const std::exception& error) {
-    fail(error.what());
+    fail(fault_of(error));
   }
   next_poll_ = Clock::now() + kPollInMidPacket;
   if (channel_.is_in_mid_packet()) return kPollInMidPacket;
@@ -186,6 +175,7 @@ void CallChecker::compare() {
   }
   messages_.advance();
   collectives_.advance(/*barriers_may_pass=*/messages_.is_flushed());
+  matched_ = collectives_.matched();
   channel_.flush();
   if (closed) leave_if_finished();
 }
@@ -203,44 +193,40 @@ void CallChecker::leave_if_finished() {
   if (begun_) collectives_.leave(/*in_order=*/true);
   channel_.flush();
   if (waits && !channel_.is_flushed()) return;
-  channel_.close("");
+  channel_.close({});
   ended_ = true;
 }
 
 // The peers are told first. Otherwise they could first get NCCL's own error, which names no cause.
-void CallChecker::fail(const std::string& reason) {
-  const size_t opening = reason.find(kCallsDiffer);
-  mismatched_ = opening != std::string::npos;
-  failure_ = mismatched_ ? reason.substr(opening) : reason;
+void CallChecker::fail(const Fault& reason) {
+  const bool is_mismatch = reason.kind == Fault::kCallsDiffer;
+  matched_ = collectives_.matched();
+  failure_ = is_mismatch ? reason.cause() : reason;
   const bool is_finder = !channel_.failure();
-  channel_.close(*failure_);
-  if (const auto host = host_.lock(); host && (mismatched_ || is_finder)) host->fail(*failure_);
+  channel_.close(failure_);
+  if (const auto host = host_.lock(); host && (is_mismatch || is_finder)) host->fail(*failure_);
   failed_ = true;
-  if (mismatched_) {
+  if (is_mismatch) {
     // The program may be in a wait for the GPU, and never call the group again.
-    if (is_finder) std::fprintf(stderr, "%s\n", prefixed_error().c_str());
+    if (is_finder) std::fprintf(stderr, "%s\n", prefixed_error().words.c_str());
     on_mismatch_(*failure_);
   }
   ended_ = true;
 }
 
-std::string CallChecker::prefixed_error() {
+Fault CallChecker::prefixed_error() {
   const std::lock_guard lock(notes_mutex_);
   return "densecoll: " + (group_.empty() ? "" : "in group \"" + group_ + "\", ") + *failure_;
 }
 
-void CallChecker::note_raised(std::string_view error) {
-  if (error.find(kCallsDiffer) != std::string_view::npos) raised_ = true;
-}
-
 Failure CallChecker::take_mismatch() {
-  if (!failed_ || !mismatched_) return {};
+  if (!has_mismatch()) return {};
   raised_ = true;
   return failure_;
 }
 
 Failure CallChecker::take_unraised() {
-  if (process_ != getpid() || !failed_ || !mismatched_ || raised_.exchange(true)) return {};
+  if (process_ != getpid() || !has_mismatch() || raised_.exchange(true)) return {};
   return prefixed_error();
 }
 
@@ -268,16 +254,16 @@ void CallChecker::finish() {
 }
 
 void CallChecker::finish_all() {
-  const auto checkers = Registry::get().all();
+  const auto checkers = process_state<Registry>().all();
   for (const auto& checker : checkers) checker->close();
   for (const auto& checker : checkers) checker->await_end();
 }
 
 void CallChecker::exit_if_unraised() {
-  for (const auto& checker : Registry::get().all()) {
+  for (const auto& checker : process_state<Registry>().all()) {
     const Failure error = checker->take_unraised();
     if (!error) continue;
-    std::fprintf(stderr, "%s Rank %d exits with status 1.\n", error->c_str(),
+    std::fprintf(stderr, "%s Rank %d exits with status 1.\n", error->words.c_str(),
                  checker->channel_.rank());
     std::fflush(nullptr);
     std::_Exit(1);
