@@ -15,7 +15,8 @@ BUILDING_PIP := bash -o pipefail -c 'mkdir -p build; \
 	echo "Building densecoll, which from nothing takes about three minutes on two cores."; \
 	$(PIP) --verbose "$$@" 2>&1 | tee build/pip.log | \
 	sed -nuE "s,^ *(\[[0-9]+/[0-9]+] |-- densecoll: ),\1,p" || ! cat build/pip.log' pip
-SOURCES := setup.py pyproject.toml CMakeLists.txt $(shell find cmake csrc -type f)
+SOURCES := setup.py pyproject.toml CMakeLists.txt python/collectives/__init__.py \
+	$(shell find cmake csrc -type f)
 PYTHON_SOURCES := $(shell find python -name '*.py')
 CXX_FILES := $(shell find csrc python tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 

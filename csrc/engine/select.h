@@ -7,7 +7,7 @@
 
 namespace densecoll {
 
-// docs/design.md has each algorithm's steps and bytes.
+// `densecoll model` counts each algorithm's steps and bytes.
 enum class Algorithm : uint8_t {
   kInline,          // The inputs came with the headers.
   kNative,          // The library's own collective, a chunk at a time.

@@ -1,6 +1,7 @@
 """Ways to make groups, to combine backends, and to watch them."""
 
 import copy
+import ctypes
 import gc
 import os
 import re
@@ -134,6 +135,7 @@ def test_scenario(ranks, scenario):
 
 def holdings():
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Freed tensors leave gaps in glibc's heap, with any backend.
     status = Path("/proc/self/status").read_text()
     return {
         "threads": len(os.listdir("/proc/self/task")),

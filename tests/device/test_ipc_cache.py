@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import collectives
+from collectives._bootstrap import _launchers
 from collectives._transports import _cuda_aware, _ipc_cache, _libmpi
 from support import device, launch, programs
 from support.stand_in_mpi import NO_CACHE, NUMBER, WORD, StandIn, replace_mpi_variables
@@ -95,6 +96,7 @@ def starts_mpi(with_mpi4py):
     """Only the last rank is too late, so a group without it takes device pointers."""
     if with_mpi4py:
         from mpi4py import MPI  # noqa: F401
+    _launchers.job_id = lambda _: None  # The ranks then meet through MPI, where some are already.
     device.install()
     rank, last = programs.start(60), dist.get_world_size() - 1
     aware, why = _cuda_aware.detect(_libmpi.already_loaded().path, "on")
