@@ -113,7 +113,8 @@ def test_cray_gets_its_gtl_library_or_an_error_that_names_it(named_mpi, tmp_path
         sys.executable,
         *launch.job(programs.asks_mpi_about_cuda, CRAY_ON),
     ]
-    output = launch.run(command, {**CRAY_ON, "DENSECOLL_LIBMPI": str(library)}).output
+    env = {**CRAY_ON, "DENSECOLL_CUDA": "mpi", "DENSECOLL_LIBMPI": str(library)}
+    output = launch.run(command, env).output
     expected = {
         "installed": "(True, 'MPICH_GPU_SUPPORT_ENABLED is 1')",
         "missing": f"so Cray MPICH needs {GTL}, which is not loaded",
