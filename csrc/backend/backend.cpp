@@ -182,7 +182,7 @@ Backend::Handle Backend::launch(Operation operation, c10d::OpType type, const Ma
     }
     check_device(device, route);
     request.on_end = observe(call, route, outputs, inputs);
-    Handle work = route.launch(call, request);
+    Handle work = route.launch(std::move(call), request);
     if (Batch* const batch = work ? open_batch() : nullptr) batch->works.push_back(work);
     return work;
   } catch (const Refusal& refusal) {

@@ -71,6 +71,8 @@ class Backend final : public c10d::Backend {
     // Called at the first collective or batch, if point-to-point messages chose NCCL for the group.
     // Throws if NCCL does not suit all ranks.
     std::function<void(bool batch)> confirm;
+    // Collective. Makes the connection over which the CallChecker compares collectives.
+    std::function<std::shared_ptr<HostConnection>(bool mpi_has_threads)> connect_checks;
     // For a barrier: the given GPU, or else the one that this process uses, if there is one.
     std::function<std::optional<GpuOffer>(std::optional<c10::Device>)> offer_gpu;
     // Whether some rank has begun a batch of messages, and so needs all ranks to connect NCCL.

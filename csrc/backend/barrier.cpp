@@ -18,7 +18,7 @@ namespace {
 bool each_has_own_gpu(const Connection& headers) {
   std::set<uint64_t> ids{0};
   for (int rank = 0; rank < headers.size(); ++rank) {
-    if (!ids.insert(header_from(headers, rank).shapes).second) return false;
+    if (!ids.insert(headers.header_as<Header>(rank).shapes).second) return false;
   }
   return true;
 }
@@ -102,15 +102,13 @@ Backend::Handle Backend::barrier_on_host(Manner manner, const std::optional<GpuO
     }
     // The messages on NCCL so far are compared before the barrier returns.
     const std::shared_ptr<CallChecker> checker = nccl_route() ? nccl_route()->checker() : nullptr;
-    const uint64_t calls = checker ? checker->note_barrier(call.group) : 0;
-    manner.host_barrier = [=, exchange = cpu_->blocking_executor()](
-                              Call& call, const OperationContext& context, HostConnection* host) {
+    manner.host_barrier = [=, exchange = cpu_->blocking_executor()](const Call& call,
+                                                                    const OperationContext& context,
+                                                                    HostConnection* host) {
       if (queued) queued->await(context);
+      if (checker) checker->await_barrier(checker->note_barrier(/*is_compared=*/false), context);
       exchange(call, context, host);
       if (all_have_gpus) *all_have_gpus = each_has_own_gpu(*host);
-      if (!checker) return;
-      host->finish();  // So the peers know that this rank has completed the barrier.
-      checker->await_barrier(calls, context);
     };
   });
 }

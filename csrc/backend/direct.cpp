@@ -56,8 +56,7 @@ bool Backend::run_directly(const DirectCall& direct) {
   note_calling_thread();
   std::unique_ptr<DirectPlan> plan = plan_for(direct);
   if (!plan) return false;
-  Call& call = plan->bound_to(direct);
-  call.timeout = timeout_;
+  const Call& call = plan->bound_to(direct, timeout_);
   const Request request{op_type_of(call.operation), false, direct.output, direct.input,
                         observe(call, *cpu_, direct.output, direct.input)};
   if (Failure failure; cpu_->setup().group->try_run(call, cpu_->blocking_executor(), failure)) {
@@ -67,7 +66,7 @@ bool Backend::run_directly(const DirectCall& direct) {
     return true;
   }
   // Asynchronous calls are ahead of this one, so it takes its place in the queue.
-  cpu_->launch(call, request);
+  cpu_->launch(Call(call), request);
   return true;
 }
 

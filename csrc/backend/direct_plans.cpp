@@ -102,21 +102,16 @@ void DirectPlan::keep(std::unique_ptr<DirectPlan> plan) {
 DirectPlan::DirectPlan(Key key, Call call, const DirectCall& direct)
     : key_(std::move(key)),
       call_(std::move(call)),
-      blocks_(call_.blocks),
-      outgoing_(call_.outgoing),
-      single_(call_.single),
       output_(address_of(direct.output)),
       input_(address_of(direct.input)) {}
 
-Call& DirectPlan::bound_to(const DirectCall& direct) {
+const Call& DirectPlan::bound_to(const DirectCall& direct, Timeout timeout) {
   const int64_t output = address_of(direct.output) - output_;
   const int64_t input = address_of(direct.input) - input_;
+  output_ += output;
+  input_ += input;
+  call_.timeout = timeout;
   const bool blocks_are_input = call_.operation == Operation::kReduceScatter;
-  call_.blocks = blocks_;
-  call_.outgoing = outgoing_;
-  call_.single = single_;
-  call_.shares.clear();
-  call_.input_shares.clear();
   for (Block& block : call_.blocks) block.view.move_by(blocks_are_input ? input : output);
   for (Block& block : call_.outgoing) block.view.move_by(input);
   call_.single.view.move_by(blocks_are_input ? output : input);

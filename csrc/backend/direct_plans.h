@@ -37,15 +37,12 @@ class DirectPlan {
   DirectPlan(Key key, Call call, const DirectCall& direct);
 
   // The call on these tensors, which have the plan's key. Allocates nothing.
-  Call& bound_to(const DirectCall& direct);
+  const Call& bound_to(const DirectCall& direct, Timeout timeout);
 
  private:
   const Key key_;
   Call call_;
-  // The operands as they were checked. An agreement may permute those of `call_`.
-  const std::vector<Block> blocks_, outgoing_;
-  const Block single_;
-  const uintptr_t output_, input_;
+  uintptr_t output_, input_;  // The addresses that the call is bound to.
 };
 
 }  // namespace densecoll

@@ -33,6 +33,12 @@ void Backend::choose_route(std::optional<c10::Device> device, const Participants
     hooks_.confirm(participants.batch);
     all_have_chosen_ = true;
   }
+  // Connecting waits for all ranks, so it happens where making NCCL's communicator does.
+  const bool all_will_come = all_have_chosen_ || !choice_->has_pair_communicators;
+  if (CallChecker* const checker = gpu_checker();
+      checker && all_will_come && !checker->compares_collectives()) {
+    checker->compare_over(hooks_.connect_checks(cpu_->setup().group->is_threaded()));
+  }
   if (nccl_route() && is_collective) barriers_on_nccl_ = true;
   is_route_settled_ = !is_device_guessed_ && (barriers_on_nccl_ || !nccl_route());
 }
@@ -58,7 +64,7 @@ void Backend::make_gpu_route(c10::Device device) {
         setup,
         NcclRoute::Nccl{choice.nccl, Topology(hosts_), choice.workspace_bytes,
                         choice.has_pair_communicators},
-        checks_calls_ ? host : nullptr);
+        checks_calls_ ? host : nullptr, label_->name);
     route->set_timeout(timeout_);
     set_flight_checker(*label_, route->checker());
     choice.nccl->setGroupDesc(pg_desc_);  // The flight recorder shows it.

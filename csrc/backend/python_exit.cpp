@@ -7,6 +7,8 @@
 #include <exception>
 #include <thread>
 
+#include "base/shutdown.h"
+
 namespace densecoll {
 namespace {
 
@@ -31,13 +33,14 @@ void sleep_if_python_has_ended() {
 
 // A check before returning would not do: Python may start to shut down while the thread waits for
 // the GIL, and a wait on a future is torch's own.
-void guard_calling_threads() {
+void leave_python() {
   if (exiting_thread.exchange(std::this_thread::get_id()) != std::thread::id()) return;
   next_terminate_handler = std::get_terminate();
   std::set_terminate([] {
     sleep_if_python_has_ended();
     next_terminate_handler.load()();
   });
+  stop_using_python();
 }
 
 }  // namespace densecoll

@@ -10,8 +10,8 @@ namespace densecoll {
 
 // Marks this thread as one that calls densecoll, and so may be blocked in it or on its futures.
 void note_calling_thread();
-// Installs the guard. Called on the main thread, as Python begins to exit.
-void guard_calling_threads();
+// Installs the guard, and calls stop_using_python(). For the main thread, as Python begins to exit.
+void leave_python();
 // Never returns on such a thread once Python is shutting down.
 void sleep_if_python_has_ended();
 

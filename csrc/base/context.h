@@ -19,9 +19,6 @@ using Timeout = std::chrono::milliseconds;
 // results, long after the last collective.
 inline constexpr Timeout kLeavingTimeout = std::chrono::minutes(30);
 
-// The program's callbacks run one at a time and in order, unless one takes longer than this.
-inline constexpr Timeout kLongestCallback = std::chrono::seconds(1);
-
 // now + timeout, without overflow for a timeout that means "never".
 inline Clock::time_point deadline_after(Timeout timeout) {
   constexpr Timeout kLongest = std::chrono::hours(24 * 365 * 100);
@@ -65,6 +62,7 @@ struct OperationContext {
   Cancellation& cancellation;
   // Called during long waits, to drive other work when MPI allows no background thread.
   void (*meanwhile)() = nullptr;
+  bool among_threads = false;  // For errors: two threads of this rank have used the group.
   Clock::time_point began = Clock::now();
 
   std::string prefix() const { return error_prefix(operation, sequence, group); }

@@ -1,14 +1,6 @@
 #include "base/errors.h"
 
 namespace densecoll {
-namespace {
-
-struct ThrownFault : std::runtime_error {
-  explicit ThrownFault(const Fault& fault) : std::runtime_error(fault.words), fault(fault) {}
-  Fault fault;
-};
-
-}  // namespace
 
 Fault operator+(const std::string& opening, const Fault& fault) {
   Fault longer(opening + fault.words, fault.kind);
@@ -25,8 +17,12 @@ Fault fault_of(const std::exception& error) {
   return thrown ? thrown->fault : Fault(error.what());
 }
 
+Fault corruption(int peer) {
+  return "rank " + std::to_string(peer) + " sent a header that is corrupt.";
+}
+
 void throw_corrupt(int peer) {
-  throw std::runtime_error("rank " + std::to_string(peer) + " sent a header that is corrupt.");
+  throw_fault(corruption(peer));
 }
 
 std::string in_words(std::chrono::milliseconds time) {
@@ -74,22 +70,18 @@ std::string wait_expired(std::chrono::milliseconds timeout, int rank) {
   return "wait() reached its timeout of " + in_words(timeout) + " on rank " + std::to_string(rank);
 }
 
-std::string has_left(int rank) {
-  return "rank " + std::to_string(rank) + " destroyed the group or exited.";
+Fault has_left(int rank, Fault::Kind kind) {
+  return {"rank " + std::to_string(rank) + " destroyed the group or exited.", kind};
 }
 
 std::string was_killed(int rank) {
   return "rank " + std::to_string(rank) + " was killed, or exited with an error.";
 }
 
-constexpr char kTooManyFiles[] = " has too many open files to connect. Raise `ulimit -n`.";
-
-std::string lacks_descriptors(int rank) {
-  return "rank " + std::to_string(rank) + kTooManyFiles;
-}
-
-bool is_lack_of_descriptors(std::string_view error) {
-  return error.find(kTooManyFiles) != error.npos;
+Fault lacks_descriptors(int rank) {
+  return {
+      "rank " + std::to_string(rank) + " has too many open files to connect. Raise `ulimit -n`.",
+      Fault::kNoDescriptors};
 }
 
 Fault gave_up(const Fault& reason) {

@@ -19,8 +19,12 @@ struct Fault {
   enum Kind : uint8_t {
     kOther,
     kTimeout,
-    kCallsDiffer,  // The CallChecker found that the ranks made different calls on NCCL.
-    kWithdrawn,    // The call was turned down before it took a number, and no peer knows of it.
+    kLeft,           // A peer has said that it takes no further part.
+    kDisconnected,   // A peer has closed its connection, as it also does when it dies.
+    kNoDescriptors,  // A rank cannot open a socket.
+    kMismatch,       // An agreement threw Mismatch.
+    kCallsDiffer,    // The CallChecker found that the ranks made different calls on NCCL.
+    kWithdrawn,      // The call was turned down before it took a number, and no peer knows of it.
   };
 
   Fault(std::string words, Kind kind = kOther) : words(std::move(words)), kind(kind) {}
@@ -36,9 +40,13 @@ struct Fault {
 // Puts words in front of a fault.
 Fault operator+(const std::string& opening, const Fault& fault);
 
-// Throws a std::runtime_error, from which fault_of() recovers the fault.
+struct ThrownFault : std::runtime_error {
+  explicit ThrownFault(const Fault& fault) : std::runtime_error(fault.words), fault(fault) {}
+  Fault fault;
+};
+
 [[noreturn]] void throw_fault(const Fault& fault);
-// Any other exception gives a fault of kind kOther.
+// Any exception but a ThrownFault gives a fault of kind kOther.
 Fault fault_of(const std::exception& error);
 
 // The fault of a call that failed, or nothing.
@@ -51,6 +59,7 @@ struct Mismatch : std::runtime_error {
 };
 
 // For a size, an offset or a kind that no correct peer sends.
+Fault corruption(int peer);
 [[noreturn]] void throw_corrupt(int peer);
 
 // The longest reason, in characters, that a failure notice carries to the peers.
@@ -71,14 +80,11 @@ std::string was_interrupted(int rank);
 std::string wait_expired(std::chrono::milliseconds timeout, int rank);  // With no full stop.
 
 // The errors of a wait for a peer that will never come.
-std::string has_left(int rank);
+Fault has_left(int rank, Fault::Kind kind = Fault::kLeft);
 std::string was_killed(int rank);
 Fault gave_up(const Fault& reason);
 
-std::string lacks_descriptors(int rank);
-// Whether an error, this rank's or a peer's, quotes lacks_descriptors(). gloo's works and
-// the control sockets pass errors on as text alone, so this one has no kind.
-bool is_lack_of_descriptors(std::string_view error);
+Fault lacks_descriptors(int rank);
 
 // The `blame` arguments of OperationContext::time_out().
 std::string never_arrived(const std::vector<int>& ranks);

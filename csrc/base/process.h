@@ -2,6 +2,8 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
+#include <vector>
 
 namespace densecoll {
 
@@ -24,5 +26,29 @@ T& process_state() {
   auto fresh = std::make_unique<Made>();
   return current.compare_exchange_strong(made, fresh.get()) ? fresh.release()->state : made->state;
 }
+
+// The objects of one class that are alive, as process_state<Instances<T>>().
+template <class T>
+class Instances {
+ public:
+  void add(const std::shared_ptr<T>& made) {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(all_, [](const auto& weak) { return weak.expired(); });
+    all_.push_back(made);
+  }
+
+  std::vector<std::shared_ptr<T>> alive() {
+    const std::lock_guard lock(mutex_);
+    std::vector<std::shared_ptr<T>> found;
+    for (const auto& weak : all_) {
+      if (auto one = weak.lock()) found.push_back(std::move(one));
+    }
+    return found;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<T>> all_;
+};
 
 }  // namespace densecoll

@@ -1,7 +1,6 @@
 #include "backend/backend.h"
 #include "bindings/bindings.h"
 #include "kernels/cpu/cpu_kernels.h"
-#include "transport/nccl/nccl_abort.h"
 
 namespace densecoll {
 namespace {
@@ -69,6 +68,9 @@ Backend::Hooks hooks_of(py::object gpu, py::function split) {
                             const auto& who) { return choose(device, who.peers, who.batch); },
           .confirm = method_of(
               chooser, "confirm", +[](py::object) {}),
+          .connect_checks = method_of(
+              chooser, "connect_checks",
+              +[](py::object made) { return made.cast<std::shared_ptr<HostConnection>>(); }),
           .offer_gpu = method_of(chooser, "offer", as_offer),
           .batch_is_waiting = method_of(
               chooser, "batch_is_waiting", +[](py::object is) { return is.cast<bool>(); }),
@@ -207,9 +209,7 @@ void bind_backend(py::module_& module) {
   module.def("has_kernels", &has_kernels);
   module.def("close_all_groups", &Group::close_all, WithoutGil());
   module.def("exit_if_calls_differed", &CallChecker::exit_if_unraised);
-  module.def("guard_calling_threads", &guard_calling_threads);
-  module.def("await_nccl_aborts", &await_nccl_aborts, WithoutGil());
-  module.def("stop_callbacks", &Group::stop_callbacks, WithoutGil());
+  module.def("leave_python", &leave_python, WithoutGil());
 }
 
 }  // namespace densecoll

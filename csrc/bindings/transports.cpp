@@ -40,7 +40,7 @@ void bind_mpi(py::module_& module) {
           "start", [](Runtime& self, Timeout timeout) { self.start(timeout, leave_all_groups); },
           WithoutGil())
       .def("abort", &Runtime::abort, WithoutGil())
-      .def("watch", &Runtime::watch)
+      .def("watch", &Runtime::watch, WithoutGil())
       .def("finalize", &Runtime::finalize, WithoutGil())
       .def("all_gather", &Runtime::all_gather, WithoutGil())
       .def(

@@ -102,7 +102,7 @@ class Kernels;
 
 // What the ranks compare of a composite call, and a function that runs its parts.
 struct Manifest {
-  using Run = std::function<void(std::span<Call>)>;  // In order.
+  using Run = std::function<void(std::span<const Call>)>;  // In order.
 
   int64_t count = 0;    // Of tensors, or of a sparse tensor's elements.
   uint64_t digest = 0;  // Of all else in which the ranks must match.
@@ -127,8 +127,8 @@ struct Call {
   std::vector<Block> blocks;
   std::vector<Block> outgoing;
   Block single;
-  // An all_reduce's block and `single` again, if the agreement gave each rank's share its own
-  // order.
+  // Only in Agreement::ordered: an all_reduce's block and `single` again, if each rank's share has
+  // an order of its own.
   std::vector<Block> shares;
   std::vector<Block> input_shares;
   Manifest manifest;
@@ -144,9 +144,8 @@ struct Call {
   bool unexportable = false;  // CUDA IPC cannot export some tensor, so MPI must not be given it.
   uint64_t gpu_id = 0;        // In a barrier: identifies the GPU that this rank offers to NCCL.
 
-  bool refused = false;        // The arguments were bad, so the call only tells the peers.
-  std::string group;           // For errors.
-  bool among_threads = false;  // For errors: two threads of this rank have used the group.
+  bool refused = false;  // The arguments were bad, so the call only tells the peers.
+  std::string group;     // For errors.
   Timeout timeout{};
 
   bool splits() const {

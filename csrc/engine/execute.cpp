@@ -7,17 +7,20 @@
 namespace densecoll {
 namespace {
 
-void perform(Call& call, const OperationContext& context, const Resources& with, Trace* trace) {
-  const Facts facts = agree(call, context, with);
+void perform(const Call& call, const OperationContext& context, const Resources& with,
+             Trace* trace) {
+  const auto [facts, ordered] = agree(call, context, with);
   const Capabilities& capabilities = with.data.capabilities();
   Subgroup all(with.data, with.traffic);
   if (!is_composite(call.operation)) {
     // With no elements, as in a barrier, the agreement is all there is to it.
     if (facts.longest == 0) return;
-    return run({call, facts, select(facts, capabilities), all, with.kernels, context, trace});
+    if (trace && ordered) trace->note_order(call, *ordered);
+    return run({ordered ? *ordered : call, facts, select(facts, capabilities), all, with.kernels,
+                context, trace});
   }
-  const auto run_parts = [&](std::span<Call> parts) {
-    for (Call& part : parts) {
+  const auto run_parts = [&](std::span<const Call> parts) {
+    for (Call part : parts) {
       part.unexportable = call.unexportable;
       part.factor = call.factor;
       perform(part, context, with, trace);
@@ -28,7 +31,7 @@ void perform(Call& call, const OperationContext& context, const Resources& with,
 
 }  // namespace
 
-void execute(Call& call, const OperationContext& context, const Resources& resources) {
+void execute(const Call& call, const OperationContext& context, const Resources& resources) {
   if (!resources.rules.logged_as) return perform(call, context, resources, nullptr);
   Trace trace(call, context, resources.data.capabilities(), resources.traffic);
   try {
@@ -41,7 +44,7 @@ void execute(Call& call, const OperationContext& context, const Resources& resou
 }
 
 Executor executor_with(const Kernels& kernels, Rules rules, std::shared_ptr<Traffic> traffic) {
-  return [&kernels, rules, traffic](Call& call, const OperationContext& context,
+  return [&kernels, rules, traffic](const Call& call, const OperationContext& context,
                                     HostConnection* host) {
     execute(call, context, {*host, *host, kernels, rules, *traffic});
   };

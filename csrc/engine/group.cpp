@@ -1,6 +1,5 @@
 #include "engine/group.h"
 
-#include <cstdlib>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -13,39 +12,14 @@
 namespace densecoll {
 namespace {
 
-thread_local int callback_depth = 0;
-// Once callbacks are stopped, any other thread may outlive Python.
-thread_local bool is_exiting_thread = false;
-
-// The groups of this process.
-struct Registry {
-  std::mutex mutex;
-  std::vector<std::weak_ptr<Group>> groups;
-  // A progress engine with pending messages outlives its group.
-  std::vector<std::weak_ptr<ProgressEngine>> progress_engines;
-
-  template <class T>
-  std::vector<std::shared_ptr<T>> alive(const std::vector<std::weak_ptr<T>>& all) {
-    const std::lock_guard lock(mutex);
-    std::vector<std::shared_ptr<T>> found;
-    for (const auto& weak : all) {
-      if (auto one = weak.lock()) found.push_back(std::move(one));
-    }
-    return found;
-  }
-
-  template <class T>
-  void add(std::vector<std::weak_ptr<T>>& all, const std::shared_ptr<T>& one) {
-    const std::lock_guard lock(mutex);
-    std::erase_if(all, [](const auto& weak) { return weak.expired(); });
-    all.push_back(one);
-  }
-};
+template <class T>
+std::vector<std::shared_ptr<T>> all() {
+  return process_state<Instances<T>>().alive();
+}
 
 // Drives all groups' messages and call checks, for an MPI that allows no second thread.
 void advance_all_messages() {
-  Registry& registry = process_state<Registry>();
-  for (const auto& progress_engine : registry.alive(registry.progress_engines)) {
+  for (const auto& progress_engine : all<ProgressEngine>()) {
     while (progress_engine->advance_quietly()) {
     }
   }
@@ -53,7 +27,7 @@ void advance_all_messages() {
 }
 
 // A process that is failing does not wait for its peers.
-void end_groups_at_exit(int status, void*) {
+void end_groups_at_exit(int status) {
   if (status != 0) return;
   Group::close_all();
   CallChecker::exit_if_unraised();
@@ -68,22 +42,21 @@ Group::Group(int rank, std::shared_ptr<HostConnection> connection)
       connection_(std::move(connection)) {}
 
 std::shared_ptr<Group> Group::create(int rank, std::shared_ptr<HostConnection> connection) {
-  // Handlers run last to first, so this one precedes those of the libraries that are loaded by now.
-  [[maybe_unused]] static const int exit_handler = on_exit(end_groups_at_exit, nullptr);
+  at_exit(ExitStep::kEndGroups, end_groups_at_exit);
   // A forked child has none of the threads, and must not touch the parent's transport.
   const auto destroy = [](Group* group) {
     if (!group->inherited()) delete group;
   };
   const std::shared_ptr<Group> group(new Group(rank, connection), destroy);
-  Registry& registry = process_state<Registry>();
-  registry.add(registry.groups, group);
+  process_state<Instances<Group>>().add(group);
   if (connection) {
     group->progress_engine_ = std::make_shared<ProgressEngine>(
         std::move(connection), group->threaded_ ? nullptr : advance_all_messages,
         [weak = std::weak_ptr(group)](const Fault& reason) {
           if (const std::shared_ptr<Group> alive = weak.lock()) alive->fail(reason);
         });
-    registry.add(registry.progress_engines, group->progress_engine_);
+    // A progress engine with pending messages outlives its group.
+    process_state<Instances<ProgressEngine>>().add(group->progress_engine_);
   }
   return group;
 }
@@ -108,15 +81,11 @@ Failure Group::unusable(const Call& call) const {
   return prefix() + "a signal handler cannot call the group whose collective it has interrupted.";
 }
 
-void Group::note_caller(Call& call) {
-  call.among_threads = among_threads_ |= std::this_thread::get_id() != maker_;
-}
-
-bool Group::try_run(Call& call, const Executor& executor, Failure& failure) {
+bool Group::try_run(const Call& call, const Executor& executor, Failure& failure) {
   Lock lock = inherited() ? Lock() : Lock(mutex_);
   if ((failure = unusable(call))) return true;
   if (running_ || !queue_.empty()) return false;
-  note_caller(call);
+  among_threads_ |= std::this_thread::get_id() != maker_;
   failure = run(call, executor, ++sequence_, lock);
   return true;
 }
@@ -129,42 +98,16 @@ uint64_t Group::submit(Call call, Executor executor, Done done) {
     done(failure);
     return sequence;
   }
-  const bool in_background = threaded_ && !callbacks_stopped_;
-  const bool urgent = in_background && callback_depth > 0;
-  // Threads are started first, so that a call which throws ThreadShortage is never queued.
-  if (in_background && !has_thread_) {
+  // The thread is started first, so that a call which throws ThreadShortage is never queued.
+  if (threaded_ && !has_thread_) {
     start_thread("densecoll", [self = shared_from_this()] { self->serve(); }).detach();
     has_thread_ = true;
   }
-  if (urgent && in_callbacks_ > 0 && !has_urgent_thread_) {
-    start_thread("densecoll-spare", [self = shared_from_this()] { self->run_urgent(); }).detach();
-    has_urgent_thread_ = true;
-  }
-  note_caller(call);
+  among_threads_ |= std::this_thread::get_id() != maker_;
   const uint64_t sequence = ++sequence_;
-  queue_.push_back({std::move(call), std::move(executor), sequence, std::move(done),
-                    std::this_thread::get_id(), urgent, std::nullopt});
-  ++unfinished_;
-  urgent_ += urgent;
-  if (in_background) {
-    guard_queue();
-    changed_.notify_all();
-  } else {
-    run_queue(lock);
-  }
+  queue_.emplace_back(new Job{std::move(call), std::move(executor), sequence, std::move(done)});
+  threaded_ ? changed_.notify_all() : run_queue(lock);
   return sequence;
-}
-
-void Group::expedite_if_in_callback(uint64_t sequence) {
-  if (callback_depth == 0) return;
-  Lock lock(mutex_);
-  for (auto* jobs : {&queue_, &ended_}) {
-    const auto job = std::ranges::find(*jobs, sequence, &Job::sequence);
-    if (job != jobs->end() && !std::exchange(job->urgent, true)) ++urgent_;
-  }
-  guard_queue();
-  changed_.notify_all();
-  if (urgent_ > 0 && in_callbacks_ > 0 && !has_urgent_thread_) run_queue(lock);
 }
 
 void Group::forget_last_call() {
@@ -179,7 +122,7 @@ uint64_t Group::sequence() const {
 
 bool Group::has_run_queue_to(uint64_t sequence) const {
   const Lock lock(mutex_);
-  return queue_.empty() || queue_.front().sequence > sequence;
+  return queue_.empty() || queue_.front()->sequence > sequence;
 }
 
 std::optional<std::pair<Operation, uint64_t>> Group::running_call() const {
@@ -194,17 +137,18 @@ Failure Group::failure() const {
   return cancellation_.cause() == Cancellation::kNone ? std::nullopt : Failure(why_stopped());
 }
 
-Failure Group::run(Call& call, const Executor& executor, uint64_t sequence, Lock& lock) {
+Failure Group::run(const Call& call, const Executor& executor, uint64_t sequence, Lock& lock) {
   running_ = std::this_thread::get_id();
   running_call_ = {call.operation, sequence};
-  lock.unlock();
   const OperationContext context{name(call.operation),
                                  sequence,
                                  call.group,
                                  rank_,
                                  call.timeout,
                                  cancellation_,
-                                 threaded_ ? nullptr : advance_all_messages};
+                                 threaded_ ? nullptr : advance_all_messages,
+                                 among_threads_};
+  lock.unlock();
   Failure failure;
   if (broken_) {
     failure = context.prefix() + out_of_use(*broken_);
@@ -216,7 +160,7 @@ Failure Group::run(Call& call, const Executor& executor, uint64_t sequence, Lock
       if (connection_) connection_->finish();
     } catch (const Mismatch& mismatch) {
       if (connection_) connection_->finish();
-      failure = context.prefix() + mismatch.what();
+      failure = context.prefix() + Fault(mismatch.what(), Fault::kMismatch);
     } catch (const std::exception& error) {
       lock.lock();
       // The peers may have heard of this rank's own reason first, and be repeating it.
@@ -241,101 +185,25 @@ Failure Group::run(Call& call, const Executor& executor, uint64_t sequence, Lock
   return failure;
 }
 
-// The job stays in the queue while it runs, where expedite_if_in_callback() can find it.
-void Group::run_next(Lock& lock) {
-  Job& job = queue_.front();
-  job.failure = run(job.call, job.executor, job.sequence, lock);
-  ended_.push_back(std::move(job));
-  queue_.pop_front();
-  leave_if_closed();
-}
-
-void Group::deliver(std::deque<Job>::iterator ended, Lock& lock) {
-  auto job = std::make_unique<Job>(std::move(*ended));
-  ended_.erase(ended);
-  urgent_ -= job->urgent;
-  if (callbacks_stopped_ && !is_exiting_thread && job->caller != std::this_thread::get_id()) {
-    job.release();
-  } else {
-    // `done` runs the user's callbacks, and destroying it may need the GIL.
-    ++in_callbacks_;
-    ++callbacks_begun_;
-    guard_queue();
-    lock.unlock();
-    ++callback_depth;
-    job->done(job->failure);
-    job.reset();
-    --callback_depth;
-    lock.lock();
-    --in_callbacks_;
-  }
-  --unfinished_;
-  changed_.notify_all();
-}
-
 void Group::run_queue(Lock& lock) {
   while (true) {
-    changed_.wait(lock, [&] { return !running_ || queue_.empty() || !ended_.empty(); });
-    if (!ended_.empty()) {
-      deliver(ended_.begin(), lock);
-    } else if (!queue_.empty()) {
-      run_next(lock);
-    } else {
-      return;
-    }
-  }
-}
-
-// Starts spare threads, since a callback may be waiting for the future of a call that is queued
-// behind it. If no thread can start here, each later call and callback tries again.
-void Group::guard_queue() {
-  if (!threaded_ || in_callbacks_ == 0 || (queue_.empty() && ended_.empty())) return;
-  const auto spare = [&](void (Group::*duty)()) {
-    return try_thread("densecoll-spare", [self = shared_from_this(), duty] { (*self.*duty)(); });
-  };
-  if (urgent_ > 0 && !has_urgent_thread_) has_urgent_thread_ = spare(&Group::run_urgent);
-  if (!has_spare_thread_) has_spare_thread_ = spare(&Group::take_over);
-}
-
-// Runs the queue up to the first urgent call, and completes that one alone. The calls before it
-// are completed in their turn, so their callbacks still follow the one that is running.
-void Group::run_urgent() {
-  Lock lock(mutex_);
-  while (urgent_ > 0) {
-    if (const auto job = std::ranges::find(ended_, true, &Job::urgent); job != ended_.end()) {
-      has_urgent_thread_ = false;  // This call's own callbacks may need another spare thread.
-      return deliver(job, lock);
-    }
-    if (running_) {
-      changed_.wait(lock);
-    } else {
-      run_next(lock);
-    }
-  }
-  has_urgent_thread_ = false;
-}
-
-// Runs the queue on a spare thread, once no callback has begun for kLongestCallback and one is
-// still running.
-void Group::take_over() {
-  Lock lock(mutex_);
-  uint64_t seen;
-  do {
-    seen = callbacks_begun_;
+    changed_.wait(lock, [&] { return !running_ || queue_.empty(); });
+    if (queue_.empty()) return;
+    const Job& next = *queue_.front();
+    const Failure failure = run(next.call, next.executor, next.sequence, lock);
+    std::unique_ptr<Job> job = std::move(queue_.front());
+    queue_.pop_front();
+    leave_if_closed();
     lock.unlock();
-    std::this_thread::sleep_for(kLongestCallback);
+    job->done(failure);
+    drop(job);
     lock.lock();
-  } while (seen != callbacks_begun_);
-  has_spare_thread_ = false;
-  if (in_callbacks_ > 0) run_queue(lock);
+  }
 }
 
 void Group::serve() {
-  Lock lock(mutex_);
-  const auto has_work = [&] { return !queue_.empty() || !ended_.empty(); };
-  while (!has_left_ || has_work()) {
-    changed_.wait(lock, [&] { return has_work() || has_left_; });
-    run_queue(lock);
+  for (Lock lock(mutex_); !has_left_; run_queue(lock)) {
+    changed_.wait(lock, [&] { return !queue_.empty() || has_left_; });
   }
 }
 
@@ -379,28 +247,11 @@ void Group::abort() {
   close();
 }
 
-void Group::stop_callbacks() {
-  using namespace std::chrono_literals;
-  const Clock::time_point deadline = Clock::now() + 2s;
-  is_exiting_thread = true;
-  Registry& registry = process_state<Registry>();
-  for (const auto& progress_engine : registry.alive(registry.progress_engines))
-    progress_engine->stop_callbacks(deadline);
-  for (const auto& group : registry.alive(registry.groups)) {
-    Lock lock(group->mutex_);
-    group->changed_.wait_until(lock, deadline, [&] { return group->unfinished_ == 0; });
-    group->changed_.wait_for(lock, 30s, [&] { return group->in_callbacks_ == 0; });
-    group->callbacks_stopped_ = true;
-  }
-}
-
 void Group::close_all() {
   CallChecker::finish_all();
-  Registry& registry = process_state<Registry>();
-  const auto groups = registry.alive(registry.groups);
+  const auto groups = all<Group>();
   for (const auto& group : groups) group->close();
-  for (const auto& progress_engine : registry.alive(registry.progress_engines))
-    progress_engine->await_closed();
+  for (const auto& progress_engine : all<ProgressEngine>()) progress_engine->await_closed();
   for (const auto& group : groups) {
     Lock lock(group->mutex_);
     group->changed_.wait(lock, [&] { return group->has_left_; });

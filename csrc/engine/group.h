@@ -10,6 +10,7 @@
 #include <string>
 #include <thread>
 
+#include "base/callbacks.h"
 #include "engine/execute.h"
 #include "transport/host_connection.h"
 
@@ -20,26 +21,26 @@ class ProgressEngine;
 // Runs one group's collectives one at a time, in the order of the calls. Any thread may call it.
 //
 // The group's thread starts with the first queued call, and sleeps while there is none. It keeps
-// the group alive until close() has been called and the queue is empty, so it is never joined. If a
-// `done` callback blocks that thread for kLongestCallback, a spare thread takes over the queue. A
-// call made from a `done` is *urgent*: the callback may be about to wait for it, so a spare thread
-// runs it at once.
+// the group alive until close() has been called and the queue is empty, so it is never joined.
 class Group : public std::enable_shared_from_this<Group> {
  public:
+  // Must not block, so the program's own callbacks go to callbacks().
   using Done = std::function<void(const Failure&)>;
 
   // Without a connection, the group only puts calls in order, and has no messages.
   static std::shared_ptr<Group> create(int rank, std::shared_ptr<HostConnection> connection);
 
   // Runs the call on this thread and returns true, unless other calls are ahead of it.
-  bool try_run(Call& call, const Executor& executor, Failure& failure);
-  // Queues the call, and returns its sequence number. `done` runs on a thread of the group's. If
+  bool try_run(const Call& call, const Executor& executor, Failure& failure);
+  // Queues the call, and returns its sequence number. `done` runs on the group's thread. If
   // the transport allows no such thread, the call is over on return. Throws ThreadShortage, and
   // then has queued nothing.
   uint64_t submit(Call call, Executor executor, Done done);
-  // Makes a queued call urgent if this thread is in a `done` callback, and otherwise does nothing.
-  // The callback is about to wait for the call, and may be blocking the thread that would run it.
-  void expedite_if_in_callback(uint64_t sequence);
+  // Collectives and messages each have their own. Null if the transport allows no second thread.
+  std::shared_ptr<Callbacks> callbacks(Service service) const {
+    return threaded_ ? callbacks_[service == kMessages] : nullptr;
+  }
+
   // Gives back the sequence number of a call that the peers never heard of.
   void forget_last_call();
   // The number of calls so far.
@@ -70,11 +71,7 @@ class Group : public std::enable_shared_from_this<Group> {
   // Puts the group out of use for an error from outside its collectives.
   void fail(const Fault& reason);
 
-  // These two run at exit, over all groups. stop_callbacks() gives queued calls a moment to finish.
-  // Those that finish later neither run nor destroy their `done`, which may need an interpreter
-  // that is gone, and new calls run on the caller's thread. close_all() waits for all calls, and
-  // runs when the process exits with status 0.
-  static void stop_callbacks();
+  // Closes all groups and waits for their calls. Runs when the process exits with status 0.
   static void close_all();
 
  private:
@@ -83,23 +80,15 @@ class Group : public std::enable_shared_from_this<Group> {
     Executor executor;
     uint64_t sequence;
     Done done;
-    std::thread::id caller;
-    bool urgent;
-    Failure failure;  // Once it has run.
+    ExitDelay delay{ExitDelay::kPendingCall};
   };
   using Lock = std::unique_lock<std::mutex>;
 
   Group(int rank, std::shared_ptr<HostConnection> connection);
   Failure unusable(const Call& call) const;
-  void note_caller(Call& call);
-  Failure run(Call& call, const Executor& executor, uint64_t sequence, Lock& lock);
-  void run_next(Lock& lock);
-  void deliver(std::deque<Job>::iterator ended, Lock& lock);
+  Failure run(const Call& call, const Executor& executor, uint64_t sequence, Lock& lock);
   void run_queue(Lock& lock);
-  void run_urgent();
   void serve();
-  void guard_queue();
-  void take_over();
   void leave(const Failure& reason);
   void leave_if_closed();
   void apply_pending_failure();
@@ -108,6 +97,8 @@ class Group : public std::enable_shared_from_this<Group> {
   const bool threaded_;
   const unsigned forks_;  // How many forks had led to the process that made it.
   const std::thread::id maker_ = std::this_thread::get_id();
+  const std::shared_ptr<Callbacks> callbacks_[2] = {std::make_shared<Callbacks>(),
+                                                    std::make_shared<Callbacks>()};
   Cancellation cancellation_;
 
   std::shared_ptr<ProgressEngine> progress_engine_;  // Set by create().
@@ -118,19 +109,11 @@ class Group : public std::enable_shared_from_this<Group> {
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
-  std::deque<Job> queue_;       // The first may be running.
-  std::deque<Job> ended_;       // Their `done` is still to be called.
-  int urgent_ = 0;              // The urgent jobs in `queue_` and `ended_`.
-  Failure pending_failure_;     // From fail(), for the call that was running.
-  bool among_threads_ = false;  // A thread other than `maker_` has called.
+  std::deque<std::unique_ptr<Job>> queue_;  // The first may be running.
+  Failure pending_failure_;                 // From fail(), for the call that was running.
+  bool among_threads_ = false;              // A thread other than `maker_` has called.
   bool has_thread_ = false;
-  bool has_spare_thread_ = false;
-  bool has_urgent_thread_ = false;
-  uint64_t callbacks_begun_ = 0;
   uint64_t sequence_ = 0;
-  int unfinished_ = 0;  // Jobs whose `done` has not returned.
-  int in_callbacks_ = 0;
-  bool callbacks_stopped_ = false;
   std::optional<std::thread::id> running_;  // The thread that is running a call.
   std::pair<Operation, uint64_t> running_call_;
   bool closed_ = false;

@@ -41,10 +41,17 @@ Trace::Trace(const Call& call, const OperationContext& context, const Capabiliti
       context_(context),
       capabilities_(capabilities),
       traffic_(traffic),
-      views_(views_in(call)),
       packed_(traffic.packed.get()),
       passed_through_(traffic.passed_through.get()),
       staged_(traffic.staged.get()) {}
+
+void Trace::note_order(const Call& given, const Call& ordered) {
+  const std::vector<View> views = views_in(ordered);
+  if (!std::ranges::equal(views_in(given), views, &View::same_elements)) order_ = "storage order";
+  if (std::ranges::any_of(views, [](auto& view) { return !view.parts().empty(); })) {
+    order_ = "in panels";
+  }
+}
 
 void Trace::note_algorithm(std::string_view name) {
   if (std::ranges::find(algorithms_, name) == algorithms_.end()) algorithms_.push_back(name);
@@ -72,13 +79,7 @@ void Trace::print(int global_rank, const char* error) const {
   if (error) {
     line << "; failed: " << error;
   } else {
-    if (!views_.empty()) {
-      const std::vector<View> now = views_in(call_);
-      const bool logical = std::ranges::equal(views_, now, &View::same_elements);
-      const bool panels =
-          std::ranges::any_of(now, [](auto& view) { return !view.parts().empty(); });
-      line << (panels ? ", in panels" : logical ? ", logical order" : ", storage order");
-    }
+    if (!call_.blocks.empty()) line << ", " << order_;
     const auto took = std::chrono::ceil<std::chrono::microseconds>(Clock::now() - context_.began);
     line << "; bytes packed " << traffic_.packed.get() - packed_ << ", passed through "
          << traffic_.passed_through.get() - passed_through_ << ", staged "

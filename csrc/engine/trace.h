@@ -20,6 +20,7 @@ class Trace {
   Trace(const Call& call, const OperationContext& context, const Capabilities& capabilities,
         const Traffic& traffic);
 
+  void note_order(const Call& given, const Call& ordered);
   void note_algorithm(std::string_view name);
   void note_chunk(int64_t bytes);
   // `error` is null if all went well.
@@ -30,9 +31,9 @@ class Trace {
   const OperationContext& context_;
   const Capabilities& capabilities_;
   const Traffic& traffic_;
-  const std::vector<View> views_;  // As they were before the agreement chose an order.
   const int64_t packed_, passed_through_, staged_;
   std::vector<std::string_view> algorithms_;
+  const char* order_ = "logical order";
   int64_t chunks_ = 0;
   int64_t largest_chunk_ = 0;
 };

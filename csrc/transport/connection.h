@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstring>
 #include <memory>
 #include <span>
 #include <stdexcept>
@@ -99,6 +100,20 @@ class Connection {
     throw std::logic_error("the connection has no headers");
   }
   const std::byte* header_from(int rank) const { return headers_[rank]; }
+
+  // An exchange of any small value in place of a header. header_as() then gives each rank's.
+  template <class T>
+  void share(const T& mine, int64_t inline_bytes = 0) {
+    static_assert(sizeof(T) <= kHeaderBytes);
+    std::memcpy(next_header().data(), &mine, sizeof mine);
+    exchange_headers(inline_bytes);
+  }
+  template <class T>
+  T header_as(int rank) const {
+    T theirs;
+    std::memcpy(&theirs, header_from(rank), sizeof theirs);
+    return theirs;
+  }
 
   // Declares the most that the next steps will acquire.
   virtual void prepare(int64_t /*staging_bytes*/) {}

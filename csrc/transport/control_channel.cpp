@@ -50,9 +50,10 @@ ControlChannel::ControlChannel(HostConnection& connection, int rank, int size)
   peers_[rank].is_present = peers_[rank].knows_we_are_present = true;
 }
 
+// Nothing may follow the last notice.
 bool ControlChannel::post(int peer, Packet::Kind kind, std::span<const std::byte> data) {
   const Lock lock(mutex_);
-  return connection_.post(peer, kind, data);
+  return ended_ == kAllServices || connection_.post(peer, kind, data);
 }
 
 bool ControlChannel::is_flushed() {
@@ -115,11 +116,6 @@ std::vector<Packet> ControlChannel::fetch_call_checks() {
   return std::exchange(call_checks_, {});
 }
 
-void ControlChannel::start_call_checks() {
-  const Lock lock(mutex_);
-  if (!std::exchange(has_had_call_checks_, true) && ended_ == kCallChecks) ended_ = 0;
-}
-
 // A failure that all ranks have been told of is not passed on, or P ranks would send P^2 notices.
 // A rank that lacks descriptors cannot tell them all. Failed collectives take the other services
 // with them.
@@ -134,7 +130,7 @@ void ControlChannel::end(Service service, const Failure& reason,
   if (ended_ & kMessages) messages_.clear();
   if (fails && !failure_) failure_ = reason;
   is_failure_announced_ |= fails;
-  if (!fails || !is_known || is_lack_of_descriptors(reason->words)) {
+  if (!fails || !is_known || reason->kind == Fault::kNoDescriptors) {
     connection_.announce({ended_, first_incomplete, reason});
   }
 }

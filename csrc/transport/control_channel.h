@@ -15,14 +15,14 @@ class HostConnection;
 
 // The kinds of traffic that share a host's connection. A rank ends each separately, since its
 // messages may outlast its collectives and the other way round.
-enum Service : uint8_t { kCollectives = 1, kMessages = 2, kCallChecks = 4, kAllServices = 7 };
+enum Service : uint8_t { kCollectives = 1, kMessages = 2, kAllServices = 3 };
 
 // A small message that is copied. Packets keep their order between two ranks.
 struct Packet {
   enum Kind : int32_t {
     kMessage,    // A small message with its data, for the progress engine.
     kHandshake,  // Any other packet of the progress engine's. It holds no tensor's data.
-    kCallCheck,  // Hashes or headers of calls on NCCL, for the CallChecker.
+    kCallCheck,  // Describes messages on NCCL, for the MessageCheck.
     kNotice,     // Holds a Notice.
     kPresent,    // The sender is waiting in a collective, and some rank has timed out.
     kSubscribe,  // The sender wants the receiver's notices.
@@ -36,7 +36,8 @@ struct Packet {
 // What a rank tells its peers when it ends a service, in good order or after a failure.
 struct Notice {
   static constexpr int kMostPerRank = 3;
-  static constexpr size_t kMostBytes = 3 * sizeof(uint64_t) + kLongestReason;
+  static constexpr size_t kLeastBytes = 3 * sizeof(uint64_t);
+  static constexpr size_t kMostBytes = kLeastBytes + kLongestReason;
 
   uint64_t ended = 0;  // All the services that the rank has ended so far.
   // If this notice ends its collectives, the first that it will not complete. Otherwise 0.
@@ -63,8 +64,6 @@ class ControlChannel {
   bool fetch_message(Packet& packet);
   std::vector<Packet> fetch_call_checks();
 
-  // Only a group that uses NCCL starts this service. It must do so before it ends any other.
-  void start_call_checks();
   // Tells the peers, without waiting for them. Only a service's first call counts. With a reason,
   // the group fails on all ranks.
   void end(Service service, const Failure& reason, uint64_t first_incomplete = 0) noexcept;
@@ -113,8 +112,7 @@ class ControlChannel {
   std::vector<Peer> peers_;
   std::deque<Packet> messages_;
   std::vector<Packet> call_checks_;
-  uint8_t ended_ = kCallChecks;
-  bool has_had_call_checks_ = false;  // No service starts twice, which bounds the notices.
+  uint8_t ended_ = 0;
   Failure failure_;
   Ending first_failure_;
   Ending first_departure_;

@@ -99,8 +99,7 @@ void HostConnection::leave(Service service, const Failure& reason) noexcept {
 void HostConnection::leave_all() noexcept {
   if (is_part()) return;
   Failure none;  // GCC 12 takes a temporary one for uninitialized.
-  for (Service service : {kCallChecks, kMessages, kCollectives})
-    HostConnection::leave(service, none);
+  for (Service service : {kMessages, kCollectives}) HostConnection::leave(service, none);
 }
 
 }  // namespace densecoll

@@ -37,9 +37,9 @@ class HostConnection : public Connection {
   // Bruck's algorithm, in ceil(log2(size)) steps on the header channel.
   void exchange_headers(int64_t inline_bytes) override;
 
-  // Starts the threads that the service could need, or throws ThreadShortage. Must be called before
-  // a message is posted.
-  virtual void start_threads(Service) {}
+  // Starts the threads that messages could need, or throws ThreadShortage. Must be called before a
+  // message is posted.
+  virtual void start_threads() {}
   // Returns whether a slot's transfer has completed, and never blocks. Slots use this in place of
   // wait(). A receive is started only for a chunk that has been sent, and with shared slots, on the
   // sender's channel.

@@ -1,4 +1,4 @@
-// The comparison of calls that NCCL gets, with enough ranks for a tree of three levels.
+// The comparison of calls that NCCL gets.
 
 #include <future>
 #include <latch>
@@ -13,12 +13,14 @@ namespace {
 constexpr int kRanks = 20;
 
 struct Checked {
-  Checked(const World& world, int rank)
+  Checked(const World& world, const World& second, int rank)
       : rank(rank),
         group(Group::create(rank, world.join(rank))),
-        checker(CallChecker::create(
-            group, [found = found](const Fault& mismatch) { found->set_value(mismatch.words); })) {
+        checker(CallChecker::create(group, "test", [found = found](const Fault& mismatch) {
+          found->set_value(mismatch.words);
+        })) {
     checker->set_timeout(120s);
+    checker->compare_over(second.join(rank));
   }
   ~Checked() {
     checker->finish();
@@ -33,11 +35,12 @@ struct Checked {
     call.blocks.assign(is_pairwise(operation) ? kRanks : 1, Block(View::flat(nullptr, 4, count)));
     if (is_pairwise(operation)) call.outgoing = call.blocks;
     if (to_last_rank > 0) call.outgoing.back() = Block(View::flat(nullptr, 4, to_last_rank));
-    checker->note(RecentCall::of(call, rank, /*captured=*/false), "test");
+    checker->note(call, /*captured=*/false, /*among_threads=*/false);
   }
   void barrier() const {
     Cancellation cancellation;
-    checker->await_barrier(checker->note_barrier("test"), {"", 0, "", rank, 120s, cancellation});
+    checker->await_barrier(checker->note_barrier(/*is_compared=*/true),
+                           {"", 0, "", rank, 120s, cancellation});
   }
   bool is_told(const std::string& ending) const {
     return found->get_future().get().ends_with(ending);
@@ -50,12 +53,11 @@ struct Checked {
   const std::shared_ptr<CallChecker> checker;
 };
 
-// The smallest workspace cuts every packet into pieces.
 void on_each_rank(auto body) {
-  const World world(kRanks, 1, Reads::kNever);
+  const World world(kRanks, 1, Reads::kNever), second(kRanks, 1, Reads::kNever);
   std::latch joined(kRanks);
   world.on_each_rank([&](int rank) {
-    const Checked checked(world, rank);
+    const Checked checked(world, second, rank);
     joined.arrive_and_wait();
     body(checked, rank);
   });
@@ -65,9 +67,8 @@ void matching_calls_pass() {
   on_each_rank([](const Checked& checked, int rank) {
     for (int call = 1; call <= 300; ++call) {
       checked.note(call % 3 ? Operation::kAllReduce : Operation::kAllToAll, call);
-      checked.checker->note(MessageHeader{(rank + 1) % kRanks, true, true, call, {'u'}}, "test");
-      checked.checker->note(MessageHeader{(rank + kRanks - 1) % kRanks, false, true, call, {'u'}},
-                            "test");
+      checked.checker->note(MessageHeader{(rank + 1) % kRanks, true, true, call, {'u'}});
+      checked.checker->note(MessageHeader{(rank + kRanks - 1) % kRanks, false, true, call, {'u'}});
       if (call % 140 == 0) checked.barrier();
     }
     checked.checker->finish();
@@ -81,18 +82,18 @@ void the_first_difference_is_named() {
       checked.note(Operation::kAllReduce, rank == 19 && call >= 77 ? 1 : call);
     }
     CHECK(checked.is_told("In all_reduce #77, rank 19 passed 1 x u, ranks 0-18 passed 77 x u."));
-    CHECK(checked.checker->matched() < 77);
+    CHECK(checked.checker->matched() <= 76);
   });
 }
 
-void a_pair_across_subtrees_is_named() {
+void an_uneven_pair_is_named() {
   on_each_rank([](const Checked& checked, int rank) {
     checked.note(Operation::kAllToAll, 4, rank == 9 ? 5 : 0);
     CHECK(checked.is_told("In all_to_all #1, rank 9 sends 5 x u to rank 19, which expects 4."));
   });
 }
 
-void a_call_after_a_distant_rank_has_left_is_named() {
+void a_call_after_a_rank_has_left_is_named() {
   on_each_rank([](const Checked& checked, int rank) {
     checked.note(Operation::kAllReduce, 4);
     if (rank == 9) return;
@@ -107,8 +108,8 @@ void a_call_after_a_distant_rank_has_left_is_named() {
 void test_call_checks() {
   matching_calls_pass();
   the_first_difference_is_named();
-  a_pair_across_subtrees_is_named();
-  a_call_after_a_distant_rank_has_left_is_named();
+  an_uneven_pair_is_named();
+  a_call_after_a_rank_has_left_is_named();
 }
 
 }  // namespace densecoll::test

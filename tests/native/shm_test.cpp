@@ -245,17 +245,19 @@ void notices_keep_a_fault_whole() {
   CHECK(!Notice::decode({0, Packet::kNotice, Notice{}.encode()}).reason);
 }
 
-void callback_may_wait_for_the_next_call() {
-  const World world(1, 1, Reads::kNever);
-  const auto group = Group::create(0, world.join(0));
-  Numbers numbers(10);
-  std::promise<std::future<Failure>> next;
-  const auto done = std::make_shared<std::promise<Failure>>();
-  group->submit(sum_of(numbers, 120s), plain_executor(),
-                [&, done](const Failure&) { done->set_value(next.get_future().get().get()); });
-  next.set_value(submit(*group, sum_of(numbers, 120s)));
-  CHECK(!done->get_future().get());
-  group->close();
+// The second task starts while the first waits for it: at once if it is urgent, and else later.
+void callback_may_wait_for_the_next(bool is_urgent) {
+  const auto callbacks = std::make_shared<Callbacks>();
+  const auto second = std::make_shared<std::promise<void>>();
+  const auto first = std::make_shared<std::promise<bool>>();
+  callbacks->expect();
+  callbacks->post(nullptr, /*is_urgent=*/false, [=] {
+    second->get_future().wait();
+    first->set_value(Callbacks::are_running_here());
+  });
+  callbacks->expect();
+  callbacks->post(nullptr, is_urgent, [=] { second->set_value(); });
+  CHECK(first->get_future().get() && !Callbacks::are_running_here());
 }
 
 // Rank 1 sends the header that rank 0's all_to_all expects, but for the size of its blocks.
@@ -276,7 +278,8 @@ void counts_from_a_peer_are_checked(int64_t count) {
       CHECK(error == "rank 1 sent a header that is corrupt.");
       return connection->finish();
     }
-    Header header = header_of(call, context.sequence);
+    Header header = header_of(call);
+    header.sequence = context.sequence;
     header.count = count;
     std::memcpy(connection->next_header().data(), &header, sizeof header);
     connection->begin(context);
@@ -317,6 +320,6 @@ int main() {
   for (int seed = 0; seed < 120; ++seed) gives_up_at_any_moment(seed);
   timeout_names_all_that_are_absent();
   notices_keep_a_fault_whole();
-  callback_may_wait_for_the_next_call();
+  for (bool is_urgent : {false, true}) callback_may_wait_for_the_next(is_urgent);
   std::printf("all cases passed\n");
 }

@@ -12,7 +12,7 @@ HostRoute::HostRoute(Setup setup, const Kernels& kernels, int cores)
       stager_(std::make_shared<HostStager>(kernels, setup_.group->progress_engine()->limits(),
                                            message_traffic_)) {}
 
-Route::Handle HostRoute::launch(Call& call, const Request& request) {
+Route::Handle HostRoute::launch(Call&& call, const Request& request) {
   const Manner* const manner = request.manner;
   if (manner && manner->host_barrier) return run_or_queue(call, manner->host_barrier, request);
   return run_or_queue(call, request.async ? executor_ : blocking_executor_, request);

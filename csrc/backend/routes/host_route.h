@@ -11,7 +11,7 @@ class HostRoute final : public Route {
   // the program may be computing on the others.
   HostRoute(Setup setup, const Kernels& kernels, int cores);
 
-  Handle launch(Call& call, const Request& request) override;
+  Handle launch(Call&& call, const Request& request) override;
   // CPU messages need no batch, so the backend posts each as it is made.
   Handle post(std::span<MessageCall> messages, bool batched) override;
 

@@ -35,7 +35,8 @@ NcclRoute::NcclRoute(Setup setup, Nccl settings, std::shared_ptr<NcclBackend> nc
       state_(std::make_shared<NcclState>(*gpu_, nccl_, workspace_bytes())),
       has_pair_communicators_(settings_.has_pair_communicators) {}
 
-NcclRoute::NcclRoute(Setup setup, Nccl nccl, const std::shared_ptr<Group>& checked_over)
+NcclRoute::NcclRoute(Setup setup, Nccl nccl, const std::shared_ptr<Group>& checked_over,
+                     const std::string& group_name)
     : NcclRoute(std::move(setup), nccl, std::make_shared<NcclBackend>(nccl.backend)) {
   if (!checked_over || nccl.backend->getSize() == 1) return;
   const auto on_mismatch = [group = std::weak_ptr(setup_.group),
@@ -46,7 +47,7 @@ NcclRoute::NcclRoute(Setup setup, Nccl nccl, const std::shared_ptr<Group>& check
     } catch (const std::exception&) {  // The mismatch is the error to report.
     }
   };
-  nccl_->checker = CallChecker::create(checked_over, on_mismatch);
+  nccl_->checker = CallChecker::create(checked_over, group_name, on_mismatch);
 }
 
 NcclRoute::NcclRoute(const NcclRoute& other, c10::Device device)
@@ -102,27 +103,25 @@ void NcclRoute::raise_if_out_of_use(const auto& prefix) const {
 }
 
 // The checker must record a collective before NCCL does, since a mismatch can block the host.
-void NcclRoute::note(const Call& call, Launch* launch) const {
+void NcclRoute::note(const Call& call, const OperationContext& context, Launch* launch) const {
   if (launch) launch->has_sent = true;
   if (call.operation == Operation::kBarrier && launch) {
-    if (checker()) checker()->begin();
-    launch->queued.await_on_host = [checker = checker(),
-                                    then = launch->request.manner->await_on_host,
-                                    calls = checker() ? checker()->note_barrier(call.group)
-                                                      : 0](const OperationContext& context) {
-      if (checker) checker->await_barrier(calls, context);
-      then(context);
-    };
+    launch->queued.await_on_host =
+        [checker = checker(), then = launch->request.manner->await_on_host,
+         calls = checker() ? checker()->note_barrier(/*is_compared=*/true)
+                           : 0](const OperationContext& context) {
+          if (checker) checker->await_barrier(calls, context);
+          then(context);
+        };
+  } else if (checker() && setup_.rules.agreeing == Agreeing::kAlways) {
+    checker()->note_agreed(call.operation);
   } else if (checker()) {
-    checker()->note(setup_.rules.agreeing == Agreeing::kAlways
-                        ? RecentCall::of_agreed(call.operation)
-                        : RecentCall::of(call, setup_.rank, gpu_->is_capturing()),
-                    call.group);
+    checker()->note(call, gpu_->is_capturing(), context.among_threads);
   }
 }
 
 // Nothing is ever ahead of the call, since only this route uses the group.
-Failure NcclRoute::run_here(Call& call, const Executor& executor) {
+Failure NcclRoute::run_here(const Call& call, const Executor& executor) {
   Failure failure;
   setup_.group->try_run(call, executor, failure);
   return failure;
@@ -132,7 +131,7 @@ void NcclRoute::decide_forwarding(Call& call, at::TensorList outputs) const {
   call.forwarded = can_forward(call, outputs, setup_.rules, nccl()->getSize());
 }
 
-Route::Handle NcclRoute::launch(Call& call, const Request& request) {
+Route::Handle NcclRoute::launch(Call&& call, const Request& request) {
   raise_if_out_of_use(
       [&] { return error_prefix(name(call.operation), setup_.group->sequence() + 1, call.group); });
   Handle work;
@@ -141,7 +140,7 @@ Route::Handle NcclRoute::launch(Call& call, const Request& request) {
     const bool is_barrier = call.operation == Operation::kBarrier;
     Launch launch{request, gpu_->current_stream(), request.async || nccl_->blocking || is_barrier};
     std::exception_ptr harmless;
-    const auto run_or_give_back = [&](Call&, const OperationContext& context,
+    const auto run_or_give_back = [&](const Call&, const OperationContext& context,
                                       HostConnection* host) {
       try {
         run(call, context, host, launch);
@@ -176,7 +175,7 @@ Route::Handle NcclRoute::launch(Call& call, const Request& request) {
 }
 
 // In blocking mode every call ends on a stream of ours, where close() can see whether it is stuck.
-void NcclRoute::run(Call& call, const OperationContext& context, HostConnection* host,
+void NcclRoute::run(const Call& call, const OperationContext& context, HostConnection* host,
                     Launch& launch) {
   const Request& request = launch.request;
   std::optional<Trace> trace;
@@ -189,7 +188,7 @@ void NcclRoute::run(Call& call, const OperationContext& context, HostConnection*
                          request.type == c10d::OpType::COALESCED;
     if (is_list) launch.guard.reset_stream(launch.callers);
     leave_to_nccl(launch, /*is_in_turn=*/launch.keeps_works);
-    run_forwarded(call, launch, nullptr);
+    run_forwarded(call, context, launch, nullptr);
   } else {
     const bool is_on_ours = request.async || call.operation == Operation::kBarrier;
     is_on_ours ? move_to(gpu_->own_stream(), launch) : launch.guard.reset_stream(launch.callers);
@@ -199,17 +198,18 @@ void NcclRoute::run(Call& call, const OperationContext& context, HostConnection*
       launch.queued.staging_user = context.sequence;
       return state_->staging.acquire(bytes, launch.callers, context.sequence);
     });
-    call.forwarded ? run_forwarded(call, launch, &workspace)
+    call.forwarded ? run_forwarded(call, context, launch, &workspace)
                    : run_in_chunks(call, context, host, launch, workspace);
   }
   if (trace) trace->print(*setup_.rules.logged_as, nullptr);
 }
 
 // With no workspace, NCCL gets the request's own tensors.
-void NcclRoute::run_forwarded(const Call& call, Launch& launch, StreamWorkspace* workspace) {
+void NcclRoute::run_forwarded(const Call& call, const OperationContext& context, Launch& launch,
+                              StreamWorkspace* workspace) {
   const Request& request = launch.request;
   const auto send = [&](std::vector<at::Tensor> outputs, std::vector<at::Tensor> inputs) {
-    note(call, &launch);
+    note(call, context, &launch);
     Handle work =
         forward(*nccl(), call, request, std::move(outputs), std::move(inputs), launch.keeps_works);
     communicator_.exists = true;
@@ -228,9 +228,9 @@ void NcclRoute::run_forwarded(const Call& call, Launch& launch, StreamWorkspace*
   packed.unpack();
 }
 
-void NcclRoute::run_in_chunks(Call& call, const OperationContext& context, HostConnection* host,
-                              Launch& launch, StreamWorkspace& workspace) {
-  const auto note_call = [&] { note(call, &launch); };
+void NcclRoute::run_in_chunks(const Call& call, const OperationContext& context,
+                              HostConnection* host, Launch& launch, StreamWorkspace& workspace) {
+  const auto note_call = [&] { note(call, context, &launch); };
   NcclConnection connection(communicator_,
                             {.workspace = workspace,
                              .tensors = {launch.request.inputs, launch.request.outputs},
@@ -247,8 +247,8 @@ void NcclRoute::run_in_chunks(Call& call, const OperationContext& context, HostC
 
 uint64_t NcclRoute::refuse(Call call) {
   const std::lock_guard lock(mutex_);
-  run_here(call, [&](Call&, const OperationContext& context, HostConnection* host) {
-    note(call, nullptr);
+  run_here(call, [&](const Call&, const OperationContext& context, HostConnection* host) {
+    note(call, context, nullptr);
     if (host) refusing()(call, context, host);
   });
   return setup_.group->sequence();
@@ -321,8 +321,7 @@ Route::Handle NcclRoute::post(std::span<MessageCall> messages, bool batched) {
   for (const MessageCall& message : messages) {
     if (!checker()) break;
     checker()->note({message.peer, message.sends(), !batched && has_pair_communicators_,
-                     message.block().count(), message.call.dtype.name},
-                    message.call.group);
+                     message.block().count(), message.call.dtype.name});
   }
   return new_work(launch, /*is_in_turn=*/batched);
 }
@@ -345,7 +344,6 @@ void NcclRoute::connect() {
 void NcclRoute::note_connected() {
   const std::lock_guard lock(mutex_);
   communicator_.exists = true;
-  if (checker()) checker()->begin();
 }
 
 // Without a communicator of all ranks, there is nothing to shrink.

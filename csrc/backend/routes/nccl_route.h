@@ -26,15 +26,16 @@ class NcclRoute final : public Route, public std::enable_shared_from_this<NcclRo
   };
 
   // The setup's group carries the agreement, and is null if there is to be none. Calls are compared
-  // afterwards over `checked_over`, unless that is null.
-  NcclRoute(Setup setup, Nccl nccl, const std::shared_ptr<Group>& checked_over);
+  // afterwards, unless `checked_over`, the group for CPU tensors, is null.
+  NcclRoute(Setup setup, Nccl nccl, const std::shared_ptr<Group>& checked_over,
+            const std::string& group_name);
   // The same group on another GPU. `other` must have made only barriers, and must outlive this.
   NcclRoute(const NcclRoute& other, c10::Device device);
   ~NcclRoute() override;
 
   // Sets Call::forwarded, which launch() needs.
   void decide_forwarding(Call& call, at::TensorList outputs) const;
-  Handle launch(Call& call, const Request& request) override;
+  Handle launch(Call&& call, const Request& request) override;
   uint64_t refuse(Call call) override;
   Handle post(std::span<MessageCall> messages, bool batched) override;
   void close() override;
@@ -70,11 +71,12 @@ class NcclRoute final : public Route, public std::enable_shared_from_this<NcclRo
   NcclRoute(Setup setup, Nccl settings, std::shared_ptr<NcclBackend> nccl);
   void check(std::span<const MessageCall> messages, bool batched) const;
   void raise_if_out_of_use(const auto& prefix) const;
-  void note(const Call& call, Launch* launch) const;
-  Failure run_here(Call& call, const Executor& executor);
-  void run(Call& call, const OperationContext& context, HostConnection* host, Launch& launch);
-  void run_forwarded(const Call& call, Launch& launch, StreamWorkspace* workspace);
-  void run_in_chunks(Call& call, const OperationContext& context, HostConnection* host,
+  void note(const Call& call, const OperationContext& context, Launch* launch) const;
+  Failure run_here(const Call& call, const Executor& executor);
+  void run(const Call& call, const OperationContext& context, HostConnection* host, Launch& launch);
+  void run_forwarded(const Call& call, const OperationContext& context, Launch& launch,
+                     StreamWorkspace* workspace);
+  void run_in_chunks(const Call& call, const OperationContext& context, HostConnection* host,
                      Launch& launch, StreamWorkspace& workspace);
   void leave_to_nccl(Launch& launch, bool is_in_turn);
   void move_to(c10::Stream ours, Launch& launch);

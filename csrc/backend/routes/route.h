@@ -38,7 +38,7 @@ class Route {
 
   // Throws DistBackendError, or Refusal before the peers know of the call. A plain call on NCCL
   // may give no work.
-  virtual Handle launch(Call& call, const Request& request) = 0;
+  virtual Handle launch(Call&& call, const Request& request) = 0;
   // Tells the peers of a call with bad arguments, so that they raise too and all stay in step.
   // Returns its sequence number.
   virtual uint64_t refuse(Call call);

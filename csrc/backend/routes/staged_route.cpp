@@ -19,12 +19,12 @@ class StagedRoute final : public Route, public std::enable_shared_from_this<Stag
         device_pointers_(device_pointers),
         most_bytes_(workspace_bytes) {}
 
-  Handle launch(Call& call, const Request& request) override {
+  Handle launch(Call&& call, const Request& request) override {
     refuse_capture();
     call.unexportable = !is_exportable(request.inputs) || !is_exportable(request.outputs);
     const Executor executor =
         [self = shared_from_this(), inputs = std::make_shared<Event>(gpu_->current_stream())](
-            Call& call, const OperationContext& context, HostConnection* host) {
+            const Call& call, const OperationContext& context, HostConnection* host) {
           // Before anything is queued or agreed, so that this wait can still be cancelled.
           inputs->await(context);
           self->run(call, context, *host);
@@ -72,7 +72,7 @@ class StagedRoute final : public Route, public std::enable_shared_from_this<Stag
   }
 
   // The group lets one thread at a time in here.
-  void run(Call& call, const OperationContext& context, Connection& host) {
+  void run(const Call& call, const OperationContext& context, Connection& host) {
     const DeviceScope scope(gpu_->device());
     const c10::StreamGuard guard(gpu_->own_stream());
     const auto await_packed = [&] { gpu_->await_own_kernels(context); };

@@ -7,7 +7,7 @@ namespace densecoll {
 
 MessageWork::MessageWork(const Route::Setup& setup, const Request& request,
                          const std::optional<Gpu>& gpu)
-    : HostWork(setup.rank, request, gpu),
+    : HostWork(setup.rank, request, gpu, setup.group->callbacks(kMessages)),
       group_(setup.group),
       progress_engine_(setup.group->progress_engine()) {}
 
@@ -41,8 +41,7 @@ c10::intrusive_ptr<MessageWork> MessageWork::posted(const Route::Setup& setup, M
 
 c10::intrusive_ptr<c10::ivalue::Future> MessageWork::getFuture() {
   auto future = HostWork::getFuture();
-  if (future->completed() || message_->has_callbacks.exchange(true)) return future;
-  progress_engine_->watch(*message_);
+  if (!future->completed()) progress_engine_->watch(*message_);
   return future;
 }
 
@@ -60,6 +59,7 @@ bool MessageWork::wait(std::chrono::milliseconds timeout) {
     group ? group->fail(reason) : progress_engine_->fail(reason);
     wait_until(Clock::time_point::max());
   }
+  hurry();  // The program may hold a lock that another message's callback needs.
   return outcome();
 }
 

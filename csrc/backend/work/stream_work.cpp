@@ -4,10 +4,13 @@
 
 #include <torch/csrc/distributed/c10d/Utils.hpp>
 
+#include <future>
+
 #include "backend/python_exit.h"
 #include "backend/work/work.h"
 #include "base/backoff.h"
-#include "transport/nccl/nccl_abort.h"
+#include "base/shutdown.h"
+#include "base/threads.h"
 
 namespace densecoll {
 
@@ -15,8 +18,17 @@ NcclBackend::NcclBackend(c10::intrusive_ptr<c10d::Backend> torch)
     : torch(std::move(torch)),
       blocking(c10d::getCvarBool({"TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"}, false)) {}
 
+// ncclCommAbort ends its own kernels at once, but then frees memory, which waits for those of every
+// other communicator on the GPU. torch aborts a job's groups one after another, so the first abort
+// would wait forever for a group that is stuck too. The exit waits, so that CUDA is not unloaded.
 void NcclBackend::abort() {
-  if (!aborted.exchange(true)) abort_nccl(torch);
+  if (aborted.exchange(true)) return;
+  const auto aborting = std::make_shared<std::packaged_task<void()>>(
+      [nccl = torch]() mutable { std::exchange(nccl, {})->abort(); });
+  std::future<void> done = aborting->get_future();
+  const auto run = [aborting, delay = ExitDelay(ExitDelay::kUsesPython)] { (*aborting)(); };
+  if (!try_thread("densecoll-abort", run)) run();
+  if (done.wait_for(std::chrono::seconds(1)) == std::future_status::ready) done.get();
 }
 
 StreamWork::StreamWork(int rank, const Request& request, std::weak_ptr<Route> route,

@@ -18,7 +18,7 @@ struct NcclBackend {
   std::atomic<bool> aborted{false};      // Publishes nothing but itself.
   std::shared_ptr<CallChecker> checker;  // Null unless calls are compared after they are made.
 
-  void abort();
+  void abort();  // Waits a second at most.
   // The error, if the ranks have made different calls. The caller must raise it.
   Failure take_mismatch() const { return checker ? checker->take_mismatch() : std::nullopt; }
 };

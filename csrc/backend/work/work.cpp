@@ -5,6 +5,7 @@
 
 #include "backend/ctrl_c.h"
 #include "backend/python_exit.h"
+#include "base/threads.h"
 
 namespace densecoll {
 namespace {
@@ -29,10 +30,12 @@ c10::intrusive_ptr<c10::ivalue::Future> new_future(const std::optional<Gpu>& gpu
       c10::ListType::ofTensors(), gpu ? std::vector{gpu->device()} : std::vector<c10::Device>());
 }
 
-HostWork::HostWork(int rank, const Request& request, const std::optional<Gpu>& gpu)
+HostWork::HostWork(int rank, const Request& request, const std::optional<Gpu>& gpu,
+                   std::shared_ptr<Callbacks> callbacks)
     : c10d::Work(rank, request.type),
       outputs_(request.outputs.begin(), request.outputs.end()),
-      gpu_(gpu) {}
+      gpu_(gpu),
+      callbacks_(std::move(callbacks)) {}
 
 HostWork::~HostWork() {
   if (gpu_) drop_on_device(future_, *gpu_);
@@ -47,14 +50,29 @@ void HostWork::fulfil(c10::ivalue::Future& future) {
   future.markCompleted(c10::IValue(result()));
 }
 
+// Making a BackendError needs static objects of torch's, which the exit destroys.
 void HostWork::conclude(const Failure& failure) {
-  const std::exception_ptr error =
-      failure ? std::make_exception_ptr(BackendError(*failure)) : nullptr;
+  const std::exception_ptr error = !failure ? nullptr
+                                   : python_is_exiting()
+                                       ? std::make_exception_ptr(ThrownFault(*failure))
+                                       : std::make_exception_ptr(BackendError(*failure));
   std::unique_lock lock(mutex_);
   concluded_ = true;
   error_ = error;
-  lock.unlock();
-  future_ ? fulfil(*future_) : finish(error);
+  if (!future_ || !callbacks_) {
+    lock.unlock();
+    return future_ ? fulfil(*future_) : finish(error);
+  }
+  callbacks_->post(this, is_urgent_, [self = c10::intrusive_ptr<HostWork>::reclaim_copy(this)] {
+    const ExitDelay delay(ExitDelay::kUsesPython);
+    python_is_exiting() ? self->finish(self->error_) : self->fulfil(*self->future_);
+  });
+}
+
+void HostWork::hurry() {
+  const std::lock_guard lock(mutex_);
+  is_urgent_ = true;
+  if (future_ && callbacks_) callbacks_->hurry(this);
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> HostWork::getFuture() {
@@ -66,6 +84,12 @@ c10::intrusive_ptr<c10::ivalue::Future> HostWork::getFuture() {
     lock.unlock();
     fulfil(*future);
     return future;
+  }
+  try {
+    if (callbacks_) callbacks_->expect();
+  } catch (const ThreadShortage& shortage) {
+    lock.unlock();
+    raise(Fault(c10::str("densecoll: rank ", rank_, " ", shortage.what())));
   }
   // As the future's first callback, this ends wait() after the future is done and before the user's
   // callbacks run.
@@ -95,7 +119,7 @@ c10::intrusive_ptr<Work> Work::queued(int rank, const Request& request,
                                       const std::optional<Gpu>& gpu,
                                       const std::shared_ptr<Group>& group, Call call,
                                       Executor executor) {
-  auto work = c10::make_intrusive<Work>(rank, request, gpu);
+  auto work = c10::make_intrusive<Work>(rank, request, gpu, group->callbacks(kCollectives));
   work->group_ = group;
   work->timeout_ = call.timeout;
   const Operation operation = call.operation;
@@ -105,8 +129,9 @@ c10::intrusive_ptr<Work> Work::queued(int rank, const Request& request,
     if (failure && work->gpu_) work->gpu_->keep_for_kernels(memory);
     work->conclude(failure);
   };
-  work->sequence_ = group->submit(std::move(call), std::move(executor), std::move(done));
-  work->prefix_ = error_prefix(name(operation), work->sequence_, group_name);
+  const uint64_t sequence = group->submit(std::move(call), std::move(executor), std::move(done));
+  work->prefix_ = error_prefix(name(operation), sequence, group_name);
+  if (python_is_exiting()) work->ends_by(deadline_after(Timeout::max()));  // For its future.
   return work;
 }
 
@@ -118,7 +143,7 @@ bool Work::wait(std::chrono::milliseconds timeout) {
     const Clock::time_point began = Clock::now();
     const Clock::time_point deadline =
         deadline_after(timeout > kNoTimeout ? timeout : Timeout::max());
-    group->expedite_if_in_callback(sequence_);
+    if (Callbacks::are_running_here()) hurry();
     while (!ends_by(std::min(deadline, Clock::now() + 100ms))) {
       if (ctrl_c_ends_wait(began)) give_up(*group, Cancellation::kCtrlC, {});
       if (Clock::now() >= deadline) give_up(*group, Cancellation::kExpiry, timeout);

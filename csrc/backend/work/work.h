@@ -38,15 +38,21 @@ void drop_on_device(c10::intrusive_ptr<T>& owner, const Gpu& gpu) noexcept {
 // torch's handle on a call that completes on the host. Any thread may call it.
 class HostWork : public c10d::Work {
  public:
-  HostWork(int rank, const Request& request, const std::optional<Gpu>& gpu);
+  // Without `callbacks`, those of the future run on the thread that ends the work.
+  HostWork(int rank, const Request& request, const std::optional<Gpu>& gpu,
+           std::shared_ptr<Callbacks> callbacks = nullptr);
   ~HostWork() override;
 
   std::vector<at::Tensor> result() override { return {outputs_.begin(), outputs_.end()}; }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
 
  protected:
-  // Ends the work, and runs its future's callbacks. The caller must hold a reference to the work.
+  // Ends the work. If its future has been taken, that happens in the turn of the future's
+  // callbacks.
   void conclude(const Failure& failure);
+
+  // Lets those callbacks run out of turn.
+  void hurry();
   // Blocks until the work has ended, and throws its error as raise() would.
   bool outcome();
 
@@ -56,9 +62,12 @@ class HostWork : public c10d::Work {
  private:
   void fulfil(c10::ivalue::Future& future);
 
-  // The future is made on demand. mutex_ guards these three until the work has concluded.
+  const std::shared_ptr<Callbacks> callbacks_;
+
+  // The future is made on demand. mutex_ guards these four until the work has concluded.
   c10::intrusive_ptr<c10::ivalue::Future> future_;
   bool concluded_ = false;
+  bool is_urgent_ = Callbacks::are_running_here();  // The callback may be about to wait for it.
   std::exception_ptr error_;
 };
 
@@ -86,8 +95,7 @@ class Work final : public HostWork {
   [[noreturn]] void give_up(Group& group, Cancellation::Cause cause, Timeout timeout);
 
   std::weak_ptr<Group> group_;  // Null for a call that was never queued.
-  uint64_t sequence_ = 0;
-  Timeout timeout_{};  // The call's.
+  Timeout timeout_{};           // The call's.
   std::string prefix_;
 };
 

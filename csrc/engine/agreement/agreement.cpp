@@ -61,34 +61,25 @@ bool needs_exchange(const Facts& facts, const Capabilities& capabilities) {
 // Sends this rank's header, and gives consider() every rank's. Throws Mismatch if they differ.
 void compare_headers(const Call& call, const Header& mine, int64_t inline_bytes, Facts& facts,
                      Connection& connection, auto consider) {
-  std::memcpy(connection.next_header().data(), &mine, sizeof mine);
-  connection.exchange_headers(inline_bytes);
-  ShapeCheck shapes;
-  for (int peer = 0; peer < facts.size; ++peer) {
-    const Header theirs = header_from(connection, peer);
-    if (theirs.signature() != mine.signature() || theirs.refused) {
-      throw Mismatch(explain_mismatch(call, connection));
-    }
+  connection.share(mine, inline_bytes);
+  const bool match = headers_match(connection, mine, [&](int peer, const Header& theirs) {
     facts.unexportable |= theirs.unexportable != 0;
-    shapes.consider(theirs);
     consider(peer, theirs);
-  }
-  if (shapes.differ()) throw Mismatch(explain_shapes(call, connection));
+  });
+  if (!match || call.refused) throw Mismatch(explain_mismatch({call, mine}, connection));
 }
 
 // The rest of agree() for a pairwise call, in which a rank knows only the counts of its own pairs.
-void agree_in_pairs(Call& call, Header& mine, Facts& facts, const Resources& with) {
-  for (const auto* side : {&call.blocks, &call.outgoing}) {
-    for (const Block& block : *side) facts.longest = std::max(facts.longest, block.count());
-  }
+void agree_in_pairs(const Call& call, Header& mine, Agreement& agreed, const Resources& with) {
+  Facts& facts = agreed.facts;
+  facts.longest = mine.count;
   // On NCCL only the two ends of a pair must take the same steps. On a host connection all ranks
   // must, so they need the largest count of all, even under DENSECOLL_AGREE=assume.
   const Capabilities& capabilities = with.data.capabilities();
   facts.even = call.declared && call.declared->has_even_pairs();
   if (with.rules.agreeing != Agreeing::kAlways && capabilities.on_stream) return;
+
   Connection& connection = with.headers;
-  mine.count = facts.longest;
-  mine.splits = count_balance(call, connection.rank());
   PairOrder order(call, connection.rank(), mine);
   const std::span<std::byte> room = inline_room(with);
   int64_t inline_bytes = 0;
@@ -97,39 +88,42 @@ void agree_in_pairs(Call& call, Header& mine, Facts& facts, const Resources& wit
     const std::byte* const end = pack_inline(call, call.outgoing[peer], to, with);
     if (end > to) inline_bytes = end - room.data();
   }
-  uint64_t balance = 0;
   compare_headers(call, mine, inline_bytes, facts, connection, [&](int peer, const Header& theirs) {
     if (theirs.count < 0 || theirs.count > kMostBlockBytes / call.dtype.width) throw_corrupt(peer);
-    balance += theirs.splits;
     facts.longest = std::max(facts.longest, theirs.count);
     facts.even &= theirs.declared_shape != 0;
     order.consider(theirs);
   });
-  if (balance != 0) throw Mismatch(explain_uneven_pair(call, connection));
   facts.is_inline = fits(call, facts.longest, room.size());
-  if (!facts.is_inline) facts.traits = order.apply(call, expected_chunk_bytes(facts, capabilities));
+  if (facts.is_inline) return;
+  facts.traits =
+      order.apply(agreed.ordered.emplace(call), expected_chunk_bytes(facts, capabilities));
 }
 
 }  // namespace
 
-Facts agree(Call& call, const OperationContext& context, const Resources& with) {
+Agreement agree(const Call& call, const OperationContext& context, const Resources& with) {
   Connection& connection = with.headers;
   const Capabilities& capabilities = with.data.capabilities();
   const int rank = connection.rank();
   connection.begin(context);
-  Facts facts{.operation = call.operation,
-              .reduction = call.reduction(),
-              .width = call.dtype.width,
-              .float32 = call.float32,
-              .size = connection.size(),
-              .unexportable = call.unexportable,
-              .reducing = with.rules.reducing};
-  Header mine = header_of(call, context.sequence);
+  Agreement agreed{{.operation = call.operation,
+                    .reduction = call.reduction(),
+                    .width = call.dtype.width,
+                    .float32 = call.float32,
+                    .size = connection.size(),
+                    .unexportable = call.unexportable,
+                    .reducing = with.rules.reducing},
+                   std::nullopt};
+  auto& [facts, ordered] = agreed;
+  Header mine = counted_header_of(call, rank);
+  mine.sequence = static_cast<uint32_t>(context.sequence);
+  mine.among_threads = context.among_threads;
   if (is_pairwise(call.operation) && !call.refused) {
-    agree_in_pairs(call, mine, facts, with);
-    return facts;
+    agree_in_pairs(call, mine, agreed, with);
+    return agreed;
   }
-  if (!call.refused) set_counts(mine, call);
+
   if (!call.refused && !is_composite(call.operation)) {
     for (const Block& block : call.blocks) facts.longest = std::max(facts.longest, block.count());
     facts.even = mine.splits == 0;
@@ -140,33 +134,35 @@ Facts agree(Call& call, const OperationContext& context, const Resources& with) 
     if (call.refused) throw Mismatch("the arguments were refused.");
     if (!needs_exchange(facts, capabilities)) {
       if (with.rules.agreeing == Agreeing::kAssume && input > 0) {
-        facts.traits = assume_wire_order(call, rank, expected_chunk_bytes(facts, capabilities));
+        facts.traits = assume_wire_order(ordered.emplace(call), rank,
+                                         expected_chunk_bytes(facts, capabilities));
       }
-      return facts;
+      return agreed;
     }
   }
+
   std::optional<WireOrder> order;
   int64_t inline_bytes = 0;
   if (!facts.is_inline) {
-    match_shapes(call, rank);
-    order.emplace(call, rank, mine);
+    match_shapes(ordered.emplace(call), rank);
+    order.emplace(*ordered, rank, mine);
   } else if (input > 0) {
     inline_bytes = pack_inputs(call, with);
   }
   compare_headers(call, mine, inline_bytes, facts, connection, [&](int, const Header& theirs) {
     if (order) order->consider(theirs);
-    if (call.op == ReduceOp::kPremulSum) facts.factors.push_back(theirs.factor);
+    if (call.op == ReduceOp::kPremulSum) agreed.facts.factors.push_back(theirs.factor);
   });
   if (order) {
     facts.traits = order->logical_traits();
-    facts.traits = std::move(*order).apply(call, expected_chunk_bytes(facts, capabilities));
+    facts.traits = std::move(*order).apply(*ordered, expected_chunk_bytes(facts, capabilities));
   }
-  return facts;
+  return agreed;
 }
 
 // In shared memory the header can have changed since it was first read.
 const std::byte* inline_for_us(const Call& call, const Connection& connection, int sender) {
-  const int64_t longest = header_from(connection, sender).count;
+  const int64_t longest = connection.header_as<Header>(sender).count;
   const int64_t room = std::ssize(connection.next_header()) - kHeaderBytes;
   if (longest < call.blocks[sender].count() || !fits(call, longest, room)) throw_corrupt(sender);
   return inline_from(connection, sender) + offset_of(call, longest, connection.rank());

@@ -5,9 +5,14 @@
 
 namespace densecoll {
 
+struct Agreement {
+  Facts facts;
+  std::optional<Call> ordered;  // The call with its views in wire order, unless that is logical.
+};
+
 // The agreement, which starts every collective. Exchanges headers if the rules or the call need it,
-// and throws Mismatch if they differ. Permutes the call's views to the wire order that results.
-Facts agree(Call& call, const OperationContext& context, const Resources& with);
+// and throws Mismatch if they differ.
+Agreement agree(const Call& call, const OperationContext& context, const Resources& with);
 
 // Where a rank's input is, if it came inline.
 inline const std::byte* inline_from(const Connection& connection, int rank) {

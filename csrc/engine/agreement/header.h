@@ -49,21 +49,22 @@ struct Header {
   uint8_t among_threads : 4;
   uint8_t logical_traits;
   uint8_t storage_traits;
-  uint8_t form;  // Only a RecentCall sets its Forms.
+  uint8_t form;  // Only a CallRecord on NCCL sets its Forms.
 
   // The part in which ranks must match.
   auto signature() const {
     const bool own_counts = is_pairwise(operation);
-    return std::tuple(sequence, operation, refused, dtype, own_counts ? 0 : count,
-                      own_counts ? 0 : splits, op, root, on_gpu, form);
+    // A mismatch that an agreement finds leaves the group usable, so the CallChecker ignores it.
+    const bool is_any = form & kAgreed && operation != Operation::kBarrier;
+    return std::tuple(sequence, is_any ? Operation::kAllReduce : operation, refused, dtype,
+                      own_counts ? 0 : count, own_counts ? 0 : splits, op, root, on_gpu, form);
   }
 };
 static_assert(sizeof(Header) == kHeaderBytes);
 
-// Fills in all but the counts and the layouts.
-inline Header header_of(const Call& call, uint64_t sequence) {
+// Fills in what the call says, but for the counts and the layouts.
+inline Header header_of(const Call& call) {
   Header header{};
-  header.sequence = static_cast<uint32_t>(sequence);
   header.operation = call.operation;
   header.refused = call.refused;
   if (call.refused) return header;
@@ -75,24 +76,8 @@ inline Header header_of(const Call& call, uint64_t sequence) {
   header.root = call.root;
   header.on_gpu = call.on_gpu;
   header.unexportable = call.unexportable;
-  header.among_threads = call.among_threads;
   if (call.declared) header.declared_shape = call.declared->digest();
   return header;
-}
-
-// Fills in the counts of a call that is not pairwise.
-inline void set_counts(Header& header, const Call& call) {
-  if (is_composite(call.operation)) {
-    header.count = call.manifest.count;
-    header.splits = call.manifest.digest;
-    return;
-  }
-  const auto by_count = [](const Block& a, const Block& b) { return a.count() != b.count(); };
-  for (const Block& block : call.blocks) header.count += block.count();
-  if (std::ranges::adjacent_find(call.blocks, by_count) == call.blocks.end()) return;
-  Digest splits;
-  for (const Block& block : call.blocks) splits.add(block.count());
-  header.splits = splits.nonzero();
 }
 
 // Compares the shapes that the ranks declare. A rank that declares none matches any.
@@ -127,16 +112,43 @@ uint64_t balance_of(const Call& call, int rank, const auto& describe) {
   return balance;
 }
 
-inline uint64_t count_balance(const Call& call, int rank) {
-  return balance_of(call, rank,
-                    [](const Block& block, Digest& digest) { digest.add(block.count()); });
+// header_of() with the counts, for a collective.
+inline Header counted_header_of(const Call& call, int rank) {
+  Header header = header_of(call);
+  if (call.refused) return header;
+  const auto by_count = [](const Block& a, const Block& b) { return a.count() != b.count(); };
+  if (is_composite(call.operation)) {
+    header.count = call.manifest.count;
+    header.splits = call.manifest.digest;
+  } else if (is_pairwise(call.operation)) {
+    for (const auto* side : {&call.blocks, &call.outgoing}) {
+      for (const Block& block : *side) header.count = std::max(header.count, block.count());
+    }
+    header.splits =
+        balance_of(call, rank, [](const Block& block, Digest& sum) { sum.add(block.count()); });
+  } else {
+    for (const Block& block : call.blocks) header.count += block.count();
+    if (std::ranges::adjacent_find(call.blocks, by_count) == call.blocks.end()) return header;
+    Digest splits;
+    for (const Block& block : call.blocks) splits.add(block.count());
+    header.splits = splits.nonzero();
+  }
+  return header;
 }
 
-// Valid after Connection::exchange_headers().
-inline Header header_from(const Connection& connection, int rank) {
-  Header header;
-  std::memcpy(&header, connection.header_from(rank), sizeof header);
-  return header;
+// After an exchange of headers: whether all ranks have made the same call. Gives consider() each
+// rank and its header, for as long as they match.
+bool headers_match(const Connection& connection, const Header& mine, auto consider) {
+  ShapeCheck shapes;
+  uint64_t balance = 0;
+  for (int peer = 0; peer < connection.size(); ++peer) {
+    const Header theirs = connection.header_as<Header>(peer);
+    if (theirs.signature() != mine.signature()) return false;
+    shapes.consider(theirs);
+    balance += theirs.splits;
+    consider(peer, theirs);
+  }
+  return !shapes.differ() && (balance == 0 || !is_pairwise(mine.operation));
 }
 
 }  // namespace densecoll

@@ -14,6 +14,18 @@ using std::to_string;
 constexpr size_t kMostPartiesShown = 8;
 constexpr size_t kMostTextBytes = 1024;
 
+// What each rank passed to one collective.
+struct PeerCalls {
+  const CallRecord& mine;
+  Connection& connection;  // Fetches what a header has no room for, unless it is on a stream.
+  std::vector<Header> headers;
+};
+
+// The first sender whose count is not what a receiver expects. The counts are equal if none is.
+struct UnevenPair {
+  int64_t sender = 0, sent = 0, expected = 0;
+};
+
 // Ranks that made the same call.
 struct Party {
   Header header;
@@ -35,10 +47,11 @@ std::vector<Party> parties_of(const PeerCalls& calls) {
   return parties;
 }
 
-std::vector<int64_t> fetch_counts(const Call& call, Connection& connection, int from) {
+std::vector<int64_t> fetch_counts(const PeerCalls& calls, int from) {
+  Connection& connection = calls.connection;
   if (connection.capabilities().on_stream) return {};
-  std::vector<int64_t> counts(connection.size());
-  for (size_t i = 0; i < call.blocks.size(); ++i) counts[i] = call.blocks[i].count();
+  std::vector<int64_t> counts = calls.mine.counts;
+  counts.resize(connection.size());
   const int64_t bytes = counts.size() * sizeof(int64_t);
   Traffic uncounted;
   Subgroup all(connection, uncounted);
@@ -94,19 +107,6 @@ std::vector<std::string> gather_text(const std::string& mine, Connection& connec
   return texts;
 }
 
-PeerCalls calls_of(const Call& call, Connection& connection) {
-  PeerCalls calls;
-  for (int rank = 0; rank < connection.size(); ++rank) {
-    calls.headers.push_back(header_from(connection, rank));
-  }
-  calls.counts_of = [&](int rank) { return fetch_counts(call, connection, rank); };
-  calls.shapes_in_words = [&] {
-    if (connection.capabilities().on_stream) return std::vector<std::string>();
-    return gather_text(call.declared ? call.declared->in_words() : "", connection);
-  };
-  return calls;
-}
-
 std::string operands_in_words(const Party& party, const PeerCalls& calls) {
   const Header& header = party.header;
   const std::string dtype(text(header.dtype));
@@ -121,7 +121,7 @@ std::string operands_in_words(const Party& party, const PeerCalls& calls) {
   if (header.splits == 0) {
     return to_string(header.count / std::ssize(calls.headers)) + " x " + dtype + " per rank";
   }
-  const std::vector<int64_t> counts = calls.counts_of(party.ranks.front());
+  const std::vector<int64_t> counts = fetch_counts(calls, party.ranks.front());
   return (counts.empty() ? "an uneven list" : bracketed(counts)) + " x " + dtype;
 }
 
@@ -132,9 +132,43 @@ std::string float32_parts_in_words(int parts) {
   return parts & kFloat32Input ? " as the wire_dtype of float32" : " for a float32 result";
 }
 
-}  // namespace
+std::string explain_shapes(const PeerCalls& calls) {
+  const std::string remedy =
+      " All ranks must pass the same dimensions, sizes and shape. If each rank has an extent of "
+      "its own, pass sizes=\"auto\" to all_gather, or concat_sizes=\"auto\" to all_to_all.";
+  std::vector<uint32_t> digests;
+  std::map<uint32_t, int> ranks_with;
+  for (const Header& header : calls.headers) {
+    ++ranks_with[digests.emplace_back(header.declared_shape)];
+  }
+  std::vector<std::string> texts(digests.size());
+  if (!calls.connection.capabilities().on_stream) {
+    texts =
+        gather_text(calls.mine.declared ? calls.mine.declared->in_words() : "", calls.connection);
+  }
+  std::vector<std::vector<int>> parties;
+  for (int rank = 0; rank < std::ssize(digests); ++rank) {
+    if (digests[rank] == 0) continue;
+    auto party = std::ranges::find_if(parties, [&](const std::vector<int>& ranks) {
+      return digests[ranks[0]] == digests[rank] && texts[ranks[0]] == texts[rank];
+    });
+    if (party == parties.end()) party = parties.emplace(party);
+    party->push_back(rank);
+  }
+  // The odd ones out come first.
+  std::ranges::stable_sort(parties, {}, [&](auto& ranks) { return ranks_with[digests[ranks[0]]]; });
+  std::string message;
+  for (size_t i = 0; i < std::min(parties.size(), kMostPartiesShown); ++i) {
+    const std::string& text = texts[parties[i][0]];
+    message += (i > 0 ? "; " : "") + in_words(parties[i]) + " passed " +
+               (!text.empty() ? text
+                : i > 0       ? "another shape"
+                              : "one shape");
+  }
+  return message + (parties.size() > kMostPartiesShown ? "; and others differ too." : ".") + remedy;
+}
 
-std::string explain_mismatch(const PeerCalls& calls) {
+std::string explain_headers(const PeerCalls& calls) {
   const std::vector<Party> parties = parties_of(calls);
   const auto accepted = std::ranges::find_if(parties, [](auto& p) { return !p.header.refused; });
   const auto differ = [&](auto field) {
@@ -188,40 +222,17 @@ std::string explain_mismatch(const PeerCalls& calls) {
                         : " The lists must match in size and dtype, tensor by tensor.");
 }
 
-std::string explain_shapes(const PeerCalls& calls) {
-  const std::string remedy =
-      " All ranks must pass the same dimensions, sizes and shape. If each rank has an extent of "
-      "its own, pass sizes=\"auto\" to all_gather, or concat_sizes=\"auto\" to all_to_all.";
-  std::vector<uint32_t> digests;
-  std::map<uint32_t, int> ranks_with;
-  for (const Header& header : calls.headers) {
-    ++ranks_with[digests.emplace_back(header.declared_shape)];
+std::string explain_uneven_pairs(const PeerCalls& calls) {
+  const auto& [header, counts, declared] = calls.mine;
+  const int size = calls.connection.size();
+  const std::vector<int64_t> sent =
+      exchange_values(std::vector(counts.begin() + size, counts.end()), calls.connection);
+  UnevenPair own;
+  for (int peer = 0; peer < size && own.sent == own.expected; ++peer) {
+    own = {peer, sent[peer], counts[peer]};
   }
-  std::vector<std::string> texts = calls.shapes_in_words();
-  texts.resize(digests.size());
-  std::vector<std::vector<int>> parties;
-  for (int rank = 0; rank < std::ssize(digests); ++rank) {
-    if (digests[rank] == 0) continue;
-    auto party = std::ranges::find_if(parties, [&](const std::vector<int>& ranks) {
-      return digests[ranks[0]] == digests[rank] && texts[ranks[0]] == texts[rank];
-    });
-    if (party == parties.end()) party = parties.emplace(party);
-    party->push_back(rank);
-  }
-  // The odd ones out come first.
-  std::ranges::stable_sort(parties, {}, [&](auto& ranks) { return ranks_with[digests[ranks[0]]]; });
-  std::string message;
-  for (size_t i = 0; i < std::min(parties.size(), kMostPartiesShown); ++i) {
-    const std::string& text = texts[parties[i][0]];
-    message += (i > 0 ? "; " : "") + in_words(parties[i]) + " passed " +
-               (!text.empty() ? text
-                : i > 0       ? "another shape"
-                              : "one shape");
-  }
-  return message + (parties.size() > kMostPartiesShown ? "; and others differ too." : ".") + remedy;
-}
+  const std::vector<UnevenPair> pairs = exchange_values(std::vector(size, own), calls.connection);
 
-std::string explain_uneven_pairs(const std::vector<UnevenPair>& pairs, const Header& header) {
   std::string message;
   size_t shown = 0;
   for (int receiver = 0; receiver < std::ssize(pairs); ++receiver) {
@@ -251,28 +262,30 @@ std::string explain_threads(const PeerCalls& calls) {
          "own.";
 }
 
-std::string explain_mismatch(const Call& call, Connection& connection) {
-  const PeerCalls calls = calls_of(call, connection);
-  return explain_mismatch(calls) + explain_threads(calls);
-}
+}  // namespace
 
-std::string explain_shapes(const Call& call, Connection& connection) {
-  const PeerCalls calls = calls_of(call, connection);
-  return explain_shapes(calls) + explain_threads(calls);
-}
-
-std::string explain_uneven_pair(const Call& call, Connection& connection) {
-  const int size = connection.size();
-  std::vector<int64_t> sent(size);
-  std::ranges::transform(call.outgoing, sent.begin(), &Block::count);
-  sent = exchange_values(sent, connection);
-  UnevenPair mine;
-  for (int peer = 0; peer < size && mine.sent == mine.expected; ++peer) {
-    mine = {peer, sent[peer], call.blocks[peer].count()};
+CallRecord::CallRecord(const Call& call, const Header& header)
+    : header(header), declared(call.declared) {
+  if (header.splits == 0 && !is_pairwise(header.operation)) return;
+  counts.reserve(call.blocks.size() + call.outgoing.size());
+  for (const auto* side : {&call.blocks, &call.outgoing}) {
+    for (const Block& block : *side) counts.push_back(block.count());
   }
-  return explain_uneven_pairs(exchange_values(std::vector(size, mine), connection),
-                              header_of(call, 0)) +
-         explain_threads(calls_of(call, connection));
+}
+
+std::string explain_mismatch(const CallRecord& mine, Connection& connection) {
+  PeerCalls calls{mine, connection, {}};
+  ShapeCheck shapes;
+  bool headers_differ = mine.header.refused;
+  for (int rank = 0; rank < connection.size(); ++rank) {
+    const Header& theirs = calls.headers.emplace_back(connection.header_as<Header>(rank));
+    headers_differ |= theirs.signature() != mine.header.signature();
+    shapes.consider(theirs);
+  }
+  return (headers_differ    ? explain_headers(calls)
+          : shapes.differ() ? explain_shapes(calls)
+                            : explain_uneven_pairs(calls)) +
+         explain_threads(calls);
 }
 
 }  // namespace densecoll

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <string>
 #include <vector>
 
@@ -8,32 +7,18 @@
 
 namespace densecoll {
 
-// What each rank passed to one collective. The functions give what a header has no room for, and
-// return nothing if that is not known.
-struct PeerCalls {
-  std::vector<Header> headers;
-  std::function<std::vector<int64_t>(int rank)> counts_of;
-  std::function<std::vector<std::string>()> shapes_in_words;
+// What the error of a mismatch needs to know of this rank's call.
+struct CallRecord {
+  CallRecord(const Call& call, const Header& header);
+
+  Header header;
+  // The counts of uneven blocks. In a pairwise call, those of the outgoing blocks follow.
+  std::vector<int64_t> counts;
+  std::shared_ptr<const DeclaredShape> declared;
 };
 
-// The first sender whose count is not what a receiver expects. The counts are equal if none is.
-struct UnevenPair {
-  int64_t sender = 0, sent = 0, expected = 0;
-};
-
-// These build the error that says which ranks passed what. In order, they are for headers that
-// differ, for declared shapes that differ, and for the counts of a pairwise call, with an entry for
-// each receiver.
-std::string explain_mismatch(const PeerCalls& calls);
-std::string explain_shapes(const PeerCalls& calls);
-std::string explain_uneven_pairs(const std::vector<UnevenPair>& pairs, const Header& header);
-// What follows each of those if some rank has used the group from two threads, or else nothing.
-std::string explain_threads(const PeerCalls& calls);
-
-// The whole errors after a failed agreement. These are collective, since the ranks fetch counts and
-// shapes from each other.
-std::string explain_mismatch(const Call& call, Connection& connection);
-std::string explain_shapes(const Call& call, Connection& connection);
-std::string explain_uneven_pair(const Call& call, Connection& connection);
+// Says which ranks passed what, once headers_match() has failed or all ranks have refused the call.
+// It is collective, since the ranks fetch counts and shapes from each other.
+std::string explain_mismatch(const CallRecord& mine, Connection& connection);
 
 }  // namespace densecoll

@@ -61,7 +61,7 @@ Manifest coalesce(std::vector<Call> parts) {
           [parts = std::move(parts), flat = std::shared_ptr<std::byte[]>()](
               const Manifest::Run& run, const Kernels& kernels) mutable {
             if (!parts.empty() && parts[0].on_gpu) return run(parts);
-            for (std::span<Call> rest = parts; !rest.empty();) {
+            for (std::span<const Call> rest = parts; !rest.empty();) {
               const size_t taken = std::max(fusible(rest), size_t{1});
               taken > 1 ? reduce_as_one(rest.first(taken), run, kernels, flat) : run(rest.first(1));
               rest = rest.subspan(taken);

@@ -1,48 +1,51 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <atomic>
+#include <deque>
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <variant>
 
-#include "engine/check/collective_check.h"
+#include "engine/agreement/mismatch.h"
 #include "engine/check/message_check.h"
 #include "engine/group.h"
 
 namespace densecoll {
 
 // Finds ranks that have made different calls on NCCL, without making a caller wait for its peers. A
-// caller only records its call. One thread, which all groups share, compares the records over each
-// group's control channel. A mismatch puts the group out of use on all ranks, and a process that
-// exits without having raised that error has status 1. Any thread may call it.
+// caller only records its call. The watchdog then compares messages, and starts *rounds* of the
+// agreement for collectives, on a Group of the checker's own. A mismatch puts the group out of use
+// on all ranks, and a process that exits without having raised it has status 1. Any thread may call
+// the checker.
 //
-// If MPI allows no second thread, the main thread compares in its later calls, and at exit.
-class CallChecker {
+// If MPI allows no second thread, only the main thread touches the host's group. So it compares
+// messages and acts on a mismatch in its later calls, and at exit.
+class CallChecker : public std::enable_shared_from_this<CallChecker> {
  public:
   using OnMismatch = std::function<void(const Fault& mismatch)>;
 
   // `host` is the group for CPU tensors. Returns null if that has ended. After a mismatch,
   // `on_mismatch` runs once on every rank, on any thread. Throws ThreadShortage.
-  static std::shared_ptr<CallChecker> create(const std::shared_ptr<Group>& host,
+  static std::shared_ptr<CallChecker> create(const std::shared_ptr<Group>& host, std::string name,
                                              OnMismatch on_mismatch);
 
+  // Must precede the first collective. The connection must allow threads. Throws ThreadShortage.
+  void compare_over(std::shared_ptr<HostConnection> connection);
+  bool compares_collectives();
   void set_timeout(Timeout timeout) { timeout_ = timeout; }
-  // From now on barriers are compared too. All ranks must call it between the same two barriers.
-  // The first collective implies it.
-  void begin() { begun_ = true; }
 
-  // These record a collective or a message, and must be called in the order of the calls.
-  void note(RecentCall call, const std::string& group);
-  void note(const MessageHeader& header, const std::string& group);
-  // Records a barrier, and returns the `calls` argument of await_barrier().
-  uint64_t note_barrier(const std::string& group);
+  // These record calls, in their order. `captured` is for one that goes into a CUDA graph, and
+  // note_agreed() for one whose arguments the ranks compare before they make it.
+  void note(const Call& call, bool captured, bool among_threads);
+  uint64_t note_agreed(Operation operation);
+  void note(const MessageHeader& header);
+
+  // Returns the `calls` argument of await_barrier(). Only a barrier on NCCL `is_compared`.
+  uint64_t note_barrier(bool is_compared);
   // Waits until all calls before the barrier have been compared, and throws unless they matched.
   void await_barrier(uint64_t calls, const OperationContext& context);
-  // Compares now if MPI allows no checker thread. Waits for the GPU call this, since the main
-  // thread may do nothing else.
+
+  // For waits on the main thread, which may do nothing else for long.
   void poll_if_unthreaded();
 
   // This rank's first call that some peer is not known to have made, such as "all_reduce #14".
@@ -72,50 +75,57 @@ class CallChecker {
   static void exit_if_unraised();
 
  private:
-  struct Barrier {};
-  using Note = std::variant<RecentCall, MessageHeader, Barrier>;
   struct Registry;
+  using Lock = std::unique_lock<std::mutex>;
 
-  CallChecker(const std::shared_ptr<Group>& host, OnMismatch on_mismatch);
-  uint64_t push(Note note, const std::string& group);
-  // Compares what it can, and returns the time until the next poll.
-  Timeout poll();
-  void compare();
-  void leave_if_finished();
-  void fail(const Fault& reason);
-  bool has_mismatch() const { return failed_ && failure_->kind == Fault::kCallsDiffer; }
+  CallChecker(const std::shared_ptr<Group>& host, int rank, std::string name,
+              OnMismatch on_mismatch);
+
+  uint64_t add(CallRecord record);
+  // Returns whether a barrier or finish() has nothing to wait for, up to so many calls.
+  bool poll(std::optional<uint64_t> awaited_calls = {});
+  void compare_messages(HostConnection& host);
+  void start_round(bool is_awaited, Lock& lock);
+  void run_round(OperationContext context, Connection& connection);
+  void end_round(const Failure& failure);
+  void note_failure(const Fault& reason, bool is_to_be_told);
+  void note_mismatch(const std::string& words, bool is_to_be_told = true);
+  void act_on_failure(Group* host);
   void await_end();
-  Fault prefixed_error();
-  static void serve();
+  bool has_mismatch() const { return failed_ && failure_->kind == Fault::kCallsDiffer; }
+  std::string first_call() const;
 
   const std::weak_ptr<Group> host_;
+  const int rank_;
+  const std::string name_;
   const OnMismatch on_mismatch_;
   const bool threaded_;
-  const pid_t process_;
+  const unsigned forks_;
 
   // These publish nothing but themselves.
   std::atomic<Timeout> timeout_{};
-  std::atomic<bool> begun_{false};
-  std::atomic<bool> closed_{false};
-  std::atomic<bool> given_up_{false};
   std::atomic<bool> raised_{false};
   std::atomic<bool> ended_{false};
   std::atomic<uint64_t> matched_{0};
   std::atomic<Clock::time_point> next_poll_{};
-
-  std::atomic<bool> failed_{false};  // Publishes `failure_`.
+  std::atomic<bool> failed_{false};  // Publishes the next two.
   Failure failure_;
+  bool is_to_be_told_ = false;  // The other ranks must learn of the failure from this one.
 
-  std::mutex notes_mutex_;  // Callers take only this one, so they never wait for a poll.
-  std::vector<Note> notes_;
-  uint64_t collectives_noted_ = 0;
-  std::string group_;
+  std::mutex mutex_;  // Callers take only this one, so they never wait for a poll.
+  std::shared_ptr<Group> rounds_;
+  std::deque<CallRecord> calls_;  // Those after the first `matched_`.
+  std::vector<MessageHeader> new_messages_;
+  bool wants_flush_ = false;
+  bool is_in_round_ = false;
+  bool has_round_failed_ = false;
+  uint64_t offered_ = 0;  // The calls that the current round may compare.
+  Clock::time_point next_round_{};
+  Failure lost_;  // Why collectives are no longer compared, such as a rank that was killed.
+  std::optional<Clock::time_point> closing_deadline_;
 
   std::mutex poll_mutex_;
-  CheckChannel channel_;
-  CollectiveCheck collectives_{channel_};
-  MessageCheck messages_{channel_};
-  std::optional<Clock::time_point> closing_deadline_;
+  MessageCheck messages_{rank_};
 };
 
 }  // namespace densecoll

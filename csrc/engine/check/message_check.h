@@ -3,9 +3,8 @@
 #include <array>
 #include <deque>
 #include <map>
-#include <tuple>
 
-#include "engine/check/check_channel.h"
+#include "transport/host_connection.h"
 
 namespace densecoll {
 
@@ -19,40 +18,50 @@ struct MessageHeader {
   std::array<char, 16> dtype;
 };
 
-// Compares each send with its receive, after they were made. Each end sends its header to the
-// other, and throws a Mismatch if the two differ. One thread at a time may use it.
+// Compares each send with its receive, after they were made. Only the two ends know of a message,
+// so each sends the other its header over the control channel, and throws a Mismatch if they
+// differ. Nothing blocks. One thread at a time may use it.
 class MessageCheck {
  public:
-  explicit MessageCheck(CheckChannel& channel) : channel_(channel) {}
+  explicit MessageCheck(int rank) : rank_(rank) {}
 
   void add(const MessageHeader& header);
-  void receive(const CheckChannel::Packet& packet);
-  void advance();
 
   // Asks the peers of unmatched messages for all the headers that they have. Once they have
   // answered, every message that both ends had posted by then has been compared.
   void request_flush();
-  bool is_flushed() const { return unanswered_.empty(); }
-  bool is_idle() const { return unmatched_ == 0 && is_flushed(); }
+  bool is_flushed() const;
+
+  // Takes in the packets, and sends what the connection has room for. An answer covers the calls of
+  // add() so far, so the packets must have been fetched before those.
+  void advance(const std::vector<Packet>& packets, HostConnection& connection);
 
  private:
-  using Kind = CheckChannel::Kind;
+  // A packet holds one or more of these.
+  struct Record {
+    enum Kind : int64_t { kHeader, kFlushRequest, kFlushed } kind;
+    MessageHeader header{};
+  };
   // The messages in one direction, on one communicator.
   struct Queue {
     std::deque<MessageHeader> waiting;  // Unmatched headers, all from the same end.
     bool are_own = false;
     uint64_t matched = 0;
   };
+  struct Peer {
+    Queue queues[4];
+    std::deque<Record> unsent;
+    int unanswered = 0;  // Requests to flush.
+    Clock::time_point asked{};
+    bool has_left = false;
+
+    bool is_flushed() const { return unsent.empty() && unanswered == 0; }
+  };
 
   void match(const MessageHeader& header, bool is_own);
-  void send_headers();
 
-  CheckChannel& channel_;
-  // By peer, whether this rank is the sender, and communicator.
-  std::map<std::tuple<int, bool, bool>, Queue> queues_;
-  std::map<int, CheckChannel::Words> unsent_;
-  std::map<int, int> unanswered_;  // Requests to flush, by peer.
-  int64_t unmatched_ = 0;          // Of this rank's own messages.
+  const int rank_;
+  std::map<int, Peer> peers_;
 };
 
 }  // namespace densecoll

@@ -19,7 +19,7 @@ constexpr std::chrono::seconds kLastChunks{1};
 constexpr int kMostPacketsAtOnce = 256;
 
 Header tensor_of(const Call& call, bool with_layout) {
-  Header header = header_of(call, 0);
+  Header header = header_of(call);
   header.count = call.blocks.front().count();
   if (with_layout && header.count > 0) WireOrder(call, 0, header);
   return header;
@@ -314,7 +314,7 @@ Failure Matcher::why_cannot_complete(const Message& message, Clock::time_point n
     Failure why = why_peer_is_gone(peer, false, now);
     if (!why) return std::nullopt;
     // Prefer to name a rank that was killed.
-    if (!last || why->words != has_left(peer)) last = std::move(why);
+    if (!last || why->kind == Fault::kOther) last = std::move(why);
   }
   return "no other rank is left to send: " + *last;
 }

@@ -30,10 +30,7 @@ struct Message {
   std::shared_ptr<Stager> stager;
   std::shared_ptr<const void> memory;  // Keeps the tensor alive. Destroying it may need the GIL.
   std::function<bool()> ready;         // Whether the tensor may be touched yet. Null if it may.
-  std::function<void(const Message&)> done;
-
-  // Whether `done` runs the program's callbacks. Publishes nothing but itself.
-  std::atomic<bool> has_callbacks{false};
+  std::function<void(const Message&)> done;  // As Group::Done.
 
   // The remaining fields belong to the progress engine, under its mutex.
   uint64_t id = 0;      // The send's number on its rank. 0 until it is sent or matched.

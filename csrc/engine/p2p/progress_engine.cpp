@@ -3,6 +3,7 @@
 #include <thread>
 #include <utility>
 
+#include "base/shutdown.h"
 #include "base/threads.h"
 
 namespace densecoll {
@@ -15,11 +16,8 @@ using namespace std::chrono_literals;
 constexpr auto kPollInterval = 250us;
 constexpr int kIdlePollsBeforeEnding = 100;
 
-// Set on the background threads, and while the process exits.
+// Set on the background thread, and while the process exits.
 thread_local bool outside_program = false;
-// The engine whose background thread this is, while the thread runs one of the program's callbacks.
-thread_local const ProgressEngine* in_callback_of = nullptr;
-
 }  // namespace
 
 ProgressEngine::ProgressEngine(std::shared_ptr<HostConnection> connection, void (*meanwhile)(),
@@ -82,57 +80,20 @@ bool ProgressEngine::progress_once(Lock& lock) {
   });
 }
 
-// The next ended message whose `done` may run on this thread, or null. The program may hold a lock
-// that another message's callback needs.
-MessagePtr ProgressEngine::take_ended(const Message* awaited) {
-  size_t next = 0;
-  if (!outside_program && threaded_ && !callbacks_stopped_) {
-    while (passed_over_ < ended_.size() && ended_[passed_over_]->has_callbacks) ++passed_over_;
-    next = passed_over_;
-    if (next == ended_.size() && awaited && awaited->has_callbacks) {
-      next = std::ranges::find(ended_, awaited, &MessagePtr::get) - ended_.begin();
-    }
-  }
-  if (next == ended_.size()) return nullptr;
-  passed_over_ -= next < passed_over_;
-  MessagePtr message = std::move(ended_[next]);
-  ended_.erase(ended_.begin() + next);
-  return message;
-}
-
-// Runs the `done` of ended messages, one at a time, so that a `done` which waits for another
-// message still finds it in `ended_`. Once callbacks are stopped, only the thread that stopped them
-// runs them, since any other may outlive Python.
-void ProgressEngine::deliver(Lock& lock, const Message* awaited) {
-  while (MessagePtr message = take_ended(awaited)) {
+// Runs the `done` of ended messages. Without a background thread that includes the program's
+// callbacks, so they go one at a time, and one that waits for another message still finds it here.
+void ProgressEngine::deliver(Lock& lock) {
+  while (!ended_.empty()) {
+    const MessagePtr message = std::move(ended_.front());
+    ended_.pop_front();
     if (connection_) connection_->futex().wake();  // For another thread that waits for it.
-    const bool on_daemon = message->has_callbacks && stopper_ != std::this_thread::get_id();
-    if (callbacks_stopped_ && (outside_program || on_daemon)) {
-      new MessagePtr(std::move(message));
-      continue;
-    }
-    const bool holds_up_thread = message->has_callbacks && outside_program && !in_callback_of;
-    if (holds_up_thread) {
-      in_callback_of = this;
-      ++held_threads_;
-      guard_messages();
-    }
-    ++in_callbacks_;
     lock.unlock();
-    std::exchange(message->done, nullptr)(*message);
-    message->memory.reset();
-    message->stager.reset();
-    message.reset();
+    message->done(*message);
+    std::tuple held(std::exchange(message->done, nullptr), std::move(message->memory),
+                    std::move(message->stager));
+    drop(held);
     lock.lock();
-    --in_callbacks_;
-    if (holds_up_thread) {
-      in_callback_of = nullptr;
-      --held_threads_;
-      ++callbacks_ended_;
-    }
   }
-  if (!ended_.empty()) ensure_thread();
-  if (closed_ || callbacks_stopped_) changed_.notify_all();
 }
 
 // Makes progress until enough() or the deadline. Yields for a while after each event, and then
@@ -142,7 +103,7 @@ void ProgressEngine::work(Lock& lock, Clock::time_point deadline, const auto& en
   for (Clock::time_point last_moved = began; connection_ && !enough();) {
     const uint32_t ticket = connection_->futex().ticket();
     const bool moved = progress_once(lock);
-    if (!ended_.empty()) deliver(lock);
+    deliver(lock);
     const Clock::time_point now = Clock::now();
     if (!connection_ || enough() || now >= deadline) return;
     if (moved) last_moved = now;
@@ -179,10 +140,10 @@ void ProgressEngine::post(const MessagePtr& message) {
     ended_.push_back(message);
   } else {
     // Threads are started first, so that a message is never posted if that throws.
-    connection_->start_threads(kMessages);
-    if (needs_thread()) {
+    connection_->start_threads();
+    if (threaded_ && !has_thread_) {
       start_thread("densecoll-p2p", [self = shared_from_this()] { self->serve(); }).detach();
-      ++threads_;
+      has_thread_ = true;
     }
     ++posted_;
     attempt(lock, [&] {
@@ -196,7 +157,6 @@ void ProgressEngine::post(const MessagePtr& message) {
 
 void ProgressEngine::watch(Message& message) {
   const Lock lock = enter();
-  if (in_callback_of == this) ensure_progress();
   if (message.watched) return;
   message.watched = Clock::now();
   message.moved = true;
@@ -207,7 +167,7 @@ bool ProgressEngine::wait(const Message& message, Clock::time_point deadline) {
   ++waiters_;
   work(lock, deadline, [&] { return message.over.load(); });
   --waiters_;
-  deliver(lock, &message);
+  deliver(lock);
   ensure_progress();
   return message.over;
 }
@@ -239,52 +199,18 @@ std::vector<AwaitedMessage> ProgressEngine::awaited() {
 }
 
 void ProgressEngine::ensure_progress() {
-  if (parked_ > 0) changed_.notify_all();
+  if (is_parked_) changed_.notify_all();
   if (!threaded_ || (!busy() && ended_.empty())) return;
   // A sleeping thread has not seen the latest message.
   if (connection_) connection_->futex().wake();
-  ensure_thread();
-  guard_messages();
-}
-
-// A callback may go on to wait for a message's future, so inside one, threads that are held in
-// callbacks do not count.
-bool ProgressEngine::needs_thread() const {
-  return threaded_ && threads_ == (in_callback_of == this ? held_threads_ : 0);
-}
-
-// post() has started a thread for each pending message. This one is needed only for a callback, or
-// for the last packets, which the next call also moves, so failing to start it is harmless.
-void ProgressEngine::ensure_thread() {
-  if (!needs_thread()) return;
-  threads_ += try_thread("densecoll-p2p", [self = shared_from_this()] { self->serve(); });
-}
-
-// Starts a spare thread if all background threads are in callbacks, which may be waiting for
-// futures.
-void ProgressEngine::guard_messages() {
-  if (has_spare_thread_ || held_threads_ == 0 || held_threads_ < threads_) return;
-  if (!busy() && ended_.empty()) return;
-  has_spare_thread_ =
-      try_thread("densecoll-spare", [self = shared_from_this()] { self->take_over(); });
-}
-
-void ProgressEngine::take_over() {
-  Lock lock(mutex_);
-  for (uint64_t seen = ~callbacks_ended_; held_threads_ > 0 && seen != callbacks_ended_;) {
-    seen = callbacks_ended_;
-    lock.unlock();
-    std::this_thread::sleep_for(kLongestCallback);
-    lock.lock();
-  }
-  has_spare_thread_ = false;
-  if (held_threads_ == 0 || held_threads_ < threads_) return;
-  ++threads_;
-  lock.unlock();
-  serve();
+  // post() has started the thread for any pending message. It is needed here only for the last
+  // packets, which the next call also moves, so failing to start it is harmless.
+  has_thread_ =
+      has_thread_ || try_thread("densecoll-p2p", [self = shared_from_this()] { self->serve(); });
 }
 
 void ProgressEngine::serve() {
+  const ExitDelay delay(ExitDelay::kPendingCall);
   outside_program = true;
   Lock lock(mutex_);
   const auto unneeded = [&] { return !busy() || waiters_ > 0; };
@@ -297,15 +223,15 @@ void ProgressEngine::serve() {
     if (idle_polls >= kIdlePollsBeforeEnding && busy() && waiters_ > 0) {
       // A waiting thread is making progress. This one stays, since another might fail to start
       // later.
-      ++parked_;
+      is_parked_ = true;
       changed_.wait(lock);
-      --parked_;
+      is_parked_ = false;
     } else {
       changed_.wait_for(lock, kPollInterval);
     }
     if (posted != posted_ || !unneeded()) idle_polls = 0;
   }
-  --threads_;
+  has_thread_ = false;
 }
 
 void ProgressEngine::close() {
@@ -321,17 +247,7 @@ void ProgressEngine::close() {
 void ProgressEngine::fail(const Fault& reason) {
   const Lock lock = enter();
   if (connection_) leave(reason);
-  ensure_progress();  // The caller may be in no state to run the user's callbacks.
-}
-
-void ProgressEngine::stop_callbacks(Clock::time_point deadline) {
-  Lock lock = enter();
-  while (threaded_ && connection_ && !matcher_->idle() && Clock::now() < deadline) {
-    changed_.wait_for(lock, 1ms);
-  }
-  callbacks_stopped_ = true;
-  stopper_ = std::this_thread::get_id();
-  changed_.wait_for(lock, 30s, [&] { return in_callbacks_ == 0; });
+  ensure_progress();  // The caller may be in no state to take the GIL.
 }
 
 void ProgressEngine::await_closed() {
@@ -341,8 +257,6 @@ void ProgressEngine::await_closed() {
   work(lock, Clock::time_point::max(), [] { return false; });
   --waiters_;
   outside_program = was_outside;
-  // A daemon thread that waited for a message may be making its error.
-  changed_.wait_for(lock, 1s, [&] { return in_callbacks_ == 0; });
 }
 
 }  // namespace densecoll

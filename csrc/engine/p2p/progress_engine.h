@@ -13,9 +13,7 @@ namespace densecoll {
 //
 // A thread that waits for a message makes progress on all messages. While some are pending and
 // nobody waits, a background thread does. That thread keeps the engine alive, and ends soon after
-// it becomes idle. A message's `done` runs on any of these threads, but if it has callbacks, only
-// on the background thread or in a wait for that very message. If a callback blocks the background
-// thread, a spare thread takes over.
+// it becomes idle. A message's `done` runs on any of these threads.
 class ProgressEngine : public std::enable_shared_from_this<ProgressEngine> {
  public:
   // `on_failure` is called when the engine itself finds an error, and not for fail(). `meanwhile`
@@ -50,8 +48,7 @@ class ProgressEngine : public std::enable_shared_from_this<ProgressEngine> {
   // Fails all messages, here and on the peers. When it returns, no tensor is written any more.
   void fail(const Fault& reason);
 
-  // For the end of the process; see Group.
-  void stop_callbacks(Clock::time_point deadline);
+  // After close(): makes progress until no message is pending.
   void await_closed();
 
  private:
@@ -63,13 +60,8 @@ class ProgressEngine : public std::enable_shared_from_this<ProgressEngine> {
   void work(Lock& lock, Clock::time_point deadline, const auto& enough);
   bool busy() const { return connection_ && (!matcher_->idle() || !flushed_); }
   void leave(const Failure& reason);
-  MessagePtr take_ended(const Message* awaited);
-  void deliver(Lock& lock, const Message* awaited = nullptr);
+  void deliver(Lock& lock);
   void ensure_progress();
-  bool needs_thread() const;
-  void ensure_thread();
-  void guard_messages();
-  void take_over();
   void serve();
 
   const int rank_;
@@ -84,21 +76,14 @@ class ProgressEngine : public std::enable_shared_from_this<ProgressEngine> {
   // Null once this rank has left. A sleeping thread holds a reference, to keep the futex alive.
   std::shared_ptr<HostConnection> connection_;
   std::deque<MessagePtr> ended_;
-  size_t passed_over_ = 0;  // So many of the first in `ended_` are known to have callbacks.
   std::optional<Matcher> matcher_;
   Failure failure_;
   Clock::time_point inspected_{};
   uint64_t posted_ = 0;
   int waiters_ = 0;
-  int in_callbacks_ = 0;
   bool flushed_ = true;
-  int threads_ = 0;       // Background threads, in serve().
-  int held_threads_ = 0;  // Background threads that are in a callback.
-  int parked_ = 0;        // Background threads that sleep until a wait is over.
-  uint64_t callbacks_ended_ = 0;
-  bool has_spare_thread_ = false;
-  bool callbacks_stopped_ = false;
-  std::thread::id stopper_;
+  bool has_thread_ = false;
+  bool is_parked_ = false;  // The background thread sleeps until a wait is over.
   bool closed_ = false;
 };
 

@@ -31,7 +31,7 @@ class ClusterConnection final : public HostConnection {
   }
   void release(Channel channel) override { network_->release(channel == kScratch ? 0 : channel); }
 
-  void start_threads(Service service) override { network_->start_threads(service); }
+  void start_threads() override { network_->start_threads(); }
   bool test(Channel slot) override { return network_->test(slot); }
   bool can_read(int peer, int64_t bytes) const override;
   bool read(int peer, uint64_t address, std::span<std::byte> into) override;

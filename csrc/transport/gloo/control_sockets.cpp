@@ -14,6 +14,7 @@
 #include <system_error>
 #include <utility>
 
+#include "transport/control_channel.h"
 #include "transport/gloo/descriptors.h"
 
 namespace densecoll::gloo {
@@ -69,13 +70,13 @@ void ControlSockets::drop(int descriptor) {
   sockets_.erase(descriptor);
 }
 
-std::string ControlSockets::explain(const Socket& socket) const {
+Fault ControlSockets::explain(const Socket& socket) const {
   if (is_short_) return lacks_descriptors(rank_);
   if (socket.error == EMFILE) return lacks_descriptors(socket.peer);
   const Endpoint& to = endpoints_[socket.peer];
   if (socket.error == ECONNREFUSED ? to.is_local
                                    : socket.error == ECONNRESET || socket.error == EPIPE) {
-    return has_left(socket.peer);
+    return has_left(socket.peer, Fault::kDisconnected);
   }
   return "rank " + std::to_string(rank_) +
          (socket.is_connected ? " lost its connection to rank " : " cannot connect to rank ") +
@@ -216,7 +217,7 @@ void ControlSockets::drop_broken() {
     broken_.pop_back();
     if (found == sockets_.end()) continue;
     const int peer = found->second.peer;
-    const std::string why = peer < 0 ? "" : explain(found->second);
+    const Notice why{.reason = peer < 0 ? Failure() : explain(found->second)};
     drop(found->first);
     if (peer < 0) continue;
     for (auto next = sockets_.begin(); next != sockets_.end();) {
@@ -226,8 +227,7 @@ void ControlSockets::drop_broken() {
       drop(descriptor);
     }
     writers_.erase(peer);
-    const auto text = std::as_bytes(std::span(why));
-    arrived_.push_back({peer, kClosed, {text.begin(), text.end()}});
+    arrived_.push_back({peer, kClosed, why.encode()});
   }
 }
 

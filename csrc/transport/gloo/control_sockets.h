@@ -31,7 +31,7 @@ class ControlSockets {
   // The kinds of frames that receive() makes up. Callers use those from 0.
   enum : int32_t {
     kOpened = -1,  // The peer has opened a socket to this rank.
-    kClosed = -2,  // Nothing more comes from the peer, or reaches it. The data says why.
+    kClosed = -2,  // Nothing more comes from the peer, or reaches it. The data is a Notice.
   };
   struct Frame {
     int peer;
@@ -74,7 +74,7 @@ class ControlSockets {
   };
 
   bool watch(int descriptor);
-  std::string explain(const Socket& socket) const;
+  Fault explain(const Socket& socket) const;
   void accept_all();
   void write(int descriptor);
   void read(int descriptor);

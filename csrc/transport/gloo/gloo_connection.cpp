@@ -3,7 +3,7 @@
 #include <array>
 
 #include "base/backoff.h"
-#include "transport/gloo/interrupter.h"
+#include "base/watchdog.h"
 #include "transport/gloo/peers.h"
 
 namespace densecoll::gloo {
@@ -68,8 +68,8 @@ class GlooConnection final : public HostConnection {
     works_[channel].clear();
   }
 
-  void start_threads(Service service) override {
-    if (size() == 1 || service != kMessages) return;
+  void start_threads() override {
+    if (size() == 1) return;
     peers_.start_thread();
     sends_.start();
     receives_.start();
@@ -83,13 +83,13 @@ class GlooConnection final : public HostConnection {
     HostConnection::leave(service, reason);
     if (service == kCollectives) {
       for (std::vector<Handle>& works : works_) works.clear();
-    } else if (service == kMessages) {
+    } else {
       sends_.stop();
       receives_.stop();
     }
     if (reason && !peers_.is_short()) has_failed_ = true;
     const uint8_t left = left_ |= service;
-    if (has_failed_ && (left & kCollectives) && (left & kMessages) && !is_closed_.exchange(true)) {
+    if (has_failed_ && left == kAllServices && !is_closed_.exchange(true)) {
       peers_.close();
     }
   }
@@ -107,8 +107,8 @@ class GlooConnection final : public HostConnection {
   // receive end.
   void start_slot(Channel slot, const Transfer& chunk) {
     is_done_[slot] = false;
-    const auto conclude = [this, slot, peer = chunk.peer](const std::string& error) {
-      if (!error.empty()) return peers_.fail(explain_loss(peer, error));
+    const auto conclude = [this, slot](const Failure& failure) {
+      if (failure) return peers_.fail(*failure);
       is_done_[slot] = true;
       futex().wake();
     };
@@ -120,7 +120,7 @@ class GlooConnection final : public HostConnection {
     try {
       return action();
     } catch (const std::exception& error) {
-      throw_loss(peers_.loss_of(peer).value_or(explain_loss(peer, error.what())));
+      throw_loss(peers_.loss_of(peer).value_or(explain_loss(peer, error)));
     }
   }
 
@@ -156,7 +156,7 @@ class GlooConnection final : public HostConnection {
 std::shared_ptr<HostConnection> connect(c10::intrusive_ptr<c10d::Backend> prototype, int listener,
                                         int rank, const std::vector<Endpoint>& endpoints,
                                         int64_t workspace_bytes) {
-  start_interrupter();
+  start_watchdog();
   return std::make_shared<GlooConnection>(std::move(prototype), listener, rank, endpoints.size(),
                                           endpoints, workspace_bytes);
 }

@@ -9,6 +9,17 @@
 
 namespace densecoll::gloo {
 
+// gloo has one type for all of its errors, so only their text tells that the peer has closed.
+Fault explain_loss(int peer, const std::exception& error) {
+  if (dynamic_cast<const ThrownFault*>(&error)) return fault_of(error);
+  const auto* const torchs = dynamic_cast<const c10::Error*>(&error);
+  const std::string text = torchs ? torchs->what_without_backtrace() : error.what();
+  for (const char* words : {"by peer", "Broken pipe"}) {
+    if (text.find(words) != text.npos) return has_left(peer, Fault::kDisconnected);
+  }
+  return "gloo lost the connection to rank " + std::to_string(peer) + ": " + text;
+}
+
 // Stands for a transfer that gloo could not be given when it was started. The pair's mutex guards
 // it.
 class Pair::Deferred final : public c10d::Work {
@@ -26,7 +37,7 @@ class Pair::Deferred final : public c10d::Work {
     std::unique_lock lock(pair_->mutex_);
     pair_->changed_.wait(lock, [&] { return is_aborted_ || work_ || pair_->failure_; });
     if (std::exchange(is_aborted_, false)) return false;
-    if (!work_) throw std::runtime_error(*pair_->failure_);
+    if (!work_) throw_fault(*pair_->failure_);
     lock.unlock();
     return work_->wait(timeout);
   }
@@ -79,7 +90,7 @@ class Pair::AddressStore final : public c10d::HashStore {
 };
 
 void Pair::connect(c10::intrusive_ptr<c10d::Backend> prototype, Handshake handshake) {
-  const auto fail = [self = shared_from_this(), handshake](const std::string& why) {
+  const auto fail = [self = shared_from_this(), handshake](const Fault& why) {
     self->close(why);
     handshake.send_failure(why);
   };
@@ -87,10 +98,8 @@ void Pair::connect(c10::intrusive_ptr<c10d::Backend> prototype, Handshake handsh
     try {
       make_backend(*prototype, handshake);
     } catch (const AddressStore::Closed&) {
-    } catch (const c10::Error& error) {
-      fail(error.what_without_backtrace());
     } catch (const std::exception& error) {
-      fail(error.what());
+      fail(explain_loss(peer_, error));
     }
     promised_descriptors -= interfaces_;
   };
@@ -98,7 +107,7 @@ void Pair::connect(c10::intrusive_ptr<c10d::Backend> prototype, Handshake handsh
   const bool has_descriptors = has_spare_descriptors();
   if (has_descriptors && try_thread("densecoll-dial", body)) return;
   promised_descriptors -= interfaces_;
-  fail(has_descriptors ? "rank " + std::to_string(rank_) + " " + ThreadShortage().what()
+  fail(has_descriptors ? Fault("rank " + std::to_string(rank_) + " " + ThreadShortage().what())
                        : lacks_descriptors(rank_));
 }
 
@@ -112,7 +121,7 @@ void Pair::make_backend(c10d::Backend& prototype, const Handshake& handshake) {
   try {
     for (Deferred* transfer : std::exchange(deferred_, {})) transfer->start();
   } catch (const std::exception& error) {
-    failure_ = error.what();
+    failure_ = explain_loss(peer_, error);
   }
   changed_.notify_all();
 }
@@ -142,7 +151,7 @@ Handle Pair::start(bool outgoing, std::byte* data, int64_t bytes, Tag tag) {
   try {
     if (gloo_ && !failure_) return start_now(outgoing, data, bytes, tag);
   } catch (const std::exception& error) {
-    failure_ = error.what();
+    failure_ = explain_loss(peer_, error);
   }
   auto transfer = c10::make_intrusive<Deferred>(
       shared_from_this(), [=, this] { return start_now(outgoing, data, bytes, tag); });
@@ -150,7 +159,7 @@ Handle Pair::start(bool outgoing, std::byte* data, int64_t bytes, Tag tag) {
   return transfer;
 }
 
-void Pair::close(const std::string& why) {
+void Pair::close(const Fault& why) {
   c10::intrusive_ptr<c10d::Backend>
       gloo;  // Destroying it waits for gloo's thread, so it goes last.
   const std::lock_guard lock(mutex_);

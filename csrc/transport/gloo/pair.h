@@ -16,6 +16,9 @@ using Handle = c10::intrusive_ptr<c10d::Work>;
 
 enum Tag : int { kHeaderTag, kCollectiveTag, kPacketTag, kSlotTag, kTags };
 
+// Turns what gloo has thrown on a peer's connection into a fault that names the peer.
+Fault explain_loss(int peer, const std::exception& error);
+
 // This rank's gloo connection to one peer: a gloo backend of two ranks. gloo's own lazy mode would
 // take a device and a thread for each group, and block the first send until the peer had come.
 //
@@ -27,7 +30,7 @@ class Pair : public std::enable_shared_from_this<Pair> {
   // How the connecting thread reaches the peer. It may outlive the group, and so must these.
   struct Handshake {
     std::function<void(std::span<const std::byte>)> send_address;
-    std::function<void(const std::string&)> send_failure;
+    std::function<void(const Fault&)> send_failure;
   };
 
   Pair(int rank, int peer, int interfaces) : rank_(rank), peer_(peer), interfaces_(interfaces) {}
@@ -41,7 +44,7 @@ class Pair : public std::enable_shared_from_this<Pair> {
   Handle start(bool outgoing, std::byte* data, int64_t bytes, Tag tag);
   // Fails the transfers that gloo has not been given, and all later ones. The socket closes once
   // the handles of the others have been dropped.
-  void close(const std::string& why);
+  void close(const Fault& why);
 
  private:
   class Deferred;
@@ -59,7 +62,7 @@ class Pair : public std::enable_shared_from_this<Pair> {
   std::deque<std::vector<std::byte>> addresses_;
   std::list<Deferred*> deferred_;
   c10::intrusive_ptr<c10d::Backend> gloo_;
-  std::optional<std::string> failure_;
+  Failure failure_;
   int next_interface_[kTags][2] = {};  // For receives and for sends.
 };
 

@@ -4,20 +4,10 @@
 #include <cstring>
 
 #include "base/threads.h"
-#include "transport/gloo/interrupter.h"
 
 namespace densecoll::gloo {
 
 using namespace std::chrono_literals;
-
-std::string explain_loss(int peer, const std::string& error) {
-  // The control sockets' errors, and a shortage, name their ranks already.
-  if (error.starts_with("rank ")) return error;
-  for (const char* words : {"by peer", "Broken pipe"}) {
-    if (error.find(words) != error.npos) return has_left(peer);
-  }
-  return "gloo lost the connection to rank " + std::to_string(peer) + ": " + error;
-}
 
 Peers::Peers(c10::intrusive_ptr<c10d::Backend> prototype, int listener, int rank,
              const std::vector<Endpoint>& endpoints, int64_t longest_packet,
@@ -48,6 +38,10 @@ void Peers::close() {
     flushed_.wait_for(lock, 1ms);
   }
   is_closed_ = true;
+  // The watchdog would do this too, unless it is the caller.
+  for (auto& [rank, peer] : peers_) {
+    if (!peer.incoming.empty() && peer.incoming.front().work) peer.incoming.front().work->abort();
+  }
   lock.unlock();
   sockets_->close();
   if (thread_.joinable()) thread_.join();
@@ -56,14 +50,14 @@ void Peers::close() {
   for (auto& [rank, peer] : peers_) {
     peer.incoming.clear();
     peer.flushes.clear();
-    if (peer.pair) peer.pair->close("this rank has left the group.");
+    if (peer.pair) peer.pair->close(Fault("this rank has left the group."));
   }
 }
 
 Peers::Peer& Peers::contact(int peer) {
   const auto [found, is_new] = peers_.try_emplace(peer);
   if (!is_new) return found->second;
-  if (const Failure failure = sockets_->open(peer)) lose(peer, failure->words);
+  if (const Failure failure = sockets_->open(peer)) lose(peer, *failure);
   for (const auto& notice : notices_) sockets_->send(peer, Packet::kNotice, notice);
   return found->second;
 }
@@ -73,13 +67,13 @@ Pair& Peers::pair_with(int peer) {
   if (state.pair) return *state.pair;
   state.pair = std::make_shared<Pair>(rank_, peer, interfaces_);
   if (state.loss || is_leaving_) {
-    state.pair->close(state.loss.value_or("this rank has left the group."));
+    state.pair->close(state.loss.value_or(Fault("this rank has left the group.")));
   } else {
     const auto send_address = [sockets = sockets_, peer](std::span<const std::byte> address) {
       sockets->send(peer, kAddress, address);
     };
-    const auto send_failure = [sockets = sockets_, peer](std::string_view why) {
-      sockets->send(peer, kNoPair, std::as_bytes(std::span(why.substr(0, kLongestReason))));
+    const auto send_failure = [sockets = sockets_, peer](const Fault& why) {
+      sockets->send(peer, kNoPair, Notice{.reason = why}.encode());
     };
     state.pair->connect(prototype_, {send_address, send_failure});
   }
@@ -87,12 +81,12 @@ Pair& Peers::pair_with(int peer) {
 }
 
 // A pair that is connected stays open, since the peer's last data may still be in it.
-void Peers::lose(int peer, const std::string& error) {
+void Peers::lose(int peer, const Fault& why) {
   Peer& state = peers_.at(peer);
   if (state.loss) return;
-  state.loss = error;
+  state.loss = why;
   state.lost_at = Clock::now();
-  if (state.pair && state.pair->is_connecting()) state.pair->close(error);
+  if (state.pair && state.pair->is_connecting()) state.pair->close(why);
   sends_.abandon(peer);
   flushed_.notify_all();
 }
@@ -103,12 +97,11 @@ Failure Peers::loss_of(int peer) {
   if (is_short()) return lacks_descriptors(rank_);
   const Lock lock(mutex_);
   const Peer& state = contact(peer);
-  if (!state.loss || !state.incoming.empty()) return std::nullopt;
-  return explain_loss(peer, *state.loss);
+  return state.incoming.empty() ? state.loss : std::nullopt;
 }
 
-void Peers::fail(const std::string& error) {
-  if (const Lock lock(mutex_); !failure_) failure_ = error;
+void Peers::fail(const Fault& reason) {
+  if (const Lock lock(mutex_); !failure_) failure_ = reason;
   wake_();
 }
 
@@ -136,13 +129,12 @@ void Peers::post(int peer, Packet::Kind kind, std::span<const std::byte> data) {
   const bool connects = kind == Packet::kHandshake && (!pair || pair->is_connecting());
   if (kind != Packet::kMessage && !connects) return sockets_->send(peer, kind, data);
   const auto packet = std::make_shared<std::vector<std::byte>>(data.begin(), data.end());
-  const auto conclude = [this, peer, packet](const std::string& error) {
-    std::optional<std::string> loss;
-    if (const Lock lock(mutex_); !error.empty()) {
-      lose(peer, error);
-      loss = explain_loss(peer, *peers_.at(peer).loss);
+  const auto conclude = [this, peer, packet](Failure loss) {
+    if (const Lock lock(mutex_); loss) {
+      lose(peer, *loss);
+      loss = peers_.at(peer).loss;
     }
-    if (loss && *loss != has_left(peer)) return fail(*loss);
+    if (loss && loss->kind != Fault::kDisconnected) return fail(*loss);
     ++delivered_;
     wake_();
   };
@@ -213,7 +205,11 @@ void Peers::take(ControlSockets::Frame frame) {
   Peer& state = contact(peer);
   if (kind == ControlSockets::kOpened) return;
   if (kind == ControlSockets::kClosed || kind == kNoPair) {
-    return lose(peer, {reinterpret_cast<const char*>(data.data()), data.size()});
+    return lose(
+        peer,
+        data.size() < Notice::kLeastBytes
+            ? corruption(peer)
+            : Notice::decode({peer, Packet::kNotice, data}).reason.value_or(corruption(peer)));
   }
   if (kind == kAddress) return pair_with(peer).add_address(std::move(data));
   if (kind == kFlushed) {
@@ -227,7 +223,7 @@ void Peers::take(ControlSockets::Frame frame) {
       std::memcpy(&envelope, incoming.data.data(), sizeof envelope);
     }
     if (envelope.bytes == 0 || envelope.bytes > longest_packet_) {
-      return lose(peer, "it sent a corrupt message.");
+      return lose(peer, corruption(peer));
     }
     incoming = {envelope.kind, std::vector<std::byte>(envelope.bytes)};
     incoming.work =
@@ -261,14 +257,16 @@ bool Peers::await_packet(Lock& lock) {
   awaited_.erase(next);
   Peer& state = peers_.at(peer);
   Incoming& first = state.incoming.front();
-  std::optional<std::string> error;
+  bool is_done = false;
+  Failure error;
   lock.unlock();
   try {
-    if (wait_a_moment(*first.work)) first.work.reset();
+    is_done = wait_a_moment(*first.work);
   } catch (const std::exception& thrown) {
-    error = thrown.what();
+    error = explain_loss(peer, thrown);
   }
   lock.lock();
+  if (is_done) first.work.reset();
   if (error) lose(peer, *error);
   if (error || (first.work && state.loss && Clock::now() > state.lost_at + kLastDataGrace)) {
     state.incoming.remove_if([](const Incoming& packet) { return packet.work.defined(); });

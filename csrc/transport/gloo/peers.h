@@ -15,9 +15,6 @@ namespace densecoll::gloo {
 // its socket closed.
 inline constexpr Timeout kLastDataGrace{500};
 
-// Turns an error on a peer's connection into a message that names the peer.
-std::string explain_loss(int peer, const std::string& error);
-
 // The peers that one rank has dealt with, and the packets between them. A peer gets a control
 // socket when it is first needed, and a gloo pair when data first goes to it or comes from it.
 //
@@ -44,7 +41,7 @@ class Peers {
   // Also opens a control socket, so that a later call sees the peer go.
   Failure loss_of(int peer);
   bool is_short() const { return sockets_->is_short(); }
-  void fail(const std::string& error);
+  void fail(const Fault& reason);
   // Closes all connections, and takes no more packets. One thread at a time may call it.
   void close();
 
@@ -71,7 +68,7 @@ class Peers {
     std::list<Incoming> incoming;  // Not empty only while the first is awaited from gloo.
     std::vector<Handle> flushes;
     int unanswered_flushes = 0;
-    std::optional<std::string> loss;
+    Failure loss;
     Clock::time_point lost_at;
   };
   using Lock = std::unique_lock<std::mutex>;
@@ -79,7 +76,7 @@ class Peers {
   Peer& contact(int peer);
   Pair& pair_with(int peer);
   Handle send_over_gloo(int peer, int32_t kind, std::span<std::byte> data);
-  void lose(int peer, const std::string& error);
+  void lose(int peer, const Fault& why);
 
   void serve();
   void take(ControlSockets::Frame frame);

@@ -1,8 +1,17 @@
 #include "transport/gloo/waiter.h"
 
 #include "base/threads.h"
+#include "base/watchdog.h"
 
 namespace densecoll::gloo {
+
+bool wait_a_moment(c10d::Work& work) {
+  bool is_seen = false;
+  const WatchdogTask interrupt([&] {
+    if (std::exchange(is_seen, true)) work.abort();
+  });
+  return work.wait(kForever);
+}
 
 void Waiter::start() {
   const std::lock_guard lock(mutex_);
@@ -44,11 +53,11 @@ void Waiter::serve() {
     if (stopped_) return;
     Entry& entry = entries_.front();
     lock.unlock();
-    std::string failure;
+    Failure failure;
     try {
-      if (!entry.work->wait(kForever)) failure = "the transfer was abandoned.";
+      if (!entry.work->wait(kForever)) failure = Fault("the transfer was abandoned.");
     } catch (const std::exception& error) {
-      failure = error.what();
+      failure = explain_loss(entry.peer, error);
     }
     if (stopped_) return;
     entry.then(failure);

@@ -14,12 +14,16 @@ namespace densecoll::gloo {
 // A timeout of gloo's own would close every connection, before the peers could be told why.
 inline constexpr std::chrono::hours kForever{24 * 365 * 10};
 
+// Waits for 25 to 50 ms at most, and returns whether the work is done. Throws gloo's errors. gloo's
+// works cannot be polled, so the watchdog breaks the wait off, which leaves the work pending.
+bool wait_a_moment(c10d::Work& work);
+
 // A thread that waits for gloo's messages in turn, since they cannot be polled. The thread starts
 // with the first add(). Any thread may call add() and abandon(), and one at a time the rest.
 class Waiter {
  public:
-  // A callback on that thread, with gloo's error or an empty string.
-  using Then = std::function<void(const std::string& failure)>;
+  // A callback on that thread, with the error if there is one.
+  using Then = std::function<void(const Failure&)>;
 
   Waiter() = default;
   Waiter(const Waiter&) = delete;

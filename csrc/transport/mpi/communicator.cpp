@@ -5,7 +5,7 @@
 #include <stdexcept>
 
 #include "base/process.h"
-#include "transport/mpi/watchdog.h"
+#include "transport/mpi/watch.h"
 
 namespace densecoll::mpi {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "base/backoff.h"
 #include "transport/mpi/packets.h"
-#include "transport/mpi/watchdog.h"
+#include "transport/mpi/watch.h"
 
 namespace densecoll::mpi {
 namespace {

@@ -11,9 +11,10 @@
 #include <thread>
 
 #include "base/backoff.h"
+#include "base/shutdown.h"
 #include "base/threads.h"
 #include "transport/mpi/shared_files.h"
-#include "transport/mpi/watchdog.h"
+#include "transport/mpi/watch.h"
 
 namespace densecoll::mpi {
 
@@ -47,8 +48,7 @@ void Runtime::start(Timeout timeout, std::function<void()> before_finalize) {
     library_.check(library_.Init_thread(nullptr, nullptr, kThreadMultiple, &level),
                    "MPI_Init_thread");
     ours_ = true;
-    // Unlike atexit, this is told the exit status.
-    on_exit([](int status, void* self) { static_cast<Runtime*>(self)->leave(status); }, this);
+    at_exit(ExitStep::kEndMpi, [this](int status) { leave(status); });
   }
   unlink_files_of_init();
   pid_ = getpid();
@@ -119,7 +119,7 @@ void Runtime::abort(const std::string& cause, int status) const {
 }
 
 void Runtime::leave(int status) const {
-  if (getpid() != pid_ || finalized()) return;
+  if (finalized()) return;
   // Finalizing would wait for ranks that may be waiting for this one.
   if (status != 0) {
     abort("densecoll: MPI rank " + std::to_string(rank_) + " is exiting with status " +
@@ -137,15 +137,12 @@ void Runtime::finalize(Timeout timeout, const std::string& doing) const {
 }
 
 void abort_on_failure(int pmi) {
-  static const int hydra = fcntl(pmi, F_DUPFD_CLOEXEC, 0);
-  static const pid_t rank = getpid();
-  const auto leave = [](int status, void*) {
-    if (status == 0 || getpid() != rank) return;
+  at_exit(ExitStep::kTellLauncher, [hydra = fcntl(pmi, F_DUPFD_CLOEXEC, 0)](int status) {
+    if (status == 0) return;
     std::this_thread::sleep_for(500ms);  // Other ranks may have errors to print.
     const std::string request = "cmd=abort exitcode=" + std::to_string(status) + "\n";
     send(hydra, request.data(), request.size(), MSG_NOSIGNAL);
-  };
-  on_exit(leave, nullptr);
+  });
 }
 
 }  // namespace densecoll::mpi

@@ -19,14 +19,9 @@ constexpr double kMargin = 1.25;
 std::atomic<double> known_saving{NAN};  // Publishes nothing but itself.
 
 double sum_over_ranks(Connection& connection, double mine) {
-  std::memcpy(connection.next_header().data(), &mine, sizeof mine);
-  connection.exchange_headers(0);
+  connection.share(mine);
   double total = 0;
-  for (int peer = 0; peer < connection.size(); ++peer) {
-    double theirs;
-    std::memcpy(&theirs, connection.header_from(peer), sizeof theirs);
-    total += theirs;
-  }
+  for (int peer = 0; peer < connection.size(); ++peer) total += connection.header_as<double>(peer);
   return total;
 }
 

@@ -145,13 +145,11 @@ def _split(
 
 def before_exit() -> None:
     """Runs as the interpreter shuts down. Groups outlive that, until the exit status is known."""
-    _C.guard_calling_threads()
     _stalls.stop()
     if _mpi.finalized_by_others():
         _mpi.abort_if_raised()
         _C.close_all_groups()  # No thread of ours may be inside MPI when it is finalized.
-    _C.stop_callbacks()
-    _C.await_nccl_aborts()
+    _C.leave_python()
     # The thread of a gloo group beside ours drops its last tensors a little after wait() returns,
     # and aborts the process if the interpreter has gone by then. This gives it the GIL in time.
     time.sleep(0.05)

@@ -1,6 +1,7 @@
 """The ranks of a group that is being made, and how they talk before they have a transport."""
 
 import contextlib
+import copy
 import itertools
 import json
 import math
@@ -225,6 +226,12 @@ class Members:
         self.networks = [entry[3] for entry in entries]
         self.shares_loopback = len(set(self.networks)) == 1
         return [value for *_, value in entries]
+
+    def apart(self, purpose: str) -> "Members":
+        """The same ranks, for exchanges that do not disturb one that is under way."""
+        other = copy.copy(self)
+        other._prefix, other._round, other._keys = f"{self._prefix}/{purpose}", 0, []
+        return other
 
     def store_for(self, purpose: str) -> Store:
         """A sub-store that is empty, provided that an exchange has run since the last call."""

@@ -18,6 +18,8 @@ from collectives._extension import _C, check_kernels
 from collectives._transports import _cpu, _cuda_aware, _libmpi, _mpi, _nccl
 
 # The first rank to choose a route decides for the group: one of these two, or the obstacle to NCCL.
+# For a connection that carries only headers, and lists of counts for errors.
+_HEADERS_ONLY = {"workspace": 1, "shm_read": "off"}
 _BY_ALL, _BY_A_PAIR = "nccl", "nccl, before all ranks had come"
 
 
@@ -95,9 +97,16 @@ class Chooser:
                 return self._connect_mpi()
             return second
         if settings["cuda"] != "host" and settings["agree"] == "always":
-            # This connection carries only headers, and lists of counts for errors.
-            return _cpu.connect_cpu(members, settings | {"workspace": 1})[0]
+            return _cpu.connect_cpu(members, settings | _HEADERS_ONLY)[0]
         return None
+
+    def connect_checks(self, mpi_has_threads: bool) -> _C.Connection:
+        """Makes the connection over which a thread compares the calls on NCCL. Collective."""
+        members = self._members.apart("checks")
+        settings = self._settings | _HEADERS_ONLY | ({} if mpi_has_threads else {"cpu": "gloo"})
+        connection = _cpu.connect_cpu(members, settings)[0]
+        members.clear_store(connection)
+        return connection
 
     def _connect_mpi(self) -> _C.Connection:
         try:

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "base/context.h"
+#include "base/watchdog.h"
 
 namespace densecoll::mpi {
 
@@ -14,8 +15,8 @@ class Runtime;
 inline constexpr Timeout kMpiGrace = std::chrono::seconds(1);
 
 // Guards an MPI call or wait that cannot be interrupted. If the Watch outlives its timeout, or
-// outlives a cancellation by kMpiGrace, the watchdog thread prints the cause and ends the job. That
-// thread sleeps while there is no Watch. Any thread may create one.
+// outlives a cancellation by kMpiGrace, the watchdog prints the cause and ends the job. Any thread
+// that does not hold the GIL may create one.
 class Watch {
  public:
   // `doing` starts the message.
@@ -24,17 +25,11 @@ class Watch {
   // take a moment to find out which ranks have stopped.
   using Diagnosis = std::function<Failure(bool is_overdue)>;
   Watch(const Runtime& runtime, const OperationContext& context, Diagnosis diagnose);
-  Watch(const Watch&) = delete;
-  Watch& operator=(const Watch&) = delete;
-  ~Watch();
 
  private:
-  friend class Watchdog;
-
   // On the watchdog's thread.
-  Clock::time_point awaited_since() const { return context_ ? context_->began : began_; }
-  void inspect(Clock::time_point now) const;
-  Failure reason_to_stop(Clock::time_point now) const;
+  void inspect();
+  Failure reason_to_stop(Clock::time_point now);
 
   const Runtime& runtime_;
   const Timeout timeout_;
@@ -42,9 +37,9 @@ class Watch {
   const char* const doing_ = nullptr;
   const OperationContext* const context_ = nullptr;
   const Diagnosis diagnose_;
-  mutable bool is_interrupted_ = false;  // By Ctrl-C.
-  mutable Failure reason_;
-  mutable Clock::time_point reason_seen_;
+  Failure reason_;
+  Clock::time_point reason_seen_;
+  const WatchdogTask task_{[this] { inspect(); }};
 };
 
 }  // namespace densecoll::mpi
