@@ -61,7 +61,7 @@ void bind_shm(py::module_& module) {
       .value("slower", shm::Reads::kSlower)
       .value("auto", shm::Reads::kIfFaster)
       .value("on", shm::Reads::kAlways);
-  py::class_<SegmentLayout>(module, "SegmentLayout").def(py::init<int, int64_t>());
+  py::class_<SegmentLayout>(module, "SegmentLayout").def(py::init<int, int64_t, int>());
   py::class_<Segment, std::shared_ptr<Segment>>(module, "Segment")
       .def(py::init(
           [](const SegmentLayout& layout) { return std::make_shared<Segment>(layout.bytes()); }))

@@ -1,5 +1,7 @@
 #include "engine/cost_model.h"
 
+#include <utility>
+
 #include "engine/algorithms/collective.h"
 #include "transport/cluster/cluster_connection.h"
 
@@ -75,39 +77,48 @@ Call call_of(const ModelledCall& modelled, int rank, int size) {
   return call;
 }
 
-// The bytes of the input of a rank that has one.
-int64_t input_bytes(const ModelledCall& call, int size) {
-  const bool has_block_for_each = call.operation == Operation::kReduceScatter ||
-                                  call.operation == Operation::kAllToAll ||
-                                  call.operation == Operation::kScatter;
-  return call.count * call.dtype.width * (has_block_for_each ? size : 1);
+// What a rank has inline. Its block for itself stays behind, unless it is reduced on the way.
+int64_t inline_bytes_of(const Call& call, const Facts& facts, int rank) {
+  const Operation operation = call.operation;
+  const bool only_root_sends =
+      operation == Operation::kBroadcast || operation == Operation::kScatter;
+  if (!facts.is_inline || (only_root_sends && rank != call.root)) return 0;
+  if (operation == Operation::kGather && rank == call.root) return 0;
+  const bool has_block_for_each = operation == Operation::kReduceScatter ||
+                                  operation == Operation::kAllToAll ||
+                                  operation == Operation::kScatter;
+  return facts.longest * facts.width * (has_block_for_each ? facts.size - !facts.merged : 1);
 }
 
-// Records are merged unless they hold data, or the balance of a pairwise call.
-int64_t record_bytes_of(std::span<const int> ranks, const ModelledCall& call,
-                        int64_t inline_bytes) {
-  const bool only_root_sends =
-      call.operation == Operation::kBroadcast || call.operation == Operation::kScatter;
+// The bundle of a range of hosts. Records are shared unless they hold data, or the balance of a
+// pairwise call.
+int64_t bundle_bytes(const Call& call, const Facts& facts, const Topology& topology, Range hosts) {
   int64_t bytes = 0;
-  bool was_plain = false;
-  for (int rank : ranks) {
-    const int64_t data = only_root_sends && rank != call.root ? 0 : inline_bytes;
-    const bool is_plain = data == 0 && !is_pairwise(call.operation);
-    if (!std::exchange(was_plain, is_plain) || !is_plain)
-      bytes += HeaderRecords::record_bytes(data);
+  bool was_bare = false;
+  for (int host = hosts.begin; host < hosts.end; ++host) {
+    for (int rank : topology.ranks_on(host)) {
+      const int64_t data = inline_bytes_of(call, facts, rank);
+      if (facts.merged && bytes > 0) {
+        return HeaderExchange::record_bytes(data / facts.width * facts.merged->width);
+      }
+      const bool is_bare = data == 0 && !is_pairwise(call.operation);
+      if (!std::exchange(was_bare, is_bare) || !is_bare)
+        bytes += HeaderExchange::record_bytes(data);
+    }
   }
   return bytes;
 }
 
-Cost::Level agreement_of(const ModelledCall& call, const Topology& topology, int rank,
-                         int64_t inline_bytes) {
+Cost::Level agreement_of(const Call& call, const Facts& facts, const Topology& topology, int rank) {
   Cost::Level cost;
-  for (int held = 1; topology.local_rank(rank) == 0 && held < topology.hosts(); held *= 2) {
-    cost.messages = ++cost.steps;
-    for (int shift = 0; shift < std::min(held, topology.hosts() - held); ++shift) {
-      const int host = topology.after(topology.host_of(rank), shift);
-      cost.bytes += record_bytes_of(topology.ranks_on(host), call, inline_bytes);
-    }
+  if (topology.local_rank(rank) > 0) return cost;
+  const int host = topology.host_of(rank);
+  for (const HeaderStep& step : header_steps(host, topology.hosts())) {
+    const Range held =
+        host < step.middle ? Range{step.first, step.middle} : Range{step.middle, step.end};
+    ++cost.steps;
+    cost.messages += std::ssize(step.to);
+    cost.bytes += std::ssize(step.to) * bundle_bytes(call, facts, topology, held);
   }
   return cost;
 }
@@ -126,21 +137,18 @@ Cost cost_of(const ModelledCall& modelled, const Topology& topology, int64_t wor
                              &local, cost);
   Connection& connection = topology.hosts() > 1 ? cluster : local;
 
-  const int64_t input = input_bytes(modelled, size);
-  const bool is_inline = input <= (topology.hosts() > 1 ? ClusterConnection::inline_bytes_for(
-                                                              topology, workspace_bytes)
-                                                        : layout.inline_bytes());
-  cost.agreement = agreement_of(modelled, topology, rank, is_inline ? input : 0);
-  if (is_inline) return cost;
-
   const Call call = call_of(modelled, rank, size);
-  const Facts facts{.operation = call.operation,
-                    .reduction = call.reduction(),
-                    .width = call.dtype.width,
-                    .size = size,
-                    .longest = modelled.count,
-                    .traits = kAdjacent | kSeparate | kContiguous,
-                    .reducing = modelled.reducing};
+  Facts facts{.operation = call.operation,
+              .reduction = call.reduction(),
+              .width = call.dtype.width,
+              .size = size,
+              .longest = modelled.count,
+              .traits = kAdjacent | kSeparate | kContiguous,
+              .reducing = modelled.reducing};
+  choose_inlining(facts, connection.capabilities(), modelled.count * (call.splits() ? size : 1));
+  cost.agreement = agreement_of(call, facts, topology, rank);
+  if (facts.is_inline) return cost;
+
   const Selection chosen = select(facts, connection.capabilities());
   cost.algorithm = chosen.name();
   Traffic traffic;

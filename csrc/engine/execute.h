@@ -14,7 +14,7 @@ using Executor = std::function<void(const Call&, const OperationContext&, HostCo
 // What a route gives one collective to run with.
 struct Resources {
   Connection& headers;  // Carries the agreement.
-  Connection& data;     // Carries the tensors. Only if it is `headers` can an input be inline.
+  Connection& data;     // Carries the tensors.
   const Kernels& kernels;
   Rules rules;
   Traffic& traffic;

@@ -36,21 +36,29 @@ enum Trait : uint8_t {
   kContiguous = 8,  // No block has to be staged, and nor has the single tensor.
 };
 
+// The element type on the wire. The order on the wire is that of the call's views.
+struct WireType {
+  int width = 1;
+  bool widened = false;  // The tensors are of a narrower type, and travel as float32.
+};
+
 // What all ranks know alike of a collective, once they have agreed on it. Only this and the
 // connection's capabilities may steer what goes on the wire.
 struct Facts {
   Operation operation = Operation::kBarrier;
   Reduction reduction{};
-  int width = 1;              // The bytes of an element of the call's dtype.
-  uint8_t float32 = 0;        // Float32Parts.
-  int size = 1;               // The number of ranks.
-  int64_t longest = 0;        // The largest count of a block.
-  bool even = true;           // All ranks know that all blocks have that count.
-  bool is_inline = false;     // Each rank's input came with its header, in logical order.
+  int width = 1;           // The bytes of an element of the call's dtype.
+  uint8_t float32 = 0;     // Float32Parts.
+  int size = 1;            // The number of ranks.
+  int64_t longest = 0;     // The largest count of a block.
+  bool even = true;        // All ranks know that all blocks have that count.
+  bool is_inline = false;  // Each rank's input came with its header, in logical order.
+  bool on_gpu = false;
   bool unexportable = false;  // CUDA IPC cannot export some rank's tensors, so all ranks stage.
   uint8_t traits = 0;         // The Traits that all ranks have in the wire order.
   Reducing reducing = Reducing::kAuto;
-  std::vector<double> factors{};  // Of each rank, for PREMUL_SUM.
+  std::vector<double> factors{};     // Of each rank, for PREMUL_SUM.
+  std::optional<WireType> merged{};  // The inline inputs were reduced on the way, in this type.
 
   // The bytes of an element of a finished reduction.
   int result_width() const {

@@ -9,8 +9,11 @@ namespace {
 // Up to here, a block from every rank is so little that latency counts for more than copies.
 constexpr int64_t kSmallBlockBytes = 8 << 10;
 
-// A shorter chunk of an all_to_all over a network is worth more steps with fewer peers in each.
+// A shorter chunk over a network is worth more steps with fewer peers in each.
 constexpr int64_t kLeastNetworkChunkBytes = 64 << 10;
+
+// Under DENSECOLL_REDUCE=native, only a loss or a norm is kept from the library's own reduction.
+constexpr int64_t kMostInlineIfNative = 64;
 
 // An integer sum could wrap before it is divided.
 bool averages_by_sum(Reduction reduction) {
@@ -110,7 +113,7 @@ class Selector {
     if (chosen_.native && (is_one_buffer || can_.native.always_best || is_small()))
       return native(most);
     if (can_.native.has_all_to_all && facts_.even) return native_all_to_all(facts_.longest);
-    return take(Algorithm::kPairwise, chunk(size_, size_ - 1));
+    return reduce_shares(Algorithm::kPairwise, chunk(size_, size_ - 1));
   }
 
   Selection all_reduce() {
@@ -118,7 +121,8 @@ class Selector {
     if (chosen_.native) return native(chosen_.whole ? facts_.longest : native_chunk(1));
     if (is_small()) return take(Algorithm::kOneShot, facts_.longest);
     if (can_.native.has_all_to_all) return native_all_to_all(divided_up(facts_.longest, size_));
-    return take(Algorithm::kTwoShot, chunk(size_ + 1, (zero_copy() ? 1 : 2) * (size_ - 1)));
+    return reduce_shares(Algorithm::kTwoShot,
+                         chunk(size_ + 1, (zero_copy() ? 1 : 2) * (size_ - 1)));
   }
 
   Selection broadcast() {
@@ -137,7 +141,8 @@ class Selector {
       return native_all_to_all(divided_up(facts_.longest, size_));
     }
     if (size_ <= 2 || is_small()) return take(Algorithm::kFlat, chunk(1, size_ - 1));
-    return take(Algorithm::kTwoShot, chunk(size_ + 1, zero_copy() ? size_ : 2 * (size_ - 1)));
+    return reduce_shares(Algorithm::kTwoShot,
+                         chunk(size_ + 1, zero_copy() ? size_ : 2 * (size_ - 1)));
   }
 
   Selection pairwise() {
@@ -191,6 +196,23 @@ class Selector {
     chosen_.chunk = chunk;
     return chosen_;
   }
+  // The algorithm holds a chunk from every rank at once, unless that would make messages short.
+  Selection reduce_shares(Algorithm algorithm, int64_t chunk) {
+    const bool splits = facts_.operation == Operation::kReduceScatter;
+    const int64_t share = splits ? facts_.longest : divided_up(facts_.longest, size_);
+    const int64_t least = kLeastNetworkChunkBytes / facts_.width;
+    const std::optional<WireType> type = type_of_partials(facts_);
+    if (!type || can_.shared_bytes > 0 || can_.on_stream || chunk >= std::min(share, least)) {
+      return take(algorithm, chunk);
+    }
+    // The lane holds a partial, and a chunk to and from each peer of the window.
+    const int64_t window = (can_.lane_bytes - least * type->width) / (2 * kLeastNetworkChunkBytes);
+    if (window < 1) return take(algorithm, chunk);
+    chosen_.window = std::min<int64_t>(window, size_ - 1);
+    chosen_.wire = *type;
+    return take(Algorithm::kInRankOrder, least);
+  }
+
   // Overlapping is worth it only if there is a next chunk, and some rank has to pack it. A user who
   // asks for MPI's own reductions gets the blocking ones, which are those that vendors tune.
   Selection native(int64_t chunk) {
@@ -254,6 +276,8 @@ std::string_view Selection::name() const {
       return "flat";
     case Algorithm::kTwoShot:
       return "two-shot";
+    case Algorithm::kInRankOrder:
+      return "in rank order";
     case Algorithm::kTwoLevelPairwise:
       return "two-level pairwise";
     case Algorithm::kTwoLevelBruck:
@@ -276,6 +300,31 @@ Selection select(const Facts& facts, const Capabilities& capabilities) {
   return (capabilities.spans_hosts() ? select_between_hosts(facts, capabilities)
                                      : select_windows(facts, capabilities, flat))
       .value_or(flat);
+}
+
+// Two ranks have nothing to reduce on the way, and the factors of PREMUL_SUM are not known then.
+void choose_inlining(Facts& facts, const Capabilities& capabilities, int64_t total) {
+  const Operation operation = facts.operation;
+  auto [own, received] = capabilities.inlined;
+  const bool is_network = received != kAnySize;
+  const bool is_native = facts.reducing == Reducing::kNative && reduces(operation) &&
+                         capabilities.native.chunk_bytes > 0;
+  if (is_native) own = std::min(own, kMostInlineIfNative);
+  if (is_network && reduces(operation) && facts.size > 2 &&
+      facts.reduction.op != ReduceOp::kPremulSum) {
+    facts.merged = wire_type_of_partials(facts);
+  }
+  // A rank's input is `blocks` times `count`. The inputs of `senders` ranks reach each rank.
+  const int64_t count = operation == Operation::kReduceScatter ? total : facts.longest;
+  const int peers = std::max(facts.size - 1, 1);
+  const int blocks = is_pairwise(operation) && operation != Operation::kGather ? facts.size : 1;
+  const bool has_one_sender =
+      operation == Operation::kBroadcast || operation == Operation::kScatter;
+  const int senders = has_one_sender || facts.merged ? 1 : peers;
+  const int64_t most = std::min(own, received / senders);
+  facts.is_inline = count <= most && count * blocks * facts.width <= most &&
+                    (operation != Operation::kAllGather || total * facts.width <= received);
+  if (!facts.is_inline) facts.merged.reset();
 }
 
 bool needs_factors(const Facts& facts, const Capabilities& capabilities) {

@@ -17,6 +17,7 @@ enum class Algorithm : uint8_t {
   kOneShot,         // Every rank gathers all inputs, and does all the arithmetic.
   kFlat,            // The root sends to every rank, or receives from every rank.
   kTwoShot,         // Each rank reduces or is sent one share, and passes it on.
+  kInRankOrder,     // A reduction over a network, with a few peers in each step.
   // The rest are in algorithms/two_level/.
   kTwoLevelPairwise,  // Within each host, then with every other host in turn.
   kTwoLevelBruck,     // Within each host, then in log2(hosts) steps.
@@ -36,12 +37,6 @@ constexpr int buffers_of(Algorithm algorithm) {
 // Smaller chunks in shared memory spend their time on cache misses and counters.
 inline constexpr int64_t kLeastSharedChunkBytes = 16 << 10;
 
-// The element type on the wire. The order on the wire is that of the call's views.
-struct WireType {
-  int width = 1;
-  bool widened = false;  // The tensors are of a half type, and travel as float32.
-};
-
 // How all ranks run one collective.
 struct Selection {
   Algorithm algorithm = Algorithm::kInline;
@@ -53,7 +48,7 @@ struct Selection {
   bool whole = false;
   // Native calls return early, so that the next chunk is packed meanwhile.
   bool overlapped = false;
-  int window = 0;  // The peers that a step of all_to_all, gather or scatter sends to.
+  int window = 0;  // The peers that a step of a pairwise call or of kInRankOrder sends to.
   // For the two-level algorithms: the ranks of each host that use the network, and their buffers.
   int rails = 0;
   int64_t buffer_bytes = 0;
@@ -86,8 +81,17 @@ Windows windows_for(const Capabilities& shared, int ranks, int rails, int64_t st
 // The chunk in which each rail sends to the ranks of its host.
 int64_t multicast_chunk_bytes(const Capabilities& shared, int rails, int64_t stash_bytes);
 
-// The agreement needs these two before the layouts are known.
+// The type in which partial reductions keep all the precision that the kernels have, if there is
+// one.
+std::optional<WireType> type_of_partials(const Facts& facts);
+// The same, if the operands may also be grouped in any way.
+std::optional<WireType> wire_type_of_partials(const Facts& facts);
+
+// The agreement needs the rest before the layouts are known.
 //
+// Sets Facts::is_inline and Facts::merged. `total` is the count of all blocks, unless the call is
+// pairwise.
+void choose_inlining(Facts& facts, const Capabilities& capabilities, int64_t total);
 // Whether PREMUL_SUM needs every rank's factor on every rank.
 bool needs_factors(const Facts& facts, const Capabilities& capabilities);
 // About the bytes of a chunk, whichever algorithm is chosen. `facts.traits` are those of logical

@@ -16,21 +16,6 @@ constexpr int64_t kLargestCombinedBlockBytes = 4 << 10;
 // A chunk in shared memory, its source and its result fit in a core's cache.
 constexpr int64_t kBestSharedChunkBytes = 256 << 10;
 
-// How partial reductions travel, or nothing if the operands cannot be grouped without a change in
-// the result's precision: the kernels widen only float16 and bfloat16.
-std::optional<WireType> wire_type_of_partials(const Facts& facts) {
-  const WireType plain{facts.width};
-  if (!reduces(facts.operation)) return plain;
-  if (facts.reducing == Reducing::kExact) return std::nullopt;
-  const auto [scalar, op] = simplified(facts.reduction);
-  if (facts.result_width() > facts.width) return WireType{facts.result_width(), /*widened=*/true};
-  if (op == ReduceOp::kMin || op == ReduceOp::kMax) return plain;
-  if (scalar <= Scalar::kUInt64) return op == ReduceOp::kAvg ? std::nullopt : std::optional(plain);
-  if (is_half(scalar)) return WireType{2 * facts.width, /*widened=*/true};
-  return scalar < Scalar::kFloat16 || scalar == Scalar::kComplex32 ? std::nullopt
-                                                                   : std::optional(plain);
-}
-
 // A quarter of the scratch is left for what comes from the ranks of the host.
 Selection with_buffers(Algorithm algorithm, WireType wire, const Facts& facts,
                        const Capabilities& capabilities, int64_t most_bytes) {
@@ -59,6 +44,26 @@ std::optional<Selection> combined_all_to_all(const Facts& facts, const Capabilit
 }
 
 }  // namespace
+
+// A GPU's kernels widen only float16 and bfloat16.
+std::optional<WireType> type_of_partials(const Facts& facts) {
+  const WireType plain{facts.width};
+  const auto [scalar, op] = simplified(facts.reduction);
+  if (facts.result_width() > facts.width) return WireType{facts.result_width(), /*widened=*/true};
+  if (op == ReduceOp::kMin || op == ReduceOp::kMax) return plain;
+  if (scalar <= Scalar::kUInt64) return op == ReduceOp::kAvg ? std::nullopt : std::optional(plain);
+  if (scalar == Scalar::kComplex32 || (scalar < Scalar::kFloat16 && facts.on_gpu)) return {};
+  if (scalar >= Scalar::kFloat32) return plain;
+  return WireType{facts.width / width(scalar) * int{sizeof(float)}, /*widened=*/true};
+}
+
+// Partials of float8 would be four times the bytes, and so it keeps rank order.
+std::optional<WireType> wire_type_of_partials(const Facts& facts) {
+  if (!reduces(facts.operation)) return WireType{facts.width};
+  const std::optional<WireType> type = type_of_partials(facts);
+  const bool suits = facts.reducing != Reducing::kExact && type && type->width <= 2 * facts.width;
+  return suits ? type : std::nullopt;
+}
 
 std::optional<Selection> select_between_hosts(const Facts& facts,
                                               const Capabilities& capabilities) {

@@ -74,6 +74,14 @@ struct NativeCapabilities {
   int64_t pairs_across_link = 0;
 };
 
+// How much data can travel with the headers.
+struct InlineLimits {
+  int64_t own_bytes = 0;  // From one rank.
+  // What one rank gets from all others together. Only a network has this limit, and only there can
+  // the data be reduced on the way.
+  int64_t received_bytes = kAnySize;
+};
+
 // What a connection can do for collectives. select() steers by it, so all ranks have the same.
 struct Capabilities {
   std::string_view name;
@@ -90,6 +98,7 @@ struct Capabilities {
   // allocated for each call, so a lane can acquire more than lane_bytes.
   bool on_stream = false;
   NativeCapabilities native{};
+  InlineLimits inlined{};
   // These two are set if two-level algorithms can run, with Connection::local() within a host.
   const Topology* topology = nullptr;
   int64_t scratch_bytes = 0;

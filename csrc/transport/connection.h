@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstring>
+#include <functional>
 #include <memory>
 #include <span>
 #include <stdexcept>
@@ -58,6 +59,20 @@ struct NativeCall {
   bool reduces() const { return kind >= kReduceScatter; }
 };
 
+// An operand of a reduction that is done in several steps.
+struct InlineOperand {
+  static constexpr int kPartial = -1;
+
+  const std::byte* data;
+  int rank;  // The rank whose packed input this is, or kPartial.
+};
+
+// Reduces inline data while the headers travel. add() may be given anything if the ranks disagree.
+struct InlineReducer {
+  int64_t partial_bytes;  // At most twice InlineLimits::own_bytes.
+  std::function<void(std::span<const InlineOperand>, std::byte* partial)> add;
+};
+
 // The optional second interface of a connection.
 class NativeCollectives {
  public:
@@ -91,22 +106,24 @@ class Connection {
     ++begun_;
   }
 
-  // Where this rank writes its next header. The input of a small collective follows it inline, if
-  // the span has room. The span's size is the same on all ranks.
+  // Where this rank writes its next header. The input of a small collective follows it inline,
+  // within Capabilities::inlined.
   std::span<std::byte> next_header() const { return next_header_; }
   // Gathers every rank's header, with the bytes that it has inline. Throws if the operation times
   // out or is cancelled first.
-  virtual void exchange_headers(int64_t /*inline_bytes*/) {
+  virtual void exchange_headers(int64_t /*inline_bytes*/, const InlineReducer* = nullptr) {
     throw std::logic_error("the connection has no headers");
   }
   const std::byte* header_from(int rank) const { return headers_[rank]; }
+  // After an exchange with a reducer: the partial result of all ranks.
+  const std::byte* merged() const { return merged_; }
 
   // An exchange of any small value in place of a header. header_as() then gives each rank's.
   template <class T>
-  void share(const T& mine, int64_t inline_bytes = 0) {
+  void share(const T& mine, int64_t inline_bytes = 0, const InlineReducer* reducer = nullptr) {
     static_assert(sizeof(T) <= kHeaderBytes);
     std::memcpy(next_header().data(), &mine, sizeof mine);
-    exchange_headers(inline_bytes);
+    exchange_headers(inline_bytes, reducer);
   }
   template <class T>
   T header_as(int rank) const {
@@ -139,6 +156,7 @@ class Connection {
   Connection* whole_ = this;  // Or the connection that this one is a part of.
   std::span<std::byte> next_header_;
   std::vector<const std::byte*> headers_;
+  const std::byte* merged_ = nullptr;
 
  private:
   const int rank_;

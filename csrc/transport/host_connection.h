@@ -6,7 +6,7 @@
 #include "base/traffic.h"
 #include "transport/connection.h"
 #include "transport/control_channel.h"
-#include "transport/header_records.h"
+#include "transport/header_exchange.h"
 
 namespace densecoll {
 
@@ -34,8 +34,8 @@ class HostConnection : public Connection {
   void finish() { completed_->store(begun(), std::memory_order_release); }
   // A barrier for set-up: a collective that only exchanges headers.
   void synchronize(Timeout timeout);
-  // Bruck's algorithm, in ceil(log2(size)) steps on the header channel.
-  void exchange_headers(int64_t inline_bytes) override;
+  // Over the header channel, once set_exchange() has been called.
+  void exchange_headers(int64_t inline_bytes, const InlineReducer* reducer = nullptr) override;
 
   // Starts the threads that messages could need, or throws ThreadShortage. Must be called before a
   // message is posted.
@@ -72,10 +72,7 @@ class HostConnection : public Connection {
   // channel.
   void adopt(const std::shared_ptr<HostConnection>& shared_memory, HostConnection& network);
 
-  // The steps of exchange_headers() over a network, where only the hosts' leaders gather.
-  void allocate_headers(int64_t inline_bytes);
-  void gather_records(const Topology& topology);
-  void finish_headers(const Topology& topology);
+  void set_exchange(std::shared_ptr<HeaderExchange> exchange);
 
   // The control channel calls these five, one at a time. Only announce() may wait, and briefly.
   virtual bool post(int peer, Packet::Kind kind, std::span<const std::byte> data) = 0;
@@ -92,7 +89,7 @@ class HostConnection : public Connection {
   // These two publish nothing but themselves.
   std::atomic<uint64_t> packets_posted_{0};
   std::atomic<uint64_t> packets_delivered_{0};
-  std::shared_ptr<HeaderRecords> records_;
+  std::shared_ptr<HeaderExchange> exchange_;
   std::shared_ptr<LinkTraffic> sent_to_other_hosts_;
 
  private:
@@ -106,7 +103,6 @@ class HostConnection : public Connection {
   std::atomic<uint64_t> own_completed_{0};
   const HostConnection* carrier_ = this;  // The part that counts packets.
   std::shared_ptr<const void> segment_;   // Keeps another part's futex mapped.
-  std::optional<Topology> flat_;          // Each rank as a host of its own.
   Clock::time_point last_exchange_{};
 };
 

@@ -135,7 +135,7 @@ void check_cluster(const Topology& topology, int64_t workspace, bool is_eager,
                    std::initializer_list<int64_t> counts) {
   std::deque<World> hosts;
   for (int host = 0; host < topology.hosts(); ++host) {
-    hosts.emplace_back(topology.ranks_on(host).size(), workspace, Reads::kNever);
+    hosts.emplace_back(topology.ranks_on(host).size(), workspace, Reads::kNever, topology.size());
   }
   Network network{is_eager};
   const auto take_part = [&](int rank) {

@@ -49,10 +49,10 @@ struct PlainKernels final : Kernels {
 inline const PlainKernels kKernels(3);
 
 struct World {
-  World(int size, int64_t workspace, Reads reads)
+  World(int size, int64_t workspace, Reads reads, int group_size = 0)
       : size(size),
         reads(reads),
-        layout(size, workspace),
+        layout(size, workspace, group_size),
         segment(std::make_shared<shm::Segment>(layout.bytes())) {}
 
   std::shared_ptr<shm::ShmConnection> join(int rank) const {

@@ -14,11 +14,4 @@ struct Agreement {
 // and throws Mismatch if they differ.
 Agreement agree(const Call& call, const OperationContext& context, const Resources& with);
 
-// Where a rank's input is, if it came inline.
-inline const std::byte* inline_from(const Connection& connection, int rank) {
-  return connection.header_from(rank) + kHeaderBytes;
-}
-// Where the sender's block for this rank is, if the blocks of a pairwise call came inline.
-const std::byte* inline_for_us(const Call& call, const Connection& connection, int sender);
-
 }  // namespace densecoll

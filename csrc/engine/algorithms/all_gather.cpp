@@ -1,4 +1,3 @@
-#include "engine/agreement/agreement.h"
 #include "engine/algorithms/collective.h"
 
 namespace densecoll {
@@ -53,17 +52,7 @@ void gather_pairwise(const Collective& c) {
 }  // namespace
 
 void all_gather(const Collective& c) {
-  switch (c.chosen.algorithm) {
-    case Algorithm::kInline:
-      for (int peer = 0; peer < c.size; ++peer) {
-        c.unpack(inline_from(c.ranks.connection, peer), c.call.blocks[peer], {0, c.facts.longest});
-      }
-      return;
-    case Algorithm::kNative:
-      return gather_natively(c);
-    default:
-      return gather_pairwise(c);
-  }
+  c.chosen.algorithm == Algorithm::kNative ? gather_natively(c) : gather_pairwise(c);
 }
 
 }  // namespace densecoll

@@ -1,25 +1,17 @@
-#include "engine/agreement/agreement.h"
 #include "engine/algorithms/collective.h"
 
 namespace densecoll {
 namespace {
 
 // Reduces source(rank) into the whole output. If that is wider than the wire, the result is first
-// rounded in room(bytes), so that it is the same as with any other algorithm.
-void reduce_whole(const Collective& c, auto source, auto room) {
+// rounded in the lane, so that it is the same as with any other algorithm.
+void reduce_whole(const Collective& c, Lane& lane, auto source) {
   const Block& output = c.call.blocks.front();
   const Range all{0, output.count()};
   if (!output.converts()) return c.reduce(source, output, all);
-  const Block rounded(View::flat(room(output.bytes(all)), c.width, all.size()));
+  const Block rounded(View::flat(lane.acquire(output.bytes(all)), c.width, all.size()));
   c.reduce(source, rounded, all);
   c.unpack(rounded.view.data(), output, all);
-}
-
-void reduce_inline_inputs(const Collective& c) {
-  std::vector<std::byte> room;
-  reduce_whole(
-      c, [&](int peer) { return inline_from(c.ranks.connection, peer); },
-      [&](int64_t bytes) { return room.resize(bytes), room.data(); });
 }
 
 // Every rank gathers all inputs, natively if the connection can, and reduces them. Sends from the
@@ -29,19 +21,18 @@ void reduce_one_shot(const Collective& c) {
   const Range all{0, input.count()};
   const int64_t bytes = input.bytes(all);
   Lane& lane = c.ranks.lane(0);
-  const auto room = [&](int64_t bytes) { return lane.acquire(bytes); };
   if (c.capabilities().native.chunk_bytes > 0) {
     std::byte* const staged = lane.acquire(c.size * bytes);
     c.pack(input, all, staged + c.rank * bytes);
     lane.call({NativeCall::kAllGather, nullptr, staged, bytes});
     lane.wait();
-    reduce_whole(c, [&](int peer) { return staged + peer * bytes; }, room);
+    reduce_whole(c, lane, [&](int peer) { return staged + peer * bytes; });
   } else {
     const std::byte* const mine = c.packed(lane, input, all);
     for (int step = 1; step < c.size; ++step) lane.send((c.rank + step) % c.size, mine, bytes);
     c.receive_operands(lane, bytes);
     lane.wait();
-    reduce_whole(c, [&](int peer) { return peer == c.rank ? mine : lane.received(peer); }, room);
+    reduce_whole(c, lane, [&](int peer) { return peer == c.rank ? mine : lane.received(peer); });
   }
   lane.release();
 }
@@ -87,8 +78,6 @@ void reduce_natively(const Collective& c) {
 
 void all_reduce(const Collective& c) {
   switch (c.chosen.algorithm) {
-    case Algorithm::kInline:
-      return reduce_inline_inputs(c);
     case Algorithm::kNative:
       return reduce_natively(c);
     case Algorithm::kOneShot:

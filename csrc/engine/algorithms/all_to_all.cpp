@@ -1,4 +1,3 @@
-#include "engine/agreement/agreement.h"
 #include "engine/algorithms/collective.h"
 
 namespace densecoll {
@@ -75,14 +74,6 @@ void exchange_within_host(const Collective& c) {
 }  // namespace
 
 void all_to_all(const Collective& c) {
-  if (c.chosen.algorithm == Algorithm::kInline) {
-    for (int peer = 0; peer < c.size; ++peer) {
-      const Block& block = c.call.blocks[peer];
-      if (block.count() == 0) continue;
-      c.unpack(inline_for_us(c.call, c.ranks.connection, peer), block, {0, block.count()});
-    }
-    return;
-  }
   const bool spans_hosts = c.capabilities().spans_hosts();
   if (spans_hosts) exchange_within_host(c);
   exchange_in_windows(c, [&](int peer) {

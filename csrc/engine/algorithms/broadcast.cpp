@@ -1,4 +1,3 @@
-#include "engine/agreement/agreement.h"
 #include "engine/algorithms/collective.h"
 
 namespace densecoll {
@@ -67,9 +66,6 @@ void broadcast(const Collective& c) {
   const Block& tensor = c.call.blocks.front();
   const int root = c.call.root;
   switch (c.chosen.algorithm) {
-    case Algorithm::kInline:
-      if (c.rank != root) c.unpack(inline_from(c.ranks.connection, root), tensor, tensor.range);
-      return;
     case Algorithm::kNative:
       return broadcast_natively(c, tensor, root);
     case Algorithm::kFlat:

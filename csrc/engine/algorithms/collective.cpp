@@ -31,6 +31,10 @@ void run(const Collective& c) {
   if (c.capabilities().on_stream) c.ranks.connection.prepare(staging_bound(c));
   if (c.trace) c.trace->note_algorithm(c.chosen.name());
   switch (c.chosen.algorithm) {
+    case Algorithm::kInline:
+      return finish_inline(c);
+    case Algorithm::kInRankOrder:
+      return reduce_in_rank_order(c);
     case Algorithm::kTwoLevelPairwise:
       return two_level_pairwise(c);
     case Algorithm::kTwoLevelBruck:

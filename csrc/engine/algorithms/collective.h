@@ -172,6 +172,7 @@ class Collective {
 
 // Runs the chosen algorithm, by one of the functions below.
 void run(const Collective& c);
+void finish_inline(const Collective& c);
 void all_gather(const Collective& c);
 void reduce_scatter(const Collective& c);
 void all_reduce(const Collective& c);
@@ -183,6 +184,7 @@ void two_level_bruck(const Collective& c);  // Also the tree.
 void all_to_all_by_host(const Collective& c);
 void reduce_natively_widened(const Collective& c);
 void exchange_natively(const Collective& c);
+void reduce_in_rank_order(const Collective& c);
 void reduce_in_windows(const Collective& c);
 
 }  // namespace densecoll

@@ -1,4 +1,3 @@
-#include "engine/agreement/agreement.h"
 #include "engine/algorithms/collective.h"
 
 namespace densecoll {
@@ -65,10 +64,6 @@ void reduce(const Collective& c) {
   const Block& tensor = c.call.blocks.front();
   const int root = c.call.root;
   switch (c.chosen.algorithm) {
-    case Algorithm::kInline:
-      if (c.rank != root) return;
-      return c.reduce([&](int peer) { return inline_from(c.ranks.connection, peer); }, tensor,
-                      tensor.range);
     case Algorithm::kNative:
       return reduce_to_root_natively(c, tensor, root);
     case Algorithm::kFlat:

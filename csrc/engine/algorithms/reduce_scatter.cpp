@@ -1,19 +1,11 @@
 #include <algorithm>
 #include <utility>
 
-#include "engine/agreement/agreement.h"
 #include "engine/agreement/wire_order.h"
 #include "engine/algorithms/collective.h"
 
 namespace densecoll {
 namespace {
-
-void reduce_inline(const Collective& c) {
-  int64_t offset = 0;
-  for (int peer = 0; peer < c.rank; ++peer) offset += c.call.blocks[peer].count() * c.width;
-  c.reduce([&](int peer) { return inline_from(c.ranks.connection, peer) + offset; }, c.call.single,
-           {0, c.facts.longest});
-}
 
 // Packs the chunks of all blocks into one buffer, in rank order.
 std::byte* concatenated(const Collective& c, Lane& lane, Range chunk) {
@@ -61,8 +53,6 @@ std::byte* start_reduce_scatter(const Collective& c, Lane& lane, Range chunk) {
 void reduce_scatter(const Collective& c) {
   const Block& output = c.call.single;
   switch (c.chosen.algorithm) {
-    case Algorithm::kInline:
-      return reduce_inline(c);
     case Algorithm::kNative:
       return c.pipeline_native(
           [&](Lane& lane, Range range) { return start_reduce_scatter(c, lane, range); },

@@ -14,16 +14,9 @@ Capabilities ClusterConnection::capabilities_for(const Topology& topology,
       .name = "cluster",
       .lane_bytes = lane_bytes,
       .chunk_bytes = 1 << 20,
+      .inlined = HeaderExchange::limits_within(workspace_bytes, topology.size()),
       .topology = &topology,
       .scratch_bytes = std::max(lane_bytes, (10 + 2 * topology.most_ranks()) * kBufferAlignment)};
-}
-
-// A record must fit where the fullest host's shared memory has a header and its inline data.
-int64_t ClusterConnection::inline_bytes_for(const Topology& topology, int64_t workspace_bytes) {
-  const int64_t wanted = HeaderRecords::inline_bytes_within(workspace_bytes, topology.size());
-  if (topology.most_ranks() == 1) return wanted;
-  const shm::SegmentLayout fullest(topology.most_ranks(), workspace_bytes);
-  return std::min<int64_t>(wanted, fullest.inline_bytes() - sizeof(HeaderRecords::Prefix));
 }
 
 ClusterConnection::ClusterConnection(Topology topology, std::shared_ptr<shm::ShmConnection> local,
@@ -33,62 +26,18 @@ ClusterConnection::ClusterConnection(Topology topology, std::shared_ptr<shm::Shm
                      network->is_threaded()),
       topology_(std::move(topology)),
       name_((topology_.most_ranks() > 1 ? "shm+" : "") + std::string(network->capabilities().name)),
-      shm_(std::move(local)),
+      shm_(local),
       network_(std::move(network)) {
   capabilities_ = capabilities_for(topology_, workspace_bytes);
   capabilities_.name = name_;
   local_ = shm_.get();
   sent_to_other_hosts_ = std::make_shared<LinkTraffic>();
-  allocate_headers(inline_bytes_for(topology_, workspace_bytes));
+  set_exchange(std::make_shared<HeaderExchange>(topology_, rank(), workspace_bytes, shm_.get(),
+                                                local->bundles()));
   adopt(shm_, *network_);
   // loss_of() also subscribes to a peer's notices. A leader needs those of the leaders that it
   // exchanges headers with, to see them leave the group.
-  const int host = topology_.host_of(rank());
-  for (int distance = 1; shm_->rank() == 0 && distance < topology_.hosts(); distance *= 2) {
-    for (int shift : {distance, -distance}) {
-      network_->loss_of(topology_.ranks_on(topology_.after(host, shift)).front());
-    }
-  }
-}
-
-void ClusterConnection::exchange_headers(int64_t inline_bytes) {
-  records_->begin(inline_bytes);
-  if (shm_->size() > 1) collect_on_leader();
-  if (shm_->rank() == 0) gather_records(topology_);
-  if (shm_->size() > 1) hand_out_from_leader();
-  finish_headers(topology_);
-}
-
-void ClusterConnection::collect_on_leader() {
-  std::ranges::copy(records_->filled(), shm_->next_header().begin());
-  shm_->exchange_headers(0);
-  for (int peer = 1; shm_->rank() == 0 && peer < shm_->size(); ++peer) {
-    records_->add(shm_->header_from(peer), local_ranks()[peer]);
-  }
-}
-
-// The records go out as the leader's headers, in as many pieces as that takes. Each piece starts
-// with their whole length.
-void ClusterConnection::hand_out_from_leader() {
-  const bool leads = shm_->rank() == 0;
-  const int leader = local_ranks().front();
-  int64_t length = std::ssize(records_->filled());
-  if (!leads) records_->clear();
-  const std::span<std::byte> all = leads ? records_->filled() : records_->room_for(size());
-  const int64_t piece = std::ssize(shm_->next_header()) - sizeof length;
-  for (int64_t done = 0; done < length; done += piece) {
-    if (leads) {
-      std::byte* const to = shm_->next_header().data();
-      std::memcpy(to, &length, sizeof length);
-      std::memcpy(to + sizeof length, &all[done], std::min(piece, length - done));
-    }
-    shm_->exchange_headers(0);
-    if (leads) continue;
-    std::memcpy(&length, shm_->header_from(0), sizeof length);
-    if (length <= done || length > std::ssize(all)) throw_corrupt(leader);
-    std::memcpy(&all[done], shm_->header_from(0) + sizeof length, std::min(piece, length - done));
-  }
-  if (!leads) records_->accept(size(), leader);
+  for (int partner : exchange_->partners()) network_->loss_of(partner);
 }
 
 // The scratch is the network's workspace, which a two-level algorithm has no other use for.

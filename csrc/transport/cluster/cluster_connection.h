@@ -18,12 +18,9 @@ class ClusterConnection final : public HostConnection {
                     std::shared_ptr<HostConnection> network, int64_t workspace_bytes);
   ~ClusterConnection() override { leave_all(); }
 
-  // These two are the same over either network. The capabilities refer to the topology.
+  // The capabilities are the same over either network, and refer to the topology.
   static Capabilities capabilities_for(const Topology& topology, int64_t workspace_bytes);
-  static int64_t inline_bytes_for(const Topology& topology, int64_t workspace_bytes);
 
-  // A leader collects its host's headers, exchanges them with the other leaders, and hands all out.
-  void exchange_headers(int64_t inline_bytes) override;
   std::byte* acquire(Channel channel, int64_t bytes) override;
   void start(Channel channel, std::span<Transfer> transfers) override;
   void wait(Channel channel, std::span<Transfer> transfers) override {
@@ -46,8 +43,6 @@ class ClusterConnection final : public HostConnection {
 
   bool is_local(int peer) const { return topology_.share_host(rank(), peer); }
   std::span<const int> local_ranks() const { return topology_.ranks_on(topology_.host_of(rank())); }
-  void collect_on_leader();
-  void hand_out_from_leader();
 
   const Topology topology_;
   const std::string name_;

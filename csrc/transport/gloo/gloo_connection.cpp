@@ -32,7 +32,8 @@ class GlooConnection final : public HostConnection {
             std::move(prototype), listener, rank, endpoints,
             kPacketHeaderBytes + message_limits().inline_bytes, [this] { futex().wake(); },
             packets_posted_, packets_delivered_) {
-    allocate_headers(HeaderRecords::inline_bytes_within(workspace_bytes, size));
+    set_exchange(
+        std::make_shared<HeaderExchange>(Topology::regular(size, 1), rank, workspace_bytes));
   }
   ~GlooConnection() override { leave_all(); }
 

@@ -13,9 +13,6 @@ using namespace std::chrono_literals;
 
 // About where MPIs stop sending eagerly themselves.
 constexpr int64_t kMostEagerBytes = 8 << 10;
-// Enough that a loss, a norm or a size needs no second exchange.
-constexpr size_t kInlineBytes = 64;
-
 Capabilities capabilities_of(const Library& mpi, int size, int64_t workspace_bytes) {
   // MPI's half types are missing or wrong, and its floating MIN and MAX lose NaNs. The library
   // lists only the types that all MPIs reduce alike.
@@ -62,13 +59,14 @@ class MpiConnection final : public HostConnection, private NativeCollectives {
                                            kPacketHeaderBytes + message_limits().inline_bytes)),
         workspace_(2 * capabilities().lane_bytes) {
     native_ = this;
-    allocate_headers(kInlineBytes);
+    set_exchange(
+        std::make_shared<HeaderExchange>(Topology::regular(size(), 1), rank(), workspace_bytes));
   }
 
   // After a failure, MPI may still be sending from the headers.
   ~MpiConnection() override {
     leave_all();
-    add_departure([packets = packets_, kept = records_] { return packets->depart(); });
+    add_departure([packets = packets_, kept = exchange_] { return packets->depart(); });
   }
 
   std::byte* acquire(Channel lane, int64_t bytes) override {
@@ -226,8 +224,8 @@ class MpiConnection final : public HostConnection, private NativeCollectives {
     for (Channel lane : {0, 1}) wait(lane, {});
     communicator_.retire();
     std::vector<Handle>& requests = channels_[kHeaderChannel].requests;
-    // A step of headers is a send and then a receive.
-    if (requests.size() == 2 && requests[1] != 0) mpi_.Cancel(&requests[1]);
+    // A step of headers ends with its one receive.
+    if (!requests.empty() && requests.back() != 0) mpi_.Cancel(&requests.back());
     for (Handle& request : requests) {
       if (request != 0) mpi_.Request_free(&request);
     }

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <utility>
 
+#include "transport/header_exchange.h"
+
 namespace densecoll::mpi {
 namespace {
 
@@ -16,11 +18,9 @@ Packets::Packets(std::shared_ptr<Communicator> communicator, int64_t longest)
       mpi_(communicator_->library()),
       longest_(std::max<int64_t>(longest, Notice::kMostBytes)),
       peers_(communicator_->size()) {
-  const int rank = communicator_->rank(), size = communicator_->size();
-  for (int distance = 1; distance < size; distance *= 2) {
-    for (int peer : {(rank + distance) % size, (rank - distance + size) % size}) {
-      peers_[peer].is_neighbour = peers_[peer].is_subscriber = true;
-    }
+  for (HeaderStep& step : header_steps(communicator_->rank(), communicator_->size())) {
+    step.to.push_back(step.from);
+    for (int peer : step.to) peers_[peer].is_neighbour = peers_[peer].is_subscriber = true;
   }
 }
 

@@ -74,7 +74,7 @@ void NcclConnection::note_sending() {
   if (!std::exchange(has_sent_, true)) setup_.before_sending();
 }
 
-void NcclConnection::exchange_headers(int64_t) {
+void NcclConnection::exchange_headers(int64_t, const InlineReducer*) {
   note_sending();
   const Gpu& gpu = communicator_.gpu;
   all_headers_ = at::empty({size() * int64_t{kHeaderBytes}}, at::kByte);

@@ -52,7 +52,7 @@ class NcclConnection final : public Connection, private NativeCollectives {
 
   // Blocks the host. Needed only for the factors of a PREMUL_SUM that NCCL cannot compute, in a
   // group with no agreement on the host.
-  void exchange_headers(int64_t) override;
+  void exchange_headers(int64_t, const InlineReducer*) override;
   void prepare(int64_t staging_bytes) override { setup_.workspace.reserve(staging_bytes); }
   std::byte* acquire(Channel lane, int64_t bytes) override {
     return setup_.workspace.acquire(lane, bytes);

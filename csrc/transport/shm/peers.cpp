@@ -28,6 +28,9 @@ Peers::Peers(std::shared_ptr<const Segment> mapped, const SegmentLayout& layout,
   segment->commit(segment->data(), layout.area(0));
   segment->commit(at<void>(layout.area(rank)), layout.metadata_bytes());
   segment->commit(at<void>(layout.written_for(0)), layout.all_counters_bytes());
+  if (const int64_t bytes = layout.bytes() - layout.bundles(); rank == 0 && bytes > 0) {
+    segment->commit(at<void>(layout.bundles()), bytes);
+  }
   segment->claim(rank);
   state(rank).process = getpid();
   state(rank).probe_address = reinterpret_cast<uintptr_t>(&probe_);

@@ -8,6 +8,7 @@
 #include "base/futex.h"
 #include "transport/capabilities.h"
 #include "transport/control_channel.h"
+#include "transport/header_exchange.h"
 
 namespace densecoll::shm {
 
@@ -70,7 +71,8 @@ struct Descriptor {
 // Divides a segment among the ranks. Nothing in it is read from the segment, so no peer can move
 // a boundary. The functions that take a rank return offsets.
 //
-//   GroupState | RankState of each rank | area of each rank | ring counters | rings | slots
+//   GroupState | RankState of each rank | area of each rank | ring counters | rings | slots |
+//   bundles
 //
 // An area is for collectives. It has two header slots, and two descriptor lists and two buffers for
 // each lane, which are used in turn. A rank that has heard from all others in turn n + 1 knows that
@@ -82,7 +84,11 @@ struct Descriptor {
 // commits them, so the kernel puts them on its NUMA node.
 class SegmentLayout {
  public:
-  SegmentLayout(int ranks, int64_t workspace) : ranks_(ranks), workspace_(workspace) {
+  // In a cluster, `group_size` is more than the host's ranks, and they share a HeaderExchange.
+  SegmentLayout(int ranks, int64_t workspace, int group_size = 0)
+      : ranks_(ranks), workspace_(workspace) {
+    if (ranks > 1 && group_size > ranks)
+      bundles_ = HeaderExchange::shared_bytes(workspace, group_size, ranks);
     const int64_t messages = message_bytes_of(workspace);
     const int64_t share = (workspace - messages - state(ranks)) / ranks;
     inline_ = std::clamp<int64_t>(rounded_down(share / 16), kApart, kMostInline);
@@ -93,7 +99,7 @@ class SegmentLayout {
     slot_ = slot_bytes_within((messages * 3 / 4 - all_counters_bytes() - padding) / ranks, kSlots);
   }
 
-  int64_t bytes() const { return slot(ranks_, 0); }
+  int64_t bytes() const { return bundles() + bundles_; }
   int64_t workspace_bytes() const { return workspace_; }
   int64_t inline_bytes() const { return inline_; }
   int64_t buffer_bytes() const { return buffer_; }
@@ -124,6 +130,8 @@ class SegmentLayout {
     return ring(ranks_, 0) + rank * paged(kSlots * slot_) + index * slot_;
   }
 
+  int64_t bundles() const { return slot(ranks_, 0); }
+
  private:
   // Beyond this, a second exchange costs less than every rank reducing everything.
   static constexpr int64_t kMostInline = 8 << 10;
@@ -142,6 +150,7 @@ class SegmentLayout {
   int64_t buffer_ = 0;
   int64_t ring_ = 0;
   int64_t slot_ = 0;
+  int64_t bundles_ = 0;
 };
 
 }  // namespace densecoll::shm

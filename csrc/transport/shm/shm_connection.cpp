@@ -48,6 +48,7 @@ Capabilities ShmConnection::capabilities_for(const Topology& topology,
           .least_zero_copy = kLeastRead,
           .most_zero_copy = 0,
           .shared_buffers = true,
+          .inlined = {.own_bytes = layout.inline_bytes()},
           .topology = &topology,
           .scratch_bytes = aligned_up(layout.workspace_bytes() / 4),
           .shared_bytes = layout.buffer_bytes()};
@@ -93,7 +94,7 @@ HeaderSlot& ShmConnection::header_slot(int rank, uint64_t number) const {
   return *peers_.at<HeaderSlot>(peers_.layout.header(rank, number));
 }
 
-void ShmConnection::exchange_headers(int64_t) {
+void ShmConnection::exchange_headers(int64_t, const InlineReducer*) {
   const uint64_t number = ++exchanges_;
   publish(header_slot(rank(), number).number, number);
   next_header_ = {header_slot(rank(), number + 1).header, next_header_.size()};

@@ -28,7 +28,10 @@ class ShmConnection final : public HostConnection {
   // becomes kSlower unless reading measures faster than staging with the kernels.
   Reads connect(Reads wanted, const Kernels& kernels, Timeout timeout);
 
-  void exchange_headers(int64_t) override;
+  // The memory for a cluster's HeaderExchange.
+  std::byte* bundles() const { return peers_.at<std::byte>(peers_.layout.bundles()); }
+
+  void exchange_headers(int64_t, const InlineReducer* = nullptr) override;
   std::byte* acquire(Channel channel, int64_t bytes) override;
   void start(Channel channel, std::span<Transfer> transfers) override;
   void wait(Channel lane, std::span<Transfer> transfers) override;

@@ -30,6 +30,7 @@ Capabilities staged_capabilities(const Connection& host, const StagedConnection:
   staged.least_zero_copy = 0;
   staged.most_zero_copy = setup.device_pointers ? kAnySize : 0;
   staged.shared_buffers = false;
+  staged.inlined = {};  // Kernels do not reach the headers.
   if (host.native())
     staged.native.chunk_bytes = staged.native.largest_broadcast = 2 * kStagedChunkBytes;
   // Not every CUDA-aware MPI takes device pointers in its nonblocking collectives.

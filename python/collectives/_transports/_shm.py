@@ -34,7 +34,7 @@ def connect(members: Members, settings: dict[str, Any]) -> Connected:
 def connect_within_hosts(members: Members, settings: dict[str, Any]) -> Connected:
     """Connects this rank to those of its host. Collective over the group's members."""
     ranks = next(host for host in members.hosts if members.rank in host)
-    layout = _C.SegmentLayout(len(ranks), settings["workspace"])
+    layout = _C.SegmentLayout(len(ranks), settings["workspace"], members.size)
     with contextlib.ExitStack() as stack:
         side = (_Server if members.rank == ranks[0] else _Client)(members, ranks, layout, stack)
         address = members.attempt(side.listen)[ranks[0]]

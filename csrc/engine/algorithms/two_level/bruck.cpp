@@ -104,7 +104,7 @@ class BruckExchange {
   Host host_{c_};
   const int hosts_ = host_.topology.hosts();
   const Shards shards_{c_, host_};
-  const Partials partials_{c_, host_.buffer(kSpare)};
+  const Partials partials_{c_.facts, c_.chosen.wire, c_.kernels, host_.buffer(kSpare)};
   NetworkSteps steps_{c_, host_};
   std::byte* const results_ = host_.buffer(kResults);
   int64_t round_ = 0;

@@ -1,7 +1,8 @@
 #pragma once
 
-#include "engine/algorithms/two_level/partials.h"
+#include "engine/algorithms/collective.h"
 #include "engine/algorithms/two_level/slice.h"
+#include "engine/partials.h"
 
 namespace densecoll {
 

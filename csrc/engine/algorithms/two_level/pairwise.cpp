@@ -117,7 +117,7 @@ class PairwiseExchange {
   Host host_{c_};
   const int hosts_ = host_.topology.hosts();
   const Shards shards_{c_, host_};
-  const Partials partials_{c_, host_.buffer(kSpare)};
+  const Partials partials_{c_.facts, c_.chosen.wire, c_.kernels, host_.buffer(kSpare)};
   NetworkSteps steps_{c_, host_};
   const std::byte* results_[3] = {};
 };
@@ -131,7 +131,7 @@ void two_level_pairwise(const Collective& c) {
 void reduce_in_windows(const Collective& c) {
   Host host(c);
   const Shards shards(c, host);
-  const Partials partials(c, nullptr);
+  const Partials partials(c.facts, c.chosen.wire, c.kernels, nullptr);
   for (int64_t round = 0; round < shards.rounds(); ++round) {
     const Slices outputs = shards.outputs(round, 0);
     c.note_chunk(round, host.count(outputs) * c.width);
