@@ -63,7 +63,7 @@ def test_doctor_reports_a_shortage_before_mpi_dies_of_it(namespaces, named_mpi):
 
 def test_doctor_alone_does_not_start_mpi_without_room(monkeypatch):
     monkeypatch.setattr(alone.mpi, "library", lambda values: None)
-    monkeypatch.setattr(alone.mpirun, "finding", lambda *_: None)
+    monkeypatch.setattr(alone.mpi, "mpirun", lambda *_: None)
     monkeypatch.setattr(alone._libmpi, "already_loaded", lambda: True)
     monkeypatch.setattr(alone.mpi, "running", lambda *_: ["started"])
     monkeypatch.setattr(dev_shm, "_free_mib", lambda: 64)

@@ -1,10 +1,9 @@
-import argparse
 import contextlib
 import io
 import json
 import os
-import pty
 import re
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -12,45 +11,53 @@ import torch
 import torch.distributed as dist
 
 import collectives
-from collectives.bench import arguments, collective, contenders, dimension, kernels, plot, training
+from collectives._extension import _C
+from collectives._harness.operations import COLLECTIVES
+from collectives.bench import arguments, collective, contenders, plot, training
+from collectives.bench import ranks as bench_ranks
 from collectives.cli import main
 from support import launch
 
 QUICK = ["-n", "2", "-w", "0"]
 CPU = torch.device("cpu")
+X86 = "neon" not in _C.instruction_sets()
 
 
 def command(*flags):
     return [*launch.forked_python(), "-m", "collectives", "bench", *flags]
 
 
-def bench(mpi, size, tmp_path, *flags):
-    path = tmp_path / "results.json"
-    program = ["-m", "collectives", "bench", *QUICK, *flags, "--json", path]
-    output = mpi.run(size, *program, preload=launch.SLOW_IMPORTS).check()
-    document = json.loads(path.read_text())
-    assert document["version"] == 1
-    # With torch 2.15, nanobind reports leaks as a forked rank exits.
-    rows = [line for line in output.splitlines() if not re.match("#| - |.*nanobind", line)]
-    assert len(rows) == len(document["results"])
-    return document["results"]
+def plan_of(path, *flags):
+    return arguments.read([*flags, *QUICK, "--json", str(path)])
 
 
-def test_collectives_beside_their_peers(mpi, tmp_path):
-    flags = ["-b", "32", "-e", "64K", "-f", "2048", "-d", "half,int32", "-o", "all"]
-    rows = bench(mpi, 2, tmp_path, *flags, "--layout", "mixed", "--compare", "gloo,mpi4py")
+def measures(rank, size, path, *flags):
+    assert bench_ranks.measure(plan_of(path, *flags)) == 0
+
+
+def rows_of(pool, tmp_path, *flags):
+    pool.run(measures, tmp_path / "results.json", *flags)
+    return json.loads((tmp_path / "results.json").read_text())["results"]
+
+
+@pytest.mark.pools("mpi")
+def test_collectives_beside_their_peers(peers, tmp_path):
+    flags = ["-b", "96", "-e", "96K", "-f", "1024", "-d", "half,int32", "-o", "all"]
+    rows = rows_of(peers, tmp_path, *flags, "--layout", "mixed", "--compare", "gloo,mpi4py")
     assert len(rows) == (2 * 2 * (1 + 5 + 5 + 1) + 1) * 3 + 2 * 2 * (1 + 5 + 5)
-    assert {row["size"] for row in rows} == {0, 32, 65536}
+    assert {row["size"] for row in rows} == {0, 96, 96 << 10}
     assert all(row["wrong"] == 0 for row in rows)
 
 
-def test_bandwidths_follow_nccl_tests(any_mpi, tmp_path):
-    *rows, barrier = bench(any_mpi, 3, tmp_path, "-b", "48K", "-e", "48K", "-c0", "--no-direct")
+@pytest.mark.pools("shm")
+def test_bandwidths_follow_nccl_tests(peers, tmp_path):
+    *rows, barrier = rows_of(peers, tmp_path, "-b", "48K", "-e", "48K", "-c0", "--no-direct")
     assert (barrier["collective"], barrier["size"], barrier["busbw_gbps"]) == ("barrier", 0, 0)
+    away = 1 - 1 / peers.size
     want = {
-        "all_gather": (4096, 2 / 3),
-        "reduce_scatter": (4096, 2 / 3),
-        "all_reduce": (12288, 4 / 3),
+        "all_gather": (12288 // peers.size, away),
+        "reduce_scatter": (12288 // peers.size, away),
+        "all_reduce": (12288, 2 * away),
         "broadcast": (12288, 1),
     }
     assert [row["collective"] for row in rows] == list(want)
@@ -63,13 +70,20 @@ def test_bandwidths_follow_nccl_tests(any_mpi, tmp_path):
 
 def test_extra_memory_is_the_workspace_and_not_the_tensor(any_mpi, tmp_path):
     flags = ["-b", "64M", "-c", "0", "--layout", "mixed", "--compare", "mpi4py"]
-    for row in bench(any_mpi, 2, tmp_path, *flags)[:-2]:
+    path = tmp_path / "results.json"
+    output = any_mpi.run(2, "-m", "collectives", "bench", *QUICK, *flags, "--json", path).check()
+    rows = json.loads(path.read_text())["results"]
+    # With torch 2.15, nanobind reports leaks as a forked rank exits.
+    assert sum(not re.match("#| - |.*nanobind", line) for line in output.splitlines()) == len(rows)
+    for row in rows[:-2]:
         ours = row["backend"] in ("densecoll", "direct")
         assert row["extra_bytes"] < 24 << 20 if ours else row["extra_bytes"] > 60 << 20
 
 
-def test_training_steps_beside_gloo(any_mpi, tmp_path):
-    rows = bench(any_mpi, 2, tmp_path, "ddp", "fsdp2", "-e", "256K", "--batch", "2,5")
+@pytest.mark.pools("shm")
+@pytest.mark.models(usually="shm-2", size=2)
+def test_training_steps_beside_gloo(peers, tmp_path):
+    rows = rows_of(peers, tmp_path, "ddp", "fsdp2", "-e", "256K", "--batch", "2,5")
     assert [(row["parallelism"], row["batch"], row["backend"]) for row in rows] == [
         (parallelism, batch, backend)
         for parallelism in ("ddp", "fsdp2")
@@ -85,21 +99,14 @@ def test_training_steps_beside_gloo(any_mpi, tmp_path):
     assert rows[0]["loss"] == pytest.approx(rows[4]["loss"]), "DDP and FSDP2 train one model"
 
 
-def plan_of(path, *flags):
-    parser = argparse.ArgumentParser()
-    bench_parser = arguments.add_parser(parser.add_subparsers())
-    words = ["bench", *flags, *QUICK, "--json", str(path)]
-    return arguments.plan_from(parser.parse_args(words), bench_parser)
-
-
 def takes_part(rank, size, path, *flags):
-    plan = plan_of(path, *flags, "-b", "96K", "-e", "96K", "--layout", "mixed", "--channels", "3")
-    assert (dimension if plan.dims else collective).run(plan, torch.device("cpu"), {}) == 0
+    tensors = ["-b", "96K", "-e", "96K", "--layout", "mixed", "--channels", "3"]
+    measures(rank, size, path, *flags, *tensors)
 
 
 @pytest.mark.pools("mpich")
 def test_operations_that_are_timed_on_request(peers, tmp_path):
-    path, targets = tmp_path / "results.json", ["broadcast", *arguments.ON_REQUEST]
+    path, targets = tmp_path / "results.json", ["broadcast", *[*COLLECTIVES][5:]]
     flags = ["-d", "half", "-o", "avg", "-r", "all", "--compare", "gloo,mpi4py", "--no-direct"]
     peers.run(takes_part, path, *targets, *flags)
     rows = json.loads(path.read_text())["results"]
@@ -114,7 +121,7 @@ def test_operations_that_are_timed_on_request(peers, tmp_path):
 
 
 def times_the_direct_functions(rank, size, path):
-    names = contenders.WITH_DIRECT_FORM
+    names = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all"]
     with contextlib.ExitStack() as stack:
         spies = [
             stack.enter_context(mock.patch.object(collectives, n, wraps=getattr(collectives, n)))
@@ -160,15 +167,15 @@ def test_only_sums_get_a_native_row(peers, tmp_path):
 
 
 def has_a_wrong_native_sum(rank, size, path):
-    honest = contenders.through_torch
+    honest = contenders.CONTENDERS["native"]
 
-    def faulty(call, group):
-        run = honest(call, group)
-        is_native = "DENSECOLL_REDUCE=native" in collectives.info(group).cpu.reason
-        return lambda: (run(), is_native and call.output.view(-1)[0].zero_())
+    def faulty(case, output, input, group):
+        assert "DENSECOLL_REDUCE=native" in collectives.info(group).cpu.reason
+        run = honest.bind(case, output, input, group)
+        return lambda: (run(), output.view(-1)[0].zero_())
 
     with (
-        mock.patch.object(contenders, "through_torch", faulty),
+        mock.patch.dict(contenders.CONTENDERS, native=replace(honest, bind=faulty)),
         mock.patch.dict(os.environ, DENSECOLL_CPU="auto"),
     ):
         return compares_native(rank, size, path, "all_reduce")
@@ -184,6 +191,9 @@ def test_a_wrong_native_sum_fails_the_run(peers, tmp_path):
 def is_refused_native(rank, size, path):
     with pytest.raises(ValueError, match=r"MPI's own sums, but .* over shm \(DENSECOLL_CPU=shm"):
         compares_native(rank, size, path)
+    for flags in (["all_gather"], ["-o", "max"]):
+        with pytest.raises(ValueError, match=r"native has nothing to time: .* -o sum or avg"):
+            compares_native(rank, size, path, *flags)
 
 
 @pytest.mark.pools("shm")
@@ -192,13 +202,14 @@ def test_native_is_refused_where_it_would_not_be_mpi(peers, tmp_path):
 
 
 def test_starts_ranks_under_mpirun_for_native_and_names_both_transports(any_mpi, tmp_path):
-    flags = ["all_reduce", "-N", "2", "-e", "4K", "-d", "half", "--compare", "native", *QUICK]
+    flags = ["all_reduce", "-N", "2", "-e", "4K", "-d", "half", "--compare", "native,mpi4py"]
     env = {"PATH": f"{any_mpi.mpirun.parent}:{os.environ['PATH']}"}
-    output = launch.run(command(*flags, "--json", "r.json"), env, cwd=tmp_path).check()
+    output = launch.run(command(*flags, *QUICK, "--json", "r.json"), env, cwd=tmp_path).check()
     assert "# densecoll runs over shm, and native over mpi." in output
     document = json.loads((tmp_path / "r.json").read_text())
     assert (document["version"], document["setup"]["native_transport"]) == (1, "mpi")
-    assert [row["backend"] for row in document["results"]] == ["densecoll", "direct", "native"]
+    backends = [row["backend"] for row in document["results"]]
+    assert backends == ["densecoll", "direct", "native", "mpi4py"]
     plot.draw(document["results"], document["setup"], tmp_path / "p.svg")
     assert "2 ranks over shm (native over mpi)" in (tmp_path / "p.svg").read_text()
 
@@ -222,7 +233,7 @@ def test_along_a_dimension(peers, tmp_path):
     rows = json.loads((tmp_path / "results.json").read_text())["results"]
     assert [(row["collective"], row["dim"], row["backend"], row["wrong"]) for row in rows] == [
         (name, dim, *contender)
-        for name in arguments.ALONG_A_DIM
+        for name in ("all_gather", "reduce_scatter", "all_to_all")
         for dim in (1, -1, 0)
         for contender in [("densecoll", 0), ("functional", None)]
     ]
@@ -303,7 +314,7 @@ def test_pack(capsys):
 
 
 def test_wrong_results_are_counted_and_fail_the_run(monkeypatch, capsys):
-    monkeypatch.setattr(kernels._C, "pack", lambda *arguments: None)
+    monkeypatch.setattr(_C, "pack", lambda *arguments: None)
     assert main(["bench", "pack", "-e", "4K", "--layout", "transposed", *QUICK]) == 1
     lines = capsys.readouterr().out.splitlines()
     pack, unpack = (line.split()[-1] for line in lines if line[0] != "#")
@@ -319,27 +330,26 @@ def test_wrong_results_are_counted_and_fail_the_run(monkeypatch, capsys):
         (["-d", "float24"], "'float24' is not one of int8"),
         (["allgater"], "'allgater' is not one of all_gather"),
         (["pack", "--compare", "gloo"], "not for pack"),
-        (["--json", "/no/such/folder/out.json"], "cannot write"),
         (["--plot", "picture.doc"], "--plot takes a file that ends in .png"),
         (["pack", "-N", "2"], "not for pack"),
-        (["--compare", "nccl"], "--compare with --device cpu: 'nccl' is not one of gloo"),
+        (["--compare", "nccl"], "'nccl' is not one of gloo"),
         (["-N", "0"], "of at least 1"),
-        (["ddp", "all_reduce"], "fsdp2_bf16, by themselves"),
-        (["ddp", "--compare", "mpi4py"], "not for training"),
-        (["ddp", "--compare", "native"], "not for training"),
-        (["all_gather", "--compare", "native"], "--compare native needs all_reduce"),
-        (["-o", "max", "--compare", "gloo,native"], "--compare native needs all_reduce"),
-        (["fsdp2", "--plot"], "not for training"),
+        (["ddp", "all_reduce"], "'all_reduce' is not one of ddp, fsdp2"),
+        (["ddp", "--compare", "mpi4py"], "not one of gloo, all, which --compare takes"),
+        (["ddp", "--compare", "native"], "not one of gloo, all, which --compare takes"),
+        (["fsdp2", "--plot"], "--plot is not for fsdp2"),
+        (["pack", "--layout", "mixed"], "mixed is not for pack"),
+        (["redistribute", "--dim=1,-3"], "two or more dimensions"),
         (["fsdp2", "-d", "int32"], "-d must name floating types"),
         (["--dim", "4"], "the tensors have 4 dimensions"),
         (
             ["all_reduce", "--dim", "1"],
-            "with --dim, 'all_reduce' is not one of all_gather, reduce_scatter, all_to",
+            "'all_reduce' is not one of all_gather, reduce_scatter, all_to_all, all. Leave --dim",
         ),
-        (["ddp", "--dim", "-1"], "with --dim, 'ddp' is not one of"),
-        (["--dim", "1", "--compare", "gloo"], "--dim does not go with"),
+        (["ddp", "--dim", "-1"], "--dim is not for ddp"),
+        (["--dim", "1", "--compare", "gloo"], "--compare is not for all_gather with --dim"),
         (["ddp", "--batch", "0"], "of at least 1"),
-        (["all_reduce", "--batch", "4"], "--batch and --layers are for ddp, fsdp2"),
+        (["all_reduce", "--batch", "4"], "--batch is not for all_reduce"),
         (["fsdp2_bf16", "-d", "bf16"], "keep their parameters in float32"),
     ],
 )
@@ -349,9 +359,19 @@ def test_bad_flags(capsys, flags, text):
     assert text in capsys.readouterr().err
 
 
-def test_collectives_need_ranks():
-    ended = launch.run(command())
-    assert ended.status == 1 and "densecoll bench -N 2" in ended.output
+@pytest.mark.parametrize(
+    ("flags", "text"),
+    [
+        ([], "densecoll bench -N 2"),
+        (["pack", "--json", "/no/such/folder/out.json"], "cannot write"),
+        (["pack", "--device", "cuda"], "--device cuda needs a GPU"),
+    ],
+)
+def test_what_this_host_cannot_run_gets_one_line(capsys, flags, text):
+    with mock.patch("torch.cuda.is_available", return_value=False):
+        assert main(["bench", *flags]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert text in line
 
 
 def test_starts_its_own_ranks_and_draws(tmp_path):
@@ -368,25 +388,15 @@ def test_starts_its_own_ranks_and_draws(tmp_path):
         *QUICK,
     ]
     output = launch.run(command(*flags, "--plot", "p.svg"), cwd=tmp_path).check()
-    assert "transport shm, ranks 3" in output and "\033" not in output
+    assert "transport shm, ranks 3" in output
     picture = (tmp_path / "p.svg").read_text()
     for words in ["densecoll mixed", "gloo contiguous", "bus bandwidth", "extra memory", "16 KiB"]:
         assert words in picture
 
 
-def test_starts_ranks_under_mpirun_for_mpi4py_and_shows_progress_on_a_terminal(any_mpi):
-    ours, theirs = pty.openpty()
-    barriers = command("barrier", "-N", "2", "--compare", "mpi4py", *QUICK)
-    on_terminal = ["sh", "-c", f'"$@" >{os.ttyname(theirs)}', "sh", *barriers]
-    launch.run(on_terminal, {"PATH": f"{any_mpi.mpirun.parent}:{os.environ['PATH']}"}).check()
-    os.close(theirs)
-    with open(ours, "rb", buffering=0) as terminal:
-        assert re.search(rb"\[1/1\] barrier[^\n]*\r\033\[K .* mpi4py ", terminal.read(4096), re.S)
-
-
 def test_failure_of_its_own_ranks_is_reported():
-    ended = launch.run(command("-N", "2"), {"DENSECOLL_ISA": "mmx"})
-    assert ended.status == 1 and "DENSECOLL_ISA is 'mmx'" in ended.output
+    ended = launch.run(command("-N", "1"), {"DENSECOLL_ISA": "neon" if X86 else "avx2"})
+    assert ended.status == 1 and "this processor cannot run" in ended.output
     assert "Traceback" not in ended.output
 
 
@@ -398,20 +408,12 @@ def test_training_steps_on_a_gpu():
 
 
 ON_A_GPU = ["--device", "cuda", "-b", "64K", "-e", "64K", "--layout", "channels_last", *QUICK]
-gpu_targets = pytest.mark.parametrize(
-    "target", [["pack"], ["-N", "2", "--compare", "nccl", "--list"]], ids=["pack", "collectives"]
-)
 
 
 @pytest.mark.device
-@gpu_targets
+@pytest.mark.parametrize(
+    "target", [["pack"], ["-N", "2", "--compare", "nccl", "--list"]], ids=["pack", "collectives"]
+)
 def test_on_a_gpu(target):
     ended = launch.run(command(*target, *ON_A_GPU), {"DENSECOLL_CUDA": "nccl"})
     assert torch.cuda.get_device_name(0) in ended.check()
-
-
-@gpu_targets
-def test_says_that_there_is_no_gpu(target):
-    hidden = {"CUDA_VISIBLE_DEVICES": ""} if torch.cuda.is_available() else {}
-    ended = launch.run(command(*target, *ON_A_GPU), hidden)
-    assert ended.status == 1 and "--device cuda needs a GPU" in ended.output

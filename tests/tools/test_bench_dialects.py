@@ -1,6 +1,5 @@
 """The command lines of nccl-tests and of the OSU micro-benchmarks."""
 
-import argparse
 import json
 import re
 from datetime import timedelta
@@ -19,9 +18,7 @@ K, M = 1 << 10, 1 << 20
 
 
 def read(line):
-    parser = argparse.ArgumentParser()
-    bench_parser = arguments.add_parser(parser.add_subparsers())
-    return arguments.plan_from(parser.parse_args(["bench", *line.split()]), bench_parser)
+    return arguments.read(line.split())
 
 
 def doubling(first, last):
@@ -39,9 +36,9 @@ MEANINGS = {
         "check": 0,
         "dtypes": [torch.float16],
         "ops": ["max"],
-        "average": "mean",
+        "average": 1,
         "direct": False,
-        "sizes_of_parts": False,
+        "message_sizes": None,
     },
     "alltoall_perf": {"targets": ["all_to_all"], "sizes": [32 * M]},
     "broadcast_perf -b 30M -r 1 -g 2": {"sizes": [30 * M, 31 * M, 32 * M], "root": 1},
@@ -51,11 +48,11 @@ MEANINGS = {
     "allreduce -e 3M -b 1M -f 1": {"sizes": [M, 2 * M, 3 * M]},
     "sendrecv_perf -G 0 -R 0 -p 1 -z 1 -a 3 -T 90 -c 5": {
         "blocking": 1,
-        "average": "slowest",
+        "average": 3,
         "timeout": timedelta(seconds=90),
         "check": 5,
     },
-    "osu_allreduce": {"sizes": doubling(1, M), "dtypes": [torch.int32], "average": "mean"},
+    "osu_allreduce": {"sizes": doubling(1, M), "dtypes": [torch.int32], "average": 1},
     "osu_bcast -m 4:4096 -i 1000 -x 200 -f -c -k fixed:1": {
         "targets": ["broadcast"],
         "sizes": doubling(4, 4 * K),
@@ -64,7 +61,7 @@ MEANINGS = {
         "check": 1,
         "dtypes": [torch.int8],
         "root": 1,
-        "sizes_of_parts": True,
+        "message_sizes": (4, 4 * K, 2),
     },
     "osu_reduce_scatter_block -m 2^4:2^8:4 -T mpi_float -M 1073741824": {
         "targets": ["reduce_scatter"],
@@ -76,6 +73,12 @@ MEANINGS = {
         "sizes": doubling(1, 128),
         "device": "cuda",
     },
+    "osu_allreduce --iterations 9 --warmup=3 --type all --validation=log:x -u 4 --full": {
+        "iterations": 9,
+        "warmups": 3,
+        "dtypes": [torch.int8, torch.int32, torch.float32],
+    },
+    "-J osu_run allreduce -e4K --json=/tmp/all_reduce_perf": {"sizes": [4 * K], "average": 3},
     "osu_scatter -m 0:4": {"sizes": [1, 2, 4]},
     "osu_reduce -l -m 262144:": {"sizes": doubling(256 * K, M)},
     "osu_allreduce -b 8 -e 8 -i 50": {"sizes": [8], "iterations": 50},
@@ -107,27 +110,27 @@ def test_nccl_tests_lines_use_gpus_where_there_are_any(gpus, device):
 
 
 REFUSALS = {
-    "all_reduce_perf -m 4": "-m 4 (--agg_iters) is not supported: calls are not grouped",
-    "all_reduce_perf -G 10": "-G 10 (--cudagraph) is not supported",
-    "all_reduce_perf -x 1": "-x 1 (--cta_policy) is not supported",
-    "all_reduce_perf -R 2": "-R/--local_register is not supported",
+    "all_reduce_perf -m 4": "--agg_iters is not supported: calls are not grouped",
+    "all_reduce_perf -G 10": "-G is not supported",
+    "all_reduce_perf -x 1": "--cta_policy is not supported",
+    "all_reduce_perf -R 2": "-R is not supported",
     "all_reduce_perf -d uint32": "'uint32' is not one of int8",
     "all_reduce -b 8 -e 128M -i 100": "make over 10000 sizes",
     "all_reduce -b 1G -e 1G -i 0": "steps of 0 bytes",
     "all_reduce -e 0": "at least 1 byte",
     "broadcast -N 2 -r 2": "the root is 2, but the ranks are 0 to 1",
-    "osu_allreduce -z": "-z (--tail-lat) is not supported",
-    "allreduce -z50,99": "(--tail-lat) is not supported",
-    "osu_allreduce -i 8192:1000:100": "one number of calls for all sizes",
+    "osu_allreduce -z": "--tail-lat is not supported",
+    "allreduce -z50,99": "--tail-lat is not supported",
+    "osu_allreduce -i 8192:1000:100": "--iters: '8192:1000:100' is not a whole number",
     "osu_allreduce -m 8:4": "MIN at most MAX",
     "osu_allreduce -m 4:8 -b 4": "not both",
-    "osu_allreduce -d rocm": "the only accelerator is -d cuda",
-    "osu_gather -k rotate": "use -k fixed:RANK, or -r all",
+    "osu_allreduce -d rocm": "invalid choice: 'rocm'",
+    "osu_gather -k rotate": "'rotate' is not fixed:RANK, a rank or all",
     "osu_allgather -l": "only all_reduce and reduce are timed in place",
     "osu_latency": "sendrecv times messages",
     "osu_iallreduce": "'iallreduce' is not one of",
     "osu_bcast all_reduce_perf": "not both",
-    "all_reduce -Q 1": "unrecognized arguments: -Q 1",
+    "all_reduce -Q 1": "unrecognized arguments: -Q",
 }
 
 
@@ -149,7 +152,7 @@ def test_what_cannot_be_honoured_gets_one_line(capsys, line):
     ids=["flag", "sizes", "file"],
 )
 def test_a_job_says_it_once(any_mpi, line, text):
-    ended = any_mpi.run(3, "-m", "collectives", "bench", *line.split())
+    ended = any_mpi.run(2, "-m", "collectives", "bench", *line.split())
     assert ended.status != 0 and ended.output.count(text) == 1, ended.output
     assert "usage" not in ended.output and "Traceback" not in ended.output
 
@@ -184,7 +187,7 @@ def test_sizes_count_what_osu_counts(peers, tmp_path):
 def counts_barriers(rank, size):
     def barriers(blocking):
         with mock.patch.object(dist, "barrier", wraps=dist.barrier) as barrier:
-            measure.timings({"nothing": lambda: None}, read(f"-n 10 -w 0 -z {blocking}"), CPU)
+            measure.timings([lambda: None], read(f"-n 10 -w 0 -z {blocking}"), CPU)
         return barrier.call_count
 
     assert [barriers(blocking) for blocking in range(3)] == [5, 5 + 10, 5]

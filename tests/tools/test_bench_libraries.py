@@ -1,8 +1,9 @@
 """`densecoll bench --compare deepspeed` and `--compare oneccl`."""
 
+import importlib.util
 import json
 import os
-import types
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -10,16 +11,18 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from collectives.bench import collective, deepspeed_shm, libraries, oneccl, plot, sweep
-from collectives.bench.operands import Case
+from collectives._harness.operations import Case
+from collectives.bench import collective, contenders, deepspeed_shm, job, oneccl, plot
 from collectives.cli import main
 from support import launch
 from test_bench import CPU, QUICK, command, plan_of
 
+needs_oneccl = pytest.mark.skipif(
+    not (oneccl._root() / "lib/libccl.so.1").exists(), reason=f"needs {oneccl._INSTALL}"
+)
+
 
 def run_beside(name, size, tmp_path, *flags):
-    if lack := libraries.LIBRARIES[name].lack():
-        pytest.skip(f"--compare {name} {lack}")
     words = command(*flags, "-N", str(size), "-n1", "-w0", "--no-direct", "--compare", name)
     # The library's own logs must stay out of stdout. DeepSpeed's first use compiles its operator.
     shell = ["sh", "-c", '"$@" --json > results.json', "sh", *words]
@@ -30,6 +33,7 @@ def run_beside(name, size, tmp_path, *flags):
     return document, [row for row in document["results"] if row["backend"] == name]
 
 
+@needs_oneccl
 def test_oneccl(tmp_path):
     flags = ["all", "-b3K", "-e3K", "-r1", "--layout", "mixed", "--channels", "4"]
     document, rows = run_beside("oneccl", 3, tmp_path, *flags, "-d", "all", "-o", "all")
@@ -38,9 +42,8 @@ def test_oneccl(tmp_path):
     assert any("no oneccl row" in note for note in document["setup"]["notes"])
 
 
+@needs_oneccl
 def test_oneccl_shares_a_process_with_an_mpi(any_mpi, tmp_path):
-    if lack := oneccl.lack():
-        pytest.skip(f"--compare oneccl {lack}")
     path = tmp_path / "results.json"
     flags = ["broadcast", "-e4K", *QUICK, "--compare", "oneccl,mpi4py", "--json", path]
     any_mpi.run(2, "-m", "collectives", "bench", *flags).check()
@@ -50,6 +53,7 @@ def test_oneccl_shares_a_process_with_an_mpi(any_mpi, tmp_path):
     )
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed")
 def test_deepspeed(tmp_path):
     if not deepspeed_shm._processor_has("avx2"):
         pytest.skip("DeepSpeed's kernels need AVX2")
@@ -78,7 +82,7 @@ def test_deepspeed(tmp_path):
 )
 def test_what_deepspeed_cannot_run(monkeypatch, extensions, name, dtype, op, count, cause):
     monkeypatch.setattr(deepspeed_shm, "_processor_has", extensions.__contains__)
-    text = deepspeed_shm.omission(Case(name, dtype, op, None, "contiguous", (1, 1, 1, count)))
+    text = deepspeed_shm.omission(Case(name, dtype, "contiguous", (1, 1, 1, count), op))
     assert text is None if cause is None else cause in text
 
 
@@ -91,22 +95,22 @@ def compares_with_a_stand_in(rank, size, path):
         if rank == size - 1:
             raise OSError("cannot load")
 
-    def bind(call):
-        return lambda: (dist.all_reduce(call.output), call.output.view(-1)[0].fill_(-1000))
+    def bind(case, output, input, group):
+        return lambda: (dist.all_reduce(output), output.view(-1)[0].fill_(-1000))
 
     def has(extension):
         return extension == "avx2" or rank == 0
 
-    start = mock.Mock(return_value="1.0")
-    stand_in = types.SimpleNamespace(omission=deepspeed_shm.omission, start=start, bind=bind)
+    start = mock.Mock(return_value={"deepspeed": "1.0"})
+    stand_in = replace(contenders.CONTENDERS["deepspeed"], start=start, bind=bind)
     with mock.patch.object(deepspeed_shm, "_processor_has", has):
         with (
             mock.patch.object(deepspeed_shm, "_load", fails_on_the_last_rank),
-            pytest.raises(sweep.Refused, match=f"deepspeed on rank {size - 1} cannot load"),
+            pytest.raises(job.Refused, match=f"deepspeed on rank {size - 1} cannot load"),
         ):
             run()
-        with mock.patch.dict(libraries.LIBRARIES, deepspeed=stand_in):
-            with pytest.raises(sweep.Refused, match=r"deepspeed has nothing to time: .* avx512bw"):
+        with mock.patch.dict(contenders.CONTENDERS, deepspeed=stand_in):
+            with pytest.raises(job.Refused, match=r"deepspeed has nothing to time: .* avx512bw"):
                 run("-d", "bf16")
             start.assert_not_called()
             return run("-d", "bf16,float")
@@ -129,17 +133,20 @@ def test_ranks_agree_on_what_a_library_runs_and_check_its_results(peers, tmp_pat
     assert "oneccl" in (tmp_path / "p.svg").read_text()
 
 
-@pytest.mark.parametrize(
-    ("name", "remedy"), [("deepspeed", "pip install deepspeed"), ("oneccl", "set CCL_ROOT=DIR")]
-)
-def test_an_absent_library_gets_one_line(tmp_path, capsys, name, remedy):
+def lacks_the_libraries(rank, size, path):
+    remedies = {"deepspeed": "pip install deepspeed", "oneccl": "set CCL_ROOT=DIR"}
     with (
         mock.patch.dict("sys.modules", deepspeed=None),
-        mock.patch.dict(os.environ, CCL_ROOT=str(tmp_path)),
+        mock.patch.dict(os.environ, CCL_ROOT=str(path)),
     ):
-        assert main(["bench", "-N", "2", "--compare", name]) == 1
-    (line,) = capsys.readouterr().err.splitlines()
-    assert line.startswith(f"densecoll: --compare {name} ") and remedy in line
+        for name, remedy in remedies.items():
+            with pytest.raises(job.Refused, match=f"^--compare {name} .*{remedy}.$"):
+                collective.run(plan_of(path / "r.json", "--compare", name), CPU, {})
+
+
+@pytest.mark.pools("shm")
+def test_an_absent_library_gets_one_line(peers, tmp_path):
+    peers.run(lacks_the_libraries, tmp_path)
 
 
 def test_a_oneccl_that_does_not_load_names_the_remedy(tmp_path, monkeypatch):
@@ -150,9 +157,9 @@ def test_a_oneccl_that_does_not_load_names_the_remedy(tmp_path, monkeypatch):
         oneccl._load()
 
 
-@pytest.mark.parametrize("name", libraries.LIBRARIES)
+@pytest.mark.parametrize("name", ["deepspeed", "oneccl"])
 def test_the_libraries_are_for_collectives_on_cpus(capsys, name):
-    for flags, text in [(["ddp"], "not for training"), (["--device", "cuda"], "not one of nccl")]:
+    for flags, text in [(["ddp"], "not one of gloo"), (["--device", "cuda"], "not one of nccl")]:
         with pytest.raises(SystemExit, match="2"):
             main(["bench", *flags, "--compare", name])
         assert text in capsys.readouterr().err

@@ -1,20 +1,21 @@
 """Each row of the benchmark times what it says, and says how far it can be trusted."""
 
+import functools
 import json
 import math
 import os
 import time
-from dataclasses import asdict
 from unittest import mock
 
 import pytest
 import torch
 
-from collectives.bench import noise, plot, sweep, tensors
-from collectives.bench.measure import Timing
-from collectives.bench.report import Report, time_columns
+from collectives._harness import operations, tensors
+from collectives.bench import noise, plot, sweep
+from collectives.bench.measure import summary, timings
+from collectives.bench.report import TIMES, Report
 from collectives.cli import main
-from test_bench import CPU, QUICK
+from test_bench import CPU, QUICK, plan_of
 
 
 def order_in_memory(x):
@@ -25,11 +26,11 @@ def order_in_memory(x):
 def test_a_shape_really_has_its_layout(layout):
     for channels in (None, 1, 3, 64):
         for count in [*range(1, 300), 1021, 4099 * 2, 250_007, 1 << 22]:
-            if not (shape := tensors.shape_for(count, channels, layout)):
+            if not (shape := sweep.shape_for(count, channels, layout)):
                 assert count < 8 * (channels or 1) or channels == 1
                 continue
             assert channels in (None, shape[1]) and math.prod(shape) <= count
-            x = tensors.blank(layout, shape, torch.int8, torch.device("meta"))
+            x = tensors.Operand(layout, shape, torch.int8, torch.device("meta")).tensor
             assert x.is_contiguous() == (layout == "contiguous"), shape
             if layout in ("channels_last", "channel_slice"):
                 assert order_in_memory(x)[-1] == 1 and order_in_memory(x) != [0, 1], shape
@@ -37,11 +38,11 @@ def test_a_shape_really_has_its_layout(layout):
 
 def test_sizes_are_exact_unless_the_channels_or_the_layout_forbid():
     for count in [*range(1, 3000), 250_007, 10**9]:
-        assert math.prod(tensors.shape_for(count, None)) == count
-    assert tensors.shape_for(250, None, "channels_last") == (1, 50, 1, 5)
-    assert tensors.shape_for(251, None, "channels_last") == (1, 50, 1, 5)
-    assert tensors.shape_for(250, 64, "channels_last") == (1, 64, 1, 3)
-    assert tensors.shape_for(1 << 24, None, "reversed") == (64, 64, 64, 64)
+        assert math.prod(sweep.shape_for(count, None)) == count
+    assert sweep.shape_for(250, None, "channels_last") == (1, 50, 1, 5)
+    assert sweep.shape_for(251, None, "channels_last") == (1, 50, 1, 5)
+    assert sweep.shape_for(250, 64, "channels_last") == (1, 64, 1, 3)
+    assert sweep.shape_for(1 << 24, None, "reversed") == (64, 64, 64, 64)
 
 
 def packs(capsys, *flags):
@@ -69,15 +70,35 @@ def test_sizes_that_cannot_be_timed_are_left_out_and_named(capsys):
 
 def test_timing():
     by_rank = [[10, 12, 11], [20, 14, 32]]
-    assert Timing.of(by_rank, "slowest") == Timing(20, 10, 32, (32 - 14) / 20, 0)
-    times = [Timing.of(by_rank, average).time_us for average in ("first", "mean", "fastest")]
-    assert times == [11, 15.5, 11]
-    assert Timing.of([[10], [20]], "slowest").spread is None
+    assert summary(by_rank, [0.1, 0.2], 3) == {
+        "time_us": 20,
+        "least_us": 10,
+        "greatest_us": 32,
+        "spread": (32 - 14) / 20,
+        "waiting_share": 0.2,
+    }
+    assert [summary(by_rank, [0], average)["time_us"] for average in range(3)] == [11, 15.5, 11]
+    assert summary([[10], [20]], [0], 3)["spread"] is None
+
+
+@pytest.mark.parametrize("op", operations.OPS)
+@pytest.mark.parametrize("size", [2, 17, 600])
+def test_results_are_exact_in_any_type_and_have_a_share_of_every_rank(op, size):
+    case = operations.Case("all_reduce", torch.bfloat16, "contiguous", (1, 4, 30, 50), op)
+    with mock.patch.multiple(torch.distributed, get_rank=lambda: 0, get_world_size=lambda: size):
+        operands = operations.Operands(case, CPU)
+        parts = torch.stack([operands._part(sender, 0) for sender in range(size)])
+        assert (parts > 1).flatten(1).any(1).all()
+        total = functools.reduce(operations.OPS[op][1], parts.to(torch.bfloat16))
+        output = operands._output.fill(total.float() / size if op == "avg" else total)
+        assert operands.count_wrong() == 0
+        output[0, 1, 2, 3] *= 2
+        assert operands.count_wrong() == 1
 
 
 def row_of(size, rounds, waiting_share=0, backend="densecoll"):
-    timing = asdict(Timing.of([rounds], "slowest", waiting_share))
-    return {"collective": "all_reduce", "backend": backend, "size": size, **timing}
+    timing = summary([rounds], [waiting_share], 3)
+    return {"collective": "all_reduce", "backend": backend, "size": size, "wrong": 0, **timing}
 
 
 @pytest.mark.parametrize(
@@ -96,10 +117,9 @@ def row_of(size, rounds, waiting_share=0, backend="densecoll"):
     ],
 )
 def test_warnings(capsys, tmp_path, setup, rows, warning):
-    report = Report(time_columns(), setup, tmp_path / "r.json", CPU)
-    for row in rows:
-        report.add(row)
-    report.save()
+    report = Report(plan_of(tmp_path / "r.json"), CPU, setup, TIMES)
+    report.add("all_reduce", rows)
+    assert report.end("Wrong") == 0
     lines = capsys.readouterr().out.splitlines()
     printed = [line.removeprefix("# Warning: ") for line in lines if "Warning" in line]
     assert printed == json.loads((tmp_path / "r.json").read_text())["warnings"]
@@ -109,15 +129,15 @@ def test_warnings(capsys, tmp_path, setup, rows, warning):
 
 def test_load_and_the_wait_for_a_core_follow_the_kernels_counters():
     stat = [f"cpu {busy} 0 0 {idle} 5 0 0 0 0 0\n" for busy, idle in ((100, 700), (130, 710))]
+    plan, waits = plan_of("r.json"), [f"9 {waited} 3" for waited in (1000, 1100, 2000, 2700)]
     with (
-        mock.patch.object(noise.Path, "read_text", side_effect=[*stat, "9 1000 3", "9 1400 4"]),
+        mock.patch.object(noise.Path, "read_text", side_effect=[*stat, *waits]),
+        mock.patch.object(noise.Path, "exists", return_value=True),
         mock.patch.object(os, "cpu_count", return_value=8),
-        mock.patch.object(time, "perf_counter_ns", side_effect=[5000, 6000]),
+        mock.patch.object(time, "perf_counter_ns", side_effect=[5000, 6000, 8000, 9000]),
     ):
         assert noise.load() == {"cores": 8, "busy_cores": 6}
-        with (wait := noise.WaitForCore()):
-            pass
-    assert wait.share == 0.4
+        assert timings([lambda: None], plan, CPU)[0]["waiting_share"] == 0.4
 
 
 def test_channels_that_follow_from_the_size_do_not_split_a_line(tmp_path):

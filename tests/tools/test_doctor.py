@@ -1,5 +1,6 @@
 """`densecoll doctor`: what it finds, the remedies that it gives, and how it exits."""
 
+import functools
 import os
 import re
 import resource
@@ -7,7 +8,6 @@ import shutil
 import signal
 import sys
 import time
-from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,9 +18,10 @@ import torch.distributed as dist
 import collectives
 from collectives import _settings
 from collectives._extension import _C
+from collectives._harness import launch as harness
 from collectives._transports import _libmpi
 from collectives.cli import main
-from collectives.doctor import child, gpus, mpirun, settings
+from collectives.doctor import gpus, settings
 from collectives.doctor import mpi as mpi_checks
 from support import launch
 from support.launch import Plain
@@ -29,7 +30,6 @@ from support.launch import Plain
 START = "import gc, sys; gc.disable(); from collectives.cli import main; gc.freeze()"
 DOCTOR = ["-c", f"{START}; sys.exit(main(['doctor', *sys.argv[1:]]))"]
 PASSED = "passed all_reduce, all_gather, reduce_scatter, broadcast, send/recv"
-MINUTE = timedelta(minutes=1)
 
 
 def says(output, topic, pattern):
@@ -104,7 +104,7 @@ def test_alone_goes_on_after_each_problem(named_mpi, environment, tmp_path, monk
     assert says(output, "settings", "PROBLEM: DENSECOLL_AGREE is 'never'")
     assert says(output, "mpirun", "PROBLEM: .* is Hydra, and does not match.*own mpirun")
     assert says(output, "MPI", "Open MPI ")
-    assert says(output, "MPI", "PROBLEM: the process that tried it .*> .*set DENSECOLL_LIBMPI")
+    assert says(output, "MPI", "PROBLEM: rank 0 .*> .*set DENSECOLL_LIBMPI")
     assert says(output, "ranks", "2 started on this host, without DENSECOLL_CPU")
     assert says(output, "CPU self-test", PASSED)
 
@@ -154,12 +154,12 @@ def doctor_with_faults():
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
     all_reduce, reduce_scatter = dist.all_reduce, dist.reduce_scatter
 
-    def is_off_by_one(tensor, group):
-        all_reduce(tensor, group=group)
+    def is_off_by_one(tensor, op, group):
+        all_reduce(tensor, op, group=group)
         tensor[1, 2, 3, 4] += 1
 
-    def writes_between_elements(output, inputs, group):
-        reduce_scatter(output, inputs, group=group)
+    def writes_between_elements(output, inputs, op, group):
+        reduce_scatter(output, inputs, op, group=group)
         output.as_strided([1], [1], 1).zero_()
 
     if os.environ["SLURM_PROCID"] == "1":
@@ -176,8 +176,8 @@ def test_self_test_and_shared_memory_can_fail_and_then_every_rank_does():
     assert says(output, "launcher", "srun, with 2 ranks")
     assert says(output, "shared memory", "PROBLEM: .*File too large.*ulimit -f")
     assert says(output, "CPU transport", r"gloo \(.*not shm, since")
-    assert says(output, "CPU self-test", "PROBLEM on rank 1: all_reduce got 1 of 378 .*Try")
-    assert says(output, "CPU self-test", "PROBLEM on rank 1: reduce_scatter got 1 of 110 values")
+    assert says(output, "CPU self-test", "PROBLEM on rank 1: all_reduce got 1 value wrong.*Try")
+    assert says(output, "CPU self-test", "PROBLEM on rank 1: reduce_scatter got 1 value wrong")
     assert says(output, "CPU self-test", f"rank 0: {PASSED}")
 
 
@@ -252,7 +252,7 @@ def test_mpirun_of_another_mpi_brings_its_own_library(mpi, monkeypatch):
     monkeypatch.setenv("PATH", f"{mpi.mpirun.parent}:{os.environ['PATH']}")
     other = SimpleNamespace(path=__file__, is_open_mpi=mpi.name != "openmpi")
     monkeypatch.setattr(_libmpi, "already_loaded", lambda: other)
-    found = mpirun.finding("", MINUTE)
+    found = mpi_checks.mpirun("")
     assert not found.problem and f"would load {mpi.library} instead" in found.text
 
 
@@ -275,28 +275,23 @@ def test_no_gpu_is_a_problem_only_if_a_setting_asks_for_one(monkeypatch, setting
     assert next(gpus.findings(setting, built=True)).problem == (setting != "auto")
 
 
-def test_child_that_dies_is_named_and_its_peer_is_ended():
-    with (
-        child.started(time.sleep, 80, env=os.environ, limit=MINUTE) as hanging,
-        child.started(signal.raise_signal, 9, env=os.environ, limit=MINUTE) as dying,
-    ):
-        assert child.wait([hanging, dying]) == {1: "was ended by signal 9 (Killed)."}
-        assert hanging.process.poll() is not None
+def one_rank_dies(folder):
+    store, rank, _ = next(dist.rendezvous("env://"))
+    (folder / str(rank)).write_text(str(os.getpid()))
+    store.set(f"{rank} is here", "")
+    store.wait([f"{1 - rank} is here"])
+    signal.raise_signal(9) if rank == 1 else time.sleep(80)
 
 
-def test_child_that_overruns_is_ended():
-    with child.started(time.sleep, 80, env=os.environ, limit=timedelta(seconds=0.1)) as hanging:
-        assert child.wait([hanging]) == {0: "did not end within 0.1 s."}
-        assert hanging.process.poll() is not None
+def test_rank_that_dies_is_named_and_its_peer_is_ended(tmp_path):
+    ended = harness.run(functools.partial(one_rank_dies, tmp_path), 2)
+    assert ended == (-9, "rank 1 was ended by signal 9 (Killed).")
+    assert not Path("/proc", (tmp_path / "0").read_text()).exists()
 
 
-def test_each_finding_gives_a_child_its_time_again(tmp_path):
-    with (tmp_path / "results").open("wb", buffering=0) as results:
-        running = SimpleNamespace(poll=lambda: None)
-        slow = child.Child(running, results, results, MINUTE, time.monotonic() - 61)
-        assert slow.failure() == "did not end within 60 s."
-        results.write(b"a finding\n")
-        assert slow.failure() is None
+def test_job_that_overruns_is_ended():
+    ended = harness.run(functools.partial(time.sleep, 80), 1, seconds=0.1)
+    assert ended == (1, "the job did not end within 0.1 s.")
 
 
 @pytest.mark.parametrize("text", ["0", "nan", "inf", "soon"])

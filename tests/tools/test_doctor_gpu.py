@@ -14,8 +14,9 @@ import torch.distributed as dist
 
 from collectives import _settings, info
 from collectives._extension import _C
+from collectives._harness import launch as harness
 from collectives._transports import _libmpi, _nccl
-from collectives.doctor import alone, gpu_test, gpus, ranks
+from collectives.doctor import alone, gpu_test, ranks
 from collectives.doctor.report import Finding
 from support import device, launch
 from test_doctor import DOCTOR, PASSED, is_one_report, says
@@ -82,7 +83,7 @@ def mpi_sends_stale_data(broadcast):
     first = {}
 
     def faulty(tensor, root, group):
-        broadcast(tensor, root, group)
+        broadcast(tensor, root, group=group)
         if tensor.numel() > 1 and info(group).cuda.transport == "mpi":
             tensor.copy_(first.setdefault(tensor.numel(), tensor.cpu()))
 
@@ -93,11 +94,12 @@ def self_test(rank, size, fault):
     """Only rank 1 has the fault. The pool's default group has chosen MPI."""
     timeout = timedelta(seconds=30)
     store = dist.PrefixStore(f"{next(_meetings)}", dist.distributed_c10d._get_default_store())
-    members = ranks.meet(store, rank, size, timeout)
+    with mock.patch.object(dist, "rendezvous", return_value=iter([(store, rank, size)])):
+        members = ranks.meet(timeout)
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
-        stack.enter_context(mock.patch.object(gpus, "claim", lambda rank: device.here()))
+        stack.enter_context(mock.patch.object(harness, "claim_gpu", device.here))
         stack.enter_context(mock.patch.dict(os.environ))
         if fault == "kernels" and rank == 1:
             stack.enter_context(sums_in_half_precision(_C.reduce))
@@ -112,8 +114,8 @@ def self_test(rank, size, fault):
 @pytest.mark.pools("aware")
 def test_wrong_kernels_are_found(peers):
     (output,) = set(peers.run(self_test, "kernels"))
-    assert says(output, "CUDA kernels", r"PROBLEM on rank 1: unpack got \d+ of \d+ values wrong")
-    assert says(output, "CUDA kernels", r"PROBLEM on rank 1: reduce got \d+ of .*Rebuild")
+    assert says(output, "CUDA kernels", r"PROBLEM on rank 1: unpack got \d+ values wrong")
+    assert says(output, "CUDA kernels", r"PROBLEM on rank 1: reduce got \d+ values.*Rebuild")
     assert says(output, "CUDA kernels", f"ranks? 0.*: {KERNELS}")
     assert output.count("PROBLEM") == 2 and "CUDA transport" not in output
 

@@ -110,7 +110,7 @@ def test_demo_takes_the_device_that_works(
     monkeypatch.setattr(torch, "empty", lambda *_, **__: None)
     monkeypatch.setattr(collectives, "pack", pack)
     monkeypatch.setattr(subprocess, "call", commands.append)
-    monkeypatch.setattr(bench_ranks, "run", lambda plan, argv: plans.append(plan))
+    monkeypatch.setattr(bench_ranks, "run", lambda plan: plans.append(plan))
     assert runpy.run_path(str(ROOT / "examples" / "demo.py"))["main"]("mpirun") == 0
     assert words in capsys.readouterr().out
     example, bench = commands

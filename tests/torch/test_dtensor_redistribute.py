@@ -282,15 +282,10 @@ def test_the_functions_compile_into_one_graph(ranks):
 
 
 def benchmarking(rank, size, path):
-    import argparse
+    from collectives.bench import arguments, ranks
 
-    from collectives.bench import arguments, redistribute
-
-    parser = argparse.ArgumentParser()
-    bench = arguments.add_parser(parser.add_subparsers())
-    words = f"bench redistribute --dim=0,-1 -b 24K -e 24K -n 1 --layout mixed --json {path}"
-    plan = arguments.plan_from(parser.parse_args(words.split()), bench)
-    assert redistribute.run(plan, torch.device("cpu"), {}) == 0
+    words = f"redistribute --dim=0,-1 -b 24K -e 24K -n 1 --layout mixed --json {path}"
+    assert ranks.measure(arguments.read(words.split())) == 0
 
 
 @pytest.mark.models(usually="shm-2")

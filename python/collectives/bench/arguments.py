@@ -1,321 +1,301 @@
 """The benchmark's command line, and the plan that it makes. dialects.py adds more spellings."""
 
+# ruff: noqa: RUF009 (_flag() returns a field)
+
 import argparse
-import itertools
-import os
-from dataclasses import dataclass, field
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from collectives._harness import launch
+from collectives._harness.flags import Parser, Usage, at_least, names, numbers
+from collectives._harness.operations import COLLECTIVES, OPS
+from collectives._harness.tensors import LAYOUTS
 from collectives._settings import parse_size
-from collectives.bench import dialects, job
-from collectives.bench.tensors import LAYOUTS
-from collectives.bench.values import at_least, counts, dims, names, root
+from collectives.bench import dialects
 
-COLLECTIVES = ["all_gather", "reduce_scatter", "all_reduce", "broadcast", "barrier"]
-ON_REQUEST = ["reduce", "all_to_all", "sendrecv", "gather", "scatter"]
-ALONG_A_DIM = ["all_gather", "reduce_scatter", "all_to_all"]
-TRAINING = ["ddp", "fsdp2", "ddp_bf16", "fsdp2_bf16"]
 DTYPES = ["int8", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
-OPS = ["sum", "prod", "min", "max", "avg"]
 STDOUT = Path("-")
-PICTURES = [".png", ".svg", ".pdf"]
-PEERS = {"cpu": ["gloo", "mpi4py"], "cuda": ["nccl"]}
-LIBRARIES = {"cpu": ["deepspeed", "oneccl"], "cuda": []}  # Peers that `all` leaves out.
-NATIVE = "native"  # The contender that is densecoll with DENSECOLL_REDUCE=native.
-DIRECT = "direct"  # The contender that is collectives.all_reduce and the like, with out=.
-AVERAGES = ["first", "mean", "fastest", "slowest"]  # In the order of nccl-tests' -a.
+_PICTURE = Path("densecoll-bench.png")
+_PEERS = {"cpu": ["gloo", "mpi4py"], "cuda": ["nccl"]}
+_PEERS_BY_NAME = {"cpu": ["native", "deepspeed", "oneccl"], "cuda": ["native"]}  # Not in `all`.
 _MOST_SIZES = 10_000
+_DESCRIPTION = """Times collectives, as in `densecoll bench -N 2 all_reduce -d half` or under mpirun
+or torchrun; with `densecoll bench -N 2 ddp fsdp2` training steps beside gloo or NCCL, where the
+size and type are those of the model's parameters; or with `densecoll bench pack` the kernels alone.
+Lists are comma-separated, or `all`. The usual command lines of nccl-tests and of the OSU
+micro-benchmarks work too, as in `all_reduce_perf -b 8 -e 128M -f 2 -g 2` and
+`osu_allreduce -m 4:4096 -i 1000`."""
 
 
 @dataclass(frozen=True)
-class Plan:
+class Family:
+    """Targets that can share a run, and so a table."""
+
+    module: str  # The module of this package whose run(plan, device, setup) times them.
     targets: list[str]
+    takes: str  # Of the plan's fields that are not for every family.
+    first_size: int = 4 << 10
+
+
+_COLLECTIVES = Family("collective", [*COLLECTIVES], "ranks layouts lists compare plot")
+_WITH_DIM = Family(
+    "dimension", ["all_gather", "reduce_scatter", "all_to_all"], "ranks layouts dims"
+)
+_TRAINING = ["ddp", "fsdp2", "ddp_bf16", "fsdp2_bf16"]
+_FAMILIES = [
+    _COLLECTIVES,
+    Family("dimension", ["redistribute"], "ranks layouts dims"),
+    Family("training", _TRAINING, "ranks compare batches layers", 64 << 20),
+    Family("kernels", ["pack"], "layouts", 64 << 20),
+]
+_TARGETS = "; or ".join(", ".join(family.targets) for family in _FAMILIES)
+_COUNT, _WHOLE, _SIZE, _COUNTS = at_least(1), at_least(0), at_least(0, parse_size), numbers(1)
+
+
+def _flag(spellings: str, type: Any, help: str, default: str | None = None, **more: Any) -> Any:
+    more |= {"type": type, "default": default} if type else {}
+    help += f" (default: {default})" if default else ""
+    return field(metadata={"spellings": spellings.split(), "keywords": {"help": help, **more}})
+
+
+def _root(text: str) -> int:
+    """-1 is each rank in turn."""
+    if not re.fullmatch(r"(fixed:)?\d+|-1|all", text.lower()):
+        raise Usage(f"{text!r} is not fixed:RANK, a rank or all")
+    return -1 if text.lower() == "all" else int(text.rpartition(":")[2])
+
+
+def _dtypes(text: str) -> list[torch.dtype]:
+    return [getattr(torch, name) for name in names(DTYPES)(text)]
+
+
+def _seconds(text: str) -> timedelta | None:
+    return timedelta(seconds=_WHOLE(text)) or None
+
+
+def _file(usual: Path) -> dict[str, Any]:
+    return {"nargs": "?", "const": usual, "metavar": "FILE"}
+
+
+@dataclass(init=False)
+class Plan:
+    """Every flag, declared once. read() fills in the defaults that depend on other flags."""
+
+    module: str
     sizes: list[int]
-    iterations: int
-    warmups: int
-    dtypes: list[torch.dtype]
-    ops: list[str]
-    check: int  # How many calls are checked.
-    layouts: list[str]
-    channels: list[int | None]  # None leaves the number to the size.
     peers: list[str]
-    lists: bool
-    device: str
-    json: Path | None
-    plot: Path | None
-    ranks: int | None  # How many to start, if no launcher has.
-    batches: list[int]
-    dims: list[int]
-    layers: int
-    root: int | None  # -1 is each rank in turn. None, if it was not given, is rank 0.
-    average: str  # Which rank's time is reported.
-    blocking: int  # As nccl-tests' -z.
-    direct: bool
-    sizes_of_parts: bool  # Whether sizes count one rank's part, as OSU's do.
-    timeout: timedelta | None
-    notes: list[str] = field(compare=False)  # How the command line was read.
-
-    @property
-    def trains(self) -> bool:
-        return self.targets[0] in TRAINING
-
-
-def add_parser(commands: Any) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = commands.add_parser(
-        "bench",
-        help="time the collectives, training steps or the pack kernels",
-        description="Times collectives, as in `densecoll bench -N 2 all_reduce -d half` or under "
-        "mpirun or torchrun; with `densecoll bench -N 2 ddp fsdp2` training steps beside gloo or "
-        "NCCL, where the size and type are those of the model's parameters; or with `densecoll "
-        "bench pack` the kernels alone. Lists are comma-separated, or `all`. The usual command "
-        "lines of nccl-tests and of the OSU micro-benchmarks work too, as in `all_reduce_perf -b 8 "
-        "-e 128M -f 2 -g 2` and `osu_allreduce -m 4:4096 -i 1000`.",
-        usage="densecoll bench [targets ...] [flags]",
+    notes: list[str] = field(compare=False)  # What the output says of the plan. A run adds some.
+    targets: list[str] = _flag("", str, f"{_TARGETS} (default: the first five)", nargs="*")
+    ranks: int | None = _flag("-N --ranks", _COUNT, "start this many ranks on this host")
+    gpus: int | None = _flag("-g --ngpus", _COUNT, "as -N, on GPUs if there are any; 1 in a job")
+    threads: int | None = _flag("-t --nthreads", _COUNT, "multiplies -g")
+    first: int | None = _flag(
+        "-b --minbytes", _SIZE, "first size (default: 4K; 64M for training and pack)"
     )
-    add, size = parser.add_argument, at_least(0, parse_size)
-    add(
-        "targets",
-        nargs="*",
-        help=f"{', '.join(COLLECTIVES)} (the default is these), {', '.join(ON_REQUEST)}; "
-        f"or all, for every one of those; or {', '.join(TRAINING)}; or pack; or redistribute",
+    last: int | None = _flag("-e --maxbytes", _SIZE, "last size (default: 64M)")
+    factor: int | None = _flag("-f --stepfactor", _COUNT, "factor between sizes (default: 4)")
+    step: int | None = _flag(
+        "-i --stepbytes",
+        _SIZE,
+        "bytes between sizes, in place of a factor. -i is OSU's --iters unless the line has -b, -e "
+        "or a name such as all_reduce_perf",
     )
-    add("-N", "--ranks", type=at_least(1), help="start this many ranks on this host")
-    add("-b", "--minbytes", type=size, help="first size (default: 4K; 64M for training and pack)")
-    add("-e", "--maxbytes", type=size, help="last size (default: 64M)")
-    add("--stepfactor", type=at_least(1), help="factor between sizes (default: 4)")
-    add("--stepbytes", type=size, help="bytes between sizes, in place of a factor")
-    add("-n", "--iters", type=at_least(1), help="timed calls (default: 20)")
-    add("-w", "--warmup_iters", type=at_least(0), help="untimed calls (default: 2)")
-    add("--datatype", type=names(DTYPES), help=f"{', '.join(DTYPES)} (default: float32)")
-    add("-o", "--op", type=names(OPS), default="sum", help=", ".join(OPS))
-    add("-r", "--root", type=root, help="a rank, or all (default: 0)")
-    add("--check", type=at_least(0), default=1, help="calls whose results are checked (default: 1)")
-    add(
-        "--average",
-        type=int,
-        choices=range(len(AVERAGES)),
-        help="report the time of rank 0, the mean, the fastest or the slowest rank (default: 3)",
+    message_sizes: tuple[int, int, int] | None = _flag(
+        "-m --message-size",
+        dialects.message_sizes,
+        "sizes as OSU counts them: each rank's part in all_gather, all_to_all, gather and scatter",
+        metavar="[MIN:]MAX[:FACTOR]",
     )
-    add(
-        "--blocking",
-        type=int,
+    iterations: int = _flag("-n --iters", _COUNT, "timed calls", "20")
+    warmups: int = _flag("-w -x --warmup_iters", _WHOLE, "untimed calls", "2")
+    dtypes: list[torch.dtype] = _flag("-d --datatype", _dtypes, ", ".join(DTYPES), "float32")
+    ops: list[str] = _flag("-o --op", names(OPS), ", ".join(OPS), "sum")
+    root: int | None = _flag("-r -k --root --root-rank", _root, "a rank, or all (default: 0)")
+    check: int = _flag("-c --check", _WHOLE, "calls whose results are checked", "1")
+    average: int = _flag(
+        "-a --average",
+        int,
+        "the time of rank 0, the mean, fastest or slowest",
+        "3",
         choices=range(4),
-        default=0,
-        help="2 waits for the GPU after each call; 1 and 3 then time a barrier too (default: 0)",
     )
-    add("--timeout", type=at_least(0), metavar="SECONDS", help="of each call")
-    add(
+    blocking: int = _flag(
+        "-z --blocking", int, "2 waits for each call; 1 and 3 add a barrier", "0", choices=range(4)
+    )
+    timeout: timedelta | None = _flag("-T --timeout", _seconds, "of each call, in seconds")
+    in_place: bool = _flag("-l --in-place", None, "as all_reduce always is", action="store_true")
+    layouts: list[str] = _flag(
         "--layout",
-        type=names([*LAYOUTS, "mixed"]),
-        help=f"{', '.join(LAYOUTS)}, or mixed: channels_last on even ranks only "
-        "(default: contiguous; all for pack)",
+        names([*LAYOUTS, "mixed"]),
+        f"{', '.join(LAYOUTS)}, or mixed: channels_last on even ranks only (default: contiguous; "
+        "all for pack)",
     )
-    add(
-        "--channels",
-        type=counts,
-        help="C of the N x C x H x W tensors (default: up to 64, so that the size is exact)",
+    channels: list[int] | None = _flag("--channels", _COUNTS, "C of NxCxHxW (default: up to 64)")
+    batches: list[int] | None = _flag(
+        "--batch", _COUNTS, "samples per rank in a step (default: 8,64; 8 for *_bf16)"
     )
-    add("--batch", type=counts, help="samples per rank in a step (default: 8,64; 8 for *_bf16)")
-    add("--layers", type=at_least(1), help="blocks in the model that is trained (default: 8)")
-    add(
+    layers: int | None = _flag("--layers", _COUNT, "blocks in the trained model (default: 8)")
+    dims: list[int] | None = _flag(
         "--dim",
-        type=dims,
-        default=[],
-        help="time collectives.all_gather and the like along these dimensions, beside torch's "
+        numbers(-4),
+        "time collectives.all_gather and the like along these dimensions, beside torch's "
         "functional collectives, as in --dim=1,-1; for redistribute, Shard to Shard between each "
         "two of them (default: 1,2)",
     )
-    add("--list", action="store_true", help="pass all_gather and reduce_scatter a list")
-    add("--device", type=str.lower, choices=PEERS, help="of the tensors (default: cpu)")
-    add(
+    lists: bool = _flag("--list", None, "pass all_gather and the like a list", action="store_true")
+    device: str = _flag("--device", str.lower, "of the tensors (default: cpu)", choices=_PEERS)
+    direct: bool | None = _flag(
         "--direct",
+        None,
+        "also time collectives.all_reduce(x, out=x) and the like (default: yes, but not for a name "
+        "such as all_reduce_perf or osu_allreduce)",
         action=argparse.BooleanOptionalAction,
-        help="also time collectives.all_reduce(x, out=x) and the like (default: yes, but not for "
-        "a name such as all_reduce_perf or osu_allreduce)",
     )
-    add(
+    compare: str | None = _flag(
         "--compare",
-        default="",
-        help="also time gloo or mpi4py, or with --device cuda, nccl; and these, which `all` "
-        "leaves out: deepspeed, oneccl, and native, the sums with DENSECOLL_REDUCE=native",
+        str.lower,
+        "also time gloo or mpi4py, or with --device cuda, nccl; and these, which `all` leaves out: "
+        "deepspeed, oneccl, and native, the sums with DENSECOLL_REDUCE=native",
     )
-    add(
-        "--json",
-        type=Path,
-        nargs="?",
-        const=STDOUT,
-        metavar="FILE",
-        help="also write the results as JSON; with no FILE, print that in place of the table",
+    json: Path | None = _flag(
+        "-J --json --output_file",
+        Path,
+        "write JSON; with no FILE, print only that",
+        **_file(STDOUT),
     )
-    add(
-        "--plot",
-        type=Path,
-        nargs="?",
-        const=Path("densecoll-bench.png"),
-        metavar="FILE",
-        help="draw bus bandwidth and extra memory against size (default: densecoll-bench.png)",
+    plot: Path | None = _flag(
+        "--plot", Path, f"draw bandwidth and memory (with no FILE: {_PICTURE})", **_file(_PICTURE)
     )
-    dialects.add_flags(parser)
-    return parser
 
 
-def is_native_sum(collective: str, dtype: torch.dtype, op: str | None) -> bool:
-    """Whether DENSECOLL_REDUCE=native hands this case to MPI."""
-    if "reduce" not in collective:
-        return False
-    if dtype.is_floating_point:
-        return op in ("sum", "avg")
-    return op == "sum" and dtype in (torch.int32, torch.int64)
+_FLAGS = {each.name: each.metadata for each in fields(Plan) if each.metadata}
 
 
-def _peers(args: argparse.Namespace, parser: argparse.ArgumentParser) -> list[str]:
-    if not args.compare:
-        return []
-    # `all` leaves native out, since that cannot run over the default transport for CUDA tensors.
-    by_name = [*LIBRARIES[args.device], NATIVE]
-    valid = PEERS[args.device] + by_name * (args.compare.strip().lower() != "all")
-    try:
-        return names(valid)(args.compare)
-    except argparse.ArgumentTypeError as error:
-        parser.error(f"--compare with --device {args.device}: {error}")
+def _family(plan: Plan) -> Family:
+    """Finds the family of the first target, and holds the targets and the flags to it."""
+    words = ",".join(plan.targets).lower()
+    first = words.partition(",")[0].replace("-", "_")
+    family = next((each for each in _FAMILIES if first in each.targets), _COLLECTIVES)
+    context = f". A run takes {_TARGETS}"
+    if family is _COLLECTIVES and plan.dims:
+        family, context = _WITH_DIM, ". Leave --dim out to time anything else"
+    plan.targets = names(family.targets, context)(words) if words else family.targets[:5]
+    for name in (name for each in _FAMILIES for name in each.takes.split()):
+        if getattr(plan, name) and name not in family.takes.split():
+            along = " with --dim" if family is _WITH_DIM else ""
+            raise Usage(f"{_FLAGS[name]['spellings'][-1]} is not for {plan.targets[0]}{along}")
+    return family
 
 
-def _check_training(args: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
-    compared = args.compare.lower()
-    others = ["mpi4py", *LIBRARIES["cpu"], NATIVE]
-    if args.layout or args.list or args.plot or any(name in compared for name in others):
-        parser.error(
-            f"--layout, --list, --plot, {', '.join(others)} are for collectives, not for training"
+def _ranks(plan: Plan) -> int | None:
+    """How many to start. nccl-tests drives several GPUs from a process, but torch only one."""
+    each, place = (plan.gpus or 1) * (plan.threads or 1), launch.place()
+    asked = (plan.ranks or 1) * each if plan.ranks or plan.gpus or plan.threads else None
+    # A launcher's only task may start ranks of its own.
+    launched = place.size if place and (place.size > 1 or (asked or 1) == 1) else None
+    if launched and each > 1:
+        raise Usage(
+            f"-g and -t ask for {each} ranks in each process, but torch.distributed has one. "
+            f"Have the launcher start {each} times as many processes, and pass -g 1"
         )
-    if not all("float" in name for name in args.datatype):
-        parser.error("-d must name floating types for training")
-    if args.datatype != ["float32"] and any("bf16" in target for target in args.targets):
-        parser.error("ddp_bf16 and fsdp2_bf16 keep their parameters in float32. Leave -d out")
+    if launched and plan.ranks not in (None, launched):
+        raise Usage(f"-N asks for {plan.ranks} ranks, but a launcher started {launched}")
+    if (size := launched or asked) and (plan.root or 0) >= size:
+        raise Usage(f"the root is {plan.root}, but the ranks are 0 to {size - 1}")
+    return None if launched else asked
 
 
-def _sizes(args: argparse.Namespace, parser: argparse.ArgumentParser, usual: int) -> list[int]:
-    """`usual` is the first size, unless one is given."""
-    last = max(args.minbytes or 0, 64 << 20) if args.maxbytes is None else args.maxbytes
-    first = min(last, usual) if args.minbytes is None else args.minbytes
-    if first > last:
-        parser.error("-b is larger than -e")
-    if last == 0:
-        parser.error("the last size must be at least 1 byte")
-    factor = args.stepfactor or (4 if args.stepbytes is None else 1)
-    if factor > 1:
+def _sizes(plan: Plan, least: int, most: int, factor: int) -> list[int]:
+    """The last three hold where no flag says otherwise."""
+    first, last, step = plan.first, plan.last, plan.step
+    if plan.message_sizes:
+        if (first, last, step, plan.factor) != (None,) * 4:
+            raise Usage("give the sizes with -m, or with -b, -e and a step, but not both")
+        first, last, factor = plan.message_sizes
+    last = max(first or 0, most) if last is None else last
+    first = min(last, least) if first is None else first
+    if first > last or last == 0:
+        raise Usage("-b is larger than -e" if last else "the last size must be at least 1 byte")
+    if (factor := plan.factor or (factor if step is None else 1)) > 1:
+        if step is not None:
+            plan.notes.append("The factor -f overrides that step. The number of timed calls is -n.")
         sizes = [max(first, 1)]
         while sizes[-1] * factor <= last:
             sizes.append(sizes[-1] * factor)
         return sizes
-    step = 1 << 20 if args.stepbytes is None else args.stepbytes
+    step = 1 << 20 if step is None else step
     if step == 0 or (last - first) // step >= _MOST_SIZES:
-        parser.error(
+        raise Usage(
             f"steps of {step} bytes from {first} to {last} make over {_MOST_SIZES} sizes. Give a "
             "larger step with -i, or a factor with -f. The number of timed calls is -n"
         )
     return list(range(first, last + 1, step))
 
 
-def unwritable(*paths: Path | None) -> str | None:
-    """A message about the first of these files that cannot be written."""
-    for path in paths:
-        if path and path != STDOUT and (path.is_dir() or not os.access(path.parent, os.W_OK)):
-            return f"cannot write {path}"
-    return None
+def _peers(plan: Plan, family: Family) -> list[str]:
+    text = (plan.compare or "").strip()
+    valid = _PEERS[plan.device] + _PEERS_BY_NAME[plan.device] * (text != "all")
+    if family is not _COLLECTIVES and "compare" in family.takes:  # These always have one peer.
+        valid, text = valid[:1], text or "all"
+    context = f", which --compare takes for these targets with --device {plan.device}"
+    return names(valid, context)(text) if text else []
 
 
-def _check_ranks(args: argparse.Namespace, parser: argparse.ArgumentParser, launched: int) -> None:
-    if launched and args.ranks not in (None, launched):
-        parser.error(f"-N asks for {args.ranks} ranks, but a launcher started {launched}")
-    ranks = launched or args.ranks
-    if ranks and (args.root or 0) >= ranks:
-        parser.error(f"the root is {args.root}, but the ranks are 0 to {ranks - 1}")
-
-
-def _check_redistribute(args: argparse.Namespace, parser: argparse.ArgumentParser) -> list[str]:
-    if args.compare or args.list or args.plot:
-        parser.error("redistribute does not go with --compare, --list or --plot")
-    if len({dim % 4 for dim in args.dim}) == 1:
-        parser.error("redistribute needs two or more dimensions, as in --dim=1,2")
-    return ["redistribute"]
-
-
-def plan_from(args: argparse.Namespace, parser: argparse.ArgumentParser) -> Plan:
-    """Exits with a usage error for flags that do not go together."""
-    if (args.ranks or 1) > 1:
-        job.leave_if_only_task()
-    launched = job.size()
-    notes = dialects.translate(args, parser, launched > 0)
-    args.device, args.datatype = args.device or "cpu", args.datatype or ["float32"]
-    _check_ranks(args, parser, launched)
-    packs = args.targets == ["pack"]
-    words = ",".join(args.targets or (ALONG_A_DIM if args.dim else COLLECTIVES))
-    if args.dim and (packs or args.compare or args.list or args.plot):
-        parser.error("--dim does not go with pack, --compare, --list or --plot")
-    trains = all(word.strip() in TRAINING for word in words.lower().split(","))
-    valid = ALONG_A_DIM if args.dim else TRAINING if trains else COLLECTIVES + ON_REQUEST
-    if words.lower() == "redistribute":
-        valid = _check_redistribute(args, parser)
-    try:
-        targets = args.targets if packs else names(valid)(words)
-    except argparse.ArgumentTypeError as error:
-        if args.dim:
-            parser.error(f"with --dim, {error}. Leave --dim out to time anything else")
-        parser.error(f"{error}; or {', '.join(TRAINING)}, by themselves; or pack, by itself")
-    peers = _peers(args, parser)
-    if trains:
-        _check_training(args, parser)
-        peers = PEERS[args.device][:1]
-    elif args.batch or args.layers:
-        parser.error(f"--batch and --layers are for {', '.join(TRAINING)}")
-    sizes = _sizes(args, parser, 64 << 20 if packs or trains else 4 << 10)
-    if args.stepbytes is not None and (args.stepfactor or 1) > 1:
-        notes.append("The factor -f overrides that step. The number of timed calls is -n.")
-    layouts = args.layout or (list(LAYOUTS) if packs else ["contiguous"])
-    if packs and (args.compare or args.ranks or args.plot or layouts == ["mixed"]):
-        parser.error("-N, --compare, --plot and --layout mixed are for collectives, not for pack")
-    dtypes = [getattr(torch, name) for name in args.datatype]
-    cases = itertools.product(targets, dtypes, args.op)
-    if NATIVE in peers and not any(itertools.starmap(is_native_sum, cases)):
-        parser.error(
-            "--compare native needs all_reduce, reduce_scatter or reduce, with -o sum or avg on a "
-            "floating type, or -o sum on int32 or int64"
+def _complete(plan: Plan, suite: str | None) -> None:
+    family = _family(plan)
+    if not plan.device and (plan.gpus or plan.threads):
+        plan.device = "cuda" if torch.cuda.device_count() else "cpu"
+        plan.notes += ["torch finds no GPU, so the tensors are on the CPU."] * (
+            plan.device == "cpu"
         )
-    # In a job only rank 0 writes, and ranks.py tells the others if it cannot.
-    if (packs or not launched) and (problem := unwritable(args.json, args.plot)):
-        parser.error(problem)
-    if args.plot and args.plot.suffix.lower() not in PICTURES:
-        parser.error(f"--plot takes a file that ends in {', '.join(PICTURES)}, not {args.plot}")
-    if args.plot and targets == ["barrier"]:
-        parser.error("--plot needs a collective that moves data")
-    return Plan(
-        targets=targets,
-        sizes=sizes,
-        iterations=args.iters or 20,
-        warmups=2 if args.warmup_iters is None else args.warmup_iters,
-        dtypes=dtypes,
-        ops=args.op,
-        check=args.check,
-        layouts=[layout for layout in layouts if not packs or layout != "mixed"],
-        channels=args.channels or [None],
-        peers=peers,
-        lists=args.list,
-        device=args.device,
-        json=args.json,
-        plot=args.plot,
-        ranks=args.ranks,
-        batches=args.batch or ([8] if all("bf16" in name for name in targets) else [8, 64]),
-        dims=args.dim,
-        layers=args.layers or 8,
-        root=args.root,
-        average="slowest" if args.average is None else AVERAGES[args.average],
-        blocking=args.blocking,
-        direct=args.direct is not False,
-        sizes_of_parts=args.message_size is not None,
-        timeout=timedelta(seconds=args.timeout) if args.timeout else None,
-        notes=notes,
+    usual = (32 << 20, 32 << 20, 1) if suite == dialects.PERF else (family.first_size, 64 << 20, 4)
+    plan.module, plan.device, plan.sizes = family.module, plan.device or "cpu", _sizes(plan, *usual)
+    plan.ranks, plan.peers, plan.direct = (
+        _ranks(plan),
+        _peers(plan, family),
+        plan.direct is not False,
     )
+    if plan.module == "kernels":
+        plan.layouts = [layout for layout in plan.layouts or LAYOUTS if layout != "mixed"]
+        if not plan.layouts:
+            raise Usage("--layout mixed is not for pack")
+    plan.layouts = plan.layouts or ["contiguous"]
+
+
+def _check(plan: Plan) -> None:
+    if plan.in_place and not all(target.endswith("reduce") for target in plan.targets):
+        raise Usage("-l is not supported here: only all_reduce and reduce are timed in place")
+    if plan.dims and max(plan.dims) > 3:
+        raise Usage(f"the tensors have 4 dimensions, and no {max(plan.dims)}")
+    if plan.targets == ["redistribute"] and len({dim % 4 for dim in plan.dims or []}) == 1:
+        raise Usage("redistribute needs two or more dimensions, as in --dim=1,2")
+    if plan.module == "training" and not all(dtype.is_floating_point for dtype in plan.dtypes):
+        raise Usage("-d must name floating types for training")
+    if plan.dtypes != [torch.float32] and any("bf16" in target for target in plan.targets):
+        raise Usage("ddp_bf16 and fsdp2_bf16 keep their parameters in float32. Leave -d out")
+    if plan.plot and plan.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise Usage(f"--plot takes a file that ends in .png, .svg or .pdf, not {plan.plot}")
+    if plan.plot and plan.targets == ["barrier"]:
+        raise Usage("--plot needs a collective that moves data")
+
+
+def read(given: Sequence[str]) -> Plan:
+    """Exits with a usage error for flags that do not go together."""
+    plan = Plan()
+    parser = Parser("densecoll bench", "densecoll bench [targets ...] [flags]", _DESCRIPTION)
+    for name, flag in _FLAGS.items():
+        parser.add_argument(*flag["spellings"], dest=name, **flag["keywords"])
+    try:
+        words, suite, plan.notes = dialects.translate(given)
+        parser.parse_intermixed_args(words, plan)
+        _complete(plan, suite)
+        _check(plan)
+    except Usage as error:
+        parser.error(str(error))
+    return plan

@@ -1,149 +1,188 @@
 """The ways to run a collective that the benchmark compares."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import importlib.util
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 import collectives
-from collectives.bench.measure import Run
+from collectives._harness.operations import OPS, Case, Run, neighbours, through_torch
+from collectives.bench import deepspeed_shm, job, oneccl
+from collectives.bench.arguments import Plan
 
-_TORCH_OPS = {"sum": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX", "avg": "AVG"}
-_MPI_OPS = {"sum": "SUM", "prod": "PROD", "min": "MIN", "max": "MAX"}
-WITH_DIRECT_FORM = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+_DIRECT_DIMS = {"all_reduce": (), "all_gather": (0,), "reduce_scatter": (0,), "all_to_all": (0, 0)}
 
 
 @dataclass(frozen=True)
-class Call:
-    collective: str
-    op: str | None
-    output: torch.Tensor
-    input: torch.Tensor  # The output itself, for all_reduce, reduce and broadcast.
-    lists: bool  # Whether torch is given the larger tensor as a list of its parts.
-    root: int
+class Contender:
+    """The texts of a refusal continue a sentence that begins with `--compare NAME`."""
+
+    bind: Callable[[Case, Tensor, Tensor, Any], Run]  # Takes the output, the input and a group.
+    # Why this rank cannot run a case, or None if it can.
+    omission: Callable[[Case], str | None] = lambda case: None
+    # All ranks call it together. It returns keys for the setup, or raises Refused.
+    start: Callable[[Plan, torch.device], dict[str, str]] = lambda plan, device: {}
 
 
-def _neighbours() -> tuple[int, int]:
-    rank, size = dist.get_rank(), dist.get_world_size()
-    return (rank - 1) % size, (rank + 1) % size
-
-
-def through_torch(call: Call, group: dist.ProcessGroup | None) -> Run:
-    if call.collective == "barrier":
-        return functools.partial(dist.barrier, group)
-    if call.collective == "broadcast":
-        return functools.partial(dist.broadcast, call.output, call.root, group=group)
-    size = dist.get_world_size()
-    is_root = dist.get_rank() == call.root
-    if call.collective == "gather":
-        gathered = list(call.output.chunk(size)) if is_root else None
-        return functools.partial(dist.gather, call.input, gathered, call.root, group)
-    if call.collective == "scatter":
-        scattered = list(call.input.chunk(size)) if is_root else None
-        return functools.partial(dist.scatter, call.output, scattered, call.root, group)
-    if call.collective == "sendrecv":
-        left, right = _neighbours()
-        batch = [
-            dist.P2POp(dist.irecv, call.output, left, group),
-            dist.P2POp(dist.isend, call.input, right, group),
-        ]
-        return lambda: [work.wait() for work in dist.batch_isend_irecv(batch)]
-    if call.collective == "all_to_all" and call.lists:
-        outputs, inputs = (list(tensor.chunk(size)) for tensor in (call.output, call.input))
-        return functools.partial(dist.all_to_all, outputs, inputs, group)
-    if call.collective == "all_to_all":
-        return functools.partial(dist.all_to_all_single, call.output, call.input, group=group)
-    if call.collective == "all_gather" and call.lists:
-        return functools.partial(dist.all_gather, list(call.output.chunk(size)), call.input, group)
-    # torch 2.13 renamed the flat forms, and the old names warn.
-    if call.collective == "all_gather":
-        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        return functools.partial(gather, call.output, call.input, group=group)
-    op = getattr(dist.ReduceOp, _TORCH_OPS[str(call.op)])
-    if call.collective == "all_reduce":
-        return functools.partial(dist.all_reduce, call.output, op, group=group)
-    if call.collective == "reduce":
-        return functools.partial(dist.reduce, call.output, call.root, op, group)
-    if call.lists:
-        parts = list(call.input.chunk(size))
-        return functools.partial(dist.reduce_scatter, call.output, parts, op, group)
-    scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-    return functools.partial(scatter, call.output, call.input, op, group=group)
-
-
-def directly(call: Call, group: dist.ProcessGroup) -> Run:
+def _directly(case: Case, output: Tensor, input: Tensor, group: Any) -> Run:
     """The function of that name in `collectives`, along dimension 0."""
-    dims = {"all_reduce": (), "all_to_all": (0, 0)}.get(call.collective, (0,))
-    op = {"op": getattr(dist.ReduceOp, _TORCH_OPS[call.op])} if call.op else {}
-    function = getattr(collectives, call.collective)
-    return functools.partial(function, call.input, *dims, **op, group=group, out=call.output)
+    function, dims = getattr(collectives, case.collective), _DIRECT_DIMS[case.collective]
+    op = {"op": OPS[case.op][0]} if case.op else {}
+    return functools.partial(function, input, *dims, **op, group=group, out=output)
 
 
-def by_hand(call: Call, wire: torch.dtype, bind: Callable[[Call], Run]) -> Run:
-    """What a careful user writes around a library that needs contiguous tensors of type `wire`.
+def _not_direct(case: Case) -> str | None:
+    return None if case.collective in _DIRECT_DIMS and not case.lists else "it has no direct form"
+
+
+def _not_native(case: Case) -> str | None:
+    sums = case.op == "sum" and case.dtype in (torch.int32, torch.int64)
+    if sums or (case.op in ("sum", "avg") and case.dtype.is_floating_point):
+        return None
+    return "MPI gets only reductions with -o sum or avg on floats, or -o sum on int32 or int64"
+
+
+def _start_native(plan: Plan, device: torch.device) -> dict[str, str]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "densecoll: DENSECOLL_REDUCE=native acts as auto")
+        group = dist.new_group(pg_options=collectives.Options(reduce="native"))
+    native, ours = job.route(device, group), job.route(device)
+    dist.destroy_process_group(group)
+    if native.transport != "mpi":
+        remedy = "set DENSECOLL_CUDA=mpi" if plan.device == "cuda" else "leave DENSECOLL_CPU unset"
+        raise job.Refused(
+            f"times MPI's own sums, but these tensors would go over {native.transport} "
+            f"({native.reason}). Start the ranks with -N or mpirun, and {remedy}"
+        )
+    if ours.transport != "mpi":
+        plan.notes.append(
+            f"densecoll runs over {ours.transport}, and native over mpi. DENSECOLL_CPU=mpi puts "
+            "both on MPI."
+        )
+    return {"native_transport": native.transport}
+
+
+def _start_mpi4py(plan: Plan, device: torch.device) -> dict[str, str]:
+    if not all(job.from_all(all(map(importlib.util.find_spec, ["mpi4py", "numpy"])))):
+        raise job.Refused("needs: pip install mpi4py numpy")
+    # Imported now, or it would count as extra memory.
+    if importlib.import_module("mpi4py.MPI").COMM_WORLD.size != dist.get_world_size():
+        raise job.Refused("needs ranks that mpirun started")
+    return {}
+
+
+def _through_mpi4py(case: Case, output: Tensor, input: Tensor, group: None) -> Run:
+    from mpi4py import MPI
+
+    world, name = MPI.COMM_WORLD, case.collective
+    if name == "barrier":
+        return world.Barrier
+    flats = (tensor.view(-1) for tensor in (input, output))
+    source, result = (t.numpy() if case.op else t.view(torch.uint8).numpy() for t in flats)
+    if name == "broadcast":
+        return functools.partial(world.Bcast, result, case.root or 0)
+    if name == "sendrecv":
+        left, right = neighbours()
+        return functools.partial(world.Sendrecv, source, right, 0, result, left)
+    sent = MPI.IN_PLACE if case.kind.in_place and case.receives else source
+    arguments: list[Any] = [sent if case.sends else None, result if case.receives else None]
+    arguments += [getattr(MPI, case.op.upper())] if case.op else []
+    arguments += [case.root] * case.kind.has_root
+    method = "Reduce_scatter_block" if name == "reduce_scatter" else name.replace("_", "").title()
+    return functools.partial(getattr(world, method), *arguments)
+
+
+def _by_hand(
+    bind: Callable[..., Run], case: Case, output: Tensor, input: Tensor, group: Any
+) -> Run:
+    """What a careful user writes around a library that needs contiguous tensors.
 
     Buffers are allocated once, and a tensor that needs none is not copied.
     """
+    wire = case.dtype
+    if bind is _through_mpi4py and case.op and wire in (torch.float16, torch.bfloat16):
+        wire = torch.float32  # MPI has no dependable arithmetic on half types.
 
-    def staged(tensor: torch.Tensor) -> torch.Tensor:
+    def staged(tensor: Tensor) -> Tensor:
         ready = tensor.is_contiguous() and tensor.dtype == wire
         return tensor if ready else tensor.new_empty(tensor.shape, dtype=wire)
 
-    source = staged(call.input)
-    result = source if call.output is call.input else staged(call.output)
-    divides = call.op == "avg" and not (source.is_cuda and wire.is_floating_point)
-    steps = [bind(replace(call, op="sum" if divides else call.op, output=result, input=source))]
-    is_root = dist.get_rank() == call.root
-    receivers = {"broadcast": not is_root, "reduce": is_root, "gather": is_root}
-    has_result = receivers.get(call.collective, True)
-    if divides and has_result:
+    source = staged(input)
+    result = source if output is input else staged(output)
+    divides = case.op == "avg" and not (source.is_cuda and wire.is_floating_point)
+    steps = [bind(replace(case, op="sum") if divides else case, result, source, group)]
+    changes = case.receives and not (case.collective == "broadcast" and case.sends)
+    if divides and changes:
         rounding = None if wire.is_floating_point else "trunc"
         steps.append(functools.partial(result.div_, dist.get_world_size(), rounding_mode=rounding))
-    if source is not call.input and (call.collective not in ("broadcast", "scatter") or is_root):
-        steps.insert(0, functools.partial(source.copy_, call.input))
-    if result is not call.output and has_result:
-        steps.append(functools.partial(call.output.copy_, result))
+    if source is not input and case.sends:
+        steps.insert(0, functools.partial(source.copy_, input))
+    if result is not output and changes:
+        steps.append(functools.partial(output.copy_, result))
     return steps[0] if len(steps) == 1 else lambda: [step() for step in steps]
 
 
-def through_stock_backend(call: Call, group: dist.ProcessGroup) -> Run:
-    return by_hand(call, call.input.dtype, lambda staged: through_torch(staged, group))
+def _library(bind: Callable[..., Run], **more: Any) -> Contender:
+    return Contender(functools.partial(_by_hand, bind), **more)
 
 
-def through_mpi4py(call: Call) -> Run:
-    from mpi4py import MPI
+# They start in this order, so that oneCCL can share the libraries of an MPI.
+CONTENDERS = {
+    "densecoll": Contender(through_torch),
+    "direct": Contender(_directly, _not_direct),
+    "native": Contender(through_torch, _not_native, _start_native),
+    "gloo": _library(through_torch),
+    "nccl": _library(through_torch),
+    "mpi4py": _library(_through_mpi4py, start=_start_mpi4py),
+    "deepspeed": _library(
+        deepspeed_shm.bind, omission=deepspeed_shm.omission, start=deepspeed_shm.start
+    ),
+    "oneccl": _library(oneccl.bind, omission=oneccl.omission, start=oneccl.start),
+}
 
-    world = MPI.COMM_WORLD
-    if call.collective == "barrier":
-        return world.Barrier
 
-    def bind(staged: Call) -> Run:
-        flats = [tensor.view(-1) for tensor in (staged.input, staged.output)]
-        source, result = (t.numpy() if staged.op else t.view(torch.uint8).numpy() for t in flats)
-        if staged.collective == "broadcast":
-            return functools.partial(world.Bcast, result, call.root)
-        is_root = world.rank == call.root
-        if staged.collective == "gather":
-            return functools.partial(world.Gather, source, result if is_root else None, call.root)
-        if staged.collective == "scatter":
-            return functools.partial(world.Scatter, source if is_root else None, result, call.root)
-        if staged.collective == "all_gather":
-            return functools.partial(world.Allgather, source, result)
-        if staged.collective == "all_to_all":
-            return functools.partial(world.Alltoall, source, result)
-        if staged.collective == "sendrecv":
-            left, right = _neighbours()
-            return functools.partial(world.Sendrecv, source, right, 0, result, left)
-        op = getattr(MPI, _MPI_OPS[str(staged.op)])
-        if staged.collective == "all_reduce":
-            return functools.partial(world.Allreduce, MPI.IN_PLACE, result, op)
-        if staged.collective == "reduce":
-            sent = MPI.IN_PLACE if is_root else source
-            return functools.partial(world.Reduce, sent, result if is_root else None, op, call.root)
-        return functools.partial(world.Reduce_scatter_block, source, result, op)
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """The libraries log to stdout as they start, which would spoil the JSON."""
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
-    # MPI has no dependable arithmetic on half types.
-    widens = call.op and call.input.dtype in (torch.float16, torch.bfloat16)
-    return by_hand(call, torch.float32 if widens else call.input.dtype, bind)
+
+def start(
+    plan: Plan, device: torch.device, cases: Sequence[Case], setup: dict[str, Any]
+) -> dict[str, set[Case]]:
+    """Starts the plan's contenders, which add to `setup`. Returns the cases that each can run."""
+    covered, chosen = {}, ["densecoll", *(["direct"] if plan.direct else []), *plan.peers]
+    for name in filter(chosen.__contains__, CONTENDERS):
+        # Ranks may have different processors, and one rank's omission holds for all.
+        by_rank = job.from_all([CONTENDERS[name].omission(case) for case in cases])
+        omissions = [next(filter(None, texts), None) for texts in zip(*by_rank, strict=True)]
+        covered[name] = {case for case, text in zip(cases, omissions, strict=True) if not text}
+        if name not in plan.peers:
+            continue
+        causes = list(dict.fromkeys(filter(None, omissions)))
+        try:
+            if not covered[name]:
+                raise job.Refused(f"has nothing to time: {'; '.join(causes)}")
+            with _stdout_to_stderr():
+                setup |= CONTENDERS[name].start(plan, device)
+        except job.Refused as refusal:
+            raise job.Refused(f"--compare {name} {refusal}.") from None
+        plan.notes.extend(f"Some cases have no {name} row: {cause}." for cause in causes)
+    return covered

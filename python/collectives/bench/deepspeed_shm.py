@@ -4,9 +4,7 @@ The operator is called directly. DeepSpeed's Python wrapper would hand some case
 group without a word, and the row would then time densecoll.
 """
 
-import contextlib
 import functools
-import importlib
 import importlib.util
 import math
 import os
@@ -14,18 +12,16 @@ import platform
 import shutil
 import sys
 import uuid
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
-from collectives.bench import contenders
-from collectives.bench.contenders import Call
-from collectives.bench.measure import Run
-from collectives.bench.operands import Case
-from collectives.bench.sweep import Refused, on_all_ranks, ranks_share_a_host
+from collectives._harness.operations import Case, Run
+from collectives.bench import job
+from collectives.bench.arguments import Plan
 
 # The x86 extension that the kernel of each dtype needs. Other dtypes are returned unreduced.
 _NEEDS = {torch.float32: "avx2", torch.float16: "avx512bw", torch.bfloat16: "avx512bw"}
@@ -36,10 +32,6 @@ _SEGMENT_BYTES = 67 << 20  # For each rank.
 @functools.cache
 def _processor_has(extension: str) -> bool:
     return platform.machine() != "x86_64" or extension in Path("/proc/cpuinfo").read_text().split()
-
-
-def lack() -> str | None:
-    return None if importlib.util.find_spec("deepspeed") else "needs: pip install deepspeed"
 
 
 def omission(case: Case) -> str | None:
@@ -56,24 +48,14 @@ def omission(case: Case) -> str | None:
     return None
 
 
-@contextlib.contextmanager
-def _environment(**values: str) -> Iterator[None]:
-    before = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del os.environ[name]
-        os.environ.update(before)
-
-
 def _load() -> Any:
     """DeepSpeed's extension module, which DeepSpeed compiles on first use and then keeps."""
+    if not importlib.util.find_spec("deepspeed"):
+        raise OSError("needs: pip install deepspeed")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     try:
         # ninja is taken from the PATH, and one version of it rebuilds what another has built.
-        with _environment(PATH=path, DS_ACCELERATOR="cpu"):
+        with mock.patch.dict(os.environ, PATH=path, DS_ACCELERATOR="cpu"):
             builders = importlib.import_module("deepspeed.ops.op_builder.cpu")
             module = builders.ShareMemCommBuilder().load(verbose=False)
     except Exception as error:
@@ -90,27 +72,23 @@ def _load() -> Any:
     return module
 
 
-def start() -> str:
-    if not ranks_share_a_host():
-        raise Refused("needs all ranks on one host")
-    module = on_all_ranks(_load)
+def start(plan: Plan, device: torch.device) -> dict[str, str]:
+    if len(job.hosts()) > 1:
+        raise job.Refused("needs all ranks on one host")
+    module = job.on_all_ranks(_load)
     # DeepSpeed names its segments after MASTER_ADDR and MASTER_PORT, opens no connection to them,
     # and never removes the files. A name that a former job had used would map that job's segments.
-    names = [uuid.uuid4().hex]
-    dist.broadcast_object_list(names)
-    size = dist.get_world_size()
+    name, size = job.from_all(uuid.uuid4().hex)[0], dist.get_world_size()
+    variables = {"LOCAL_SIZE": str(size), "MASTER_ADDR": "densecoll", "MASTER_PORT": name}
     try:
-        with _environment(LOCAL_SIZE=str(size), MASTER_ADDR="densecoll", MASTER_PORT=names[0]):
+        with mock.patch.dict(os.environ, variables):
             module.initialize(size, dist.get_rank())
         dist.barrier()
     finally:
-        for segment in _SEGMENTS.glob(f"deepspeed_*_{names[0]}_*"):
+        for segment in _SEGMENTS.glob(f"deepspeed_*_{name}_*"):
             segment.unlink(missing_ok=True)
-    return str(sys.modules["deepspeed"].__version__)
+    return {"deepspeed": str(sys.modules["deepspeed"].__version__)}
 
 
-def bind(call: Call) -> Run:
-    operator = torch.ops.deepspeed.inference_all_reduce_.default
-    return contenders.by_hand(
-        call, call.input.dtype, lambda staged: functools.partial(operator, staged.output)
-    )
+def bind(case: Case, output: torch.Tensor, input: torch.Tensor, group: None) -> Run:
+    return functools.partial(torch.ops.deepspeed.inference_all_reduce_.default, output)

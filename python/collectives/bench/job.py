@@ -1,25 +1,55 @@
-"""This process's place in a job that a launcher has started."""
+"""How the benchmark's ranks tell each other things. `pack` has no group, and is a job of one."""
 
-import os
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from collectives._bootstrap import _launchers
+import torch
+import torch.distributed as dist
+
+import collectives
+
+Result = TypeVar("Result")
 
 
-def size() -> int:
-    """The number of ranks, or 0 if no launcher has started any."""
-    launcher = _launchers.detect()
-    return launcher.size if launcher else int(os.environ.get("WORLD_SIZE") or 0)
-
-
-def leave_if_only_task() -> None:
-    """Drops a launcher that has started only this process, so that it can start ranks itself."""
-    if (launcher := _launchers.detect()) and launcher.size == 1:
-        for name in [*os.environ]:
-            if name.startswith(("SLURM_", "PMI_", "PMIX_", "OMPI_COMM_", "MV2_COMM_", "MPI_LOCAL")):
-                del os.environ[name]
+class Refused(ValueError):
+    """A plan that cannot be run. Every rank raises it alike, so only the first prints it."""
 
 
 def is_first() -> bool:
-    """Whether this process speaks for the job: it is rank 0, or there is no job."""
-    launcher = _launchers.detect()
-    return not size() or (launcher.rank if launcher else int(os.environ.get("RANK") or 0)) == 0
+    return not dist.is_initialized() or dist.get_rank() == 0
+
+
+def hosts() -> list[int]:
+    """The number of ranks on each host."""
+    return [*map(len, collectives.info().hosts)] if dist.is_initialized() else [1]
+
+
+def route(device: torch.device, group: Any = None) -> collectives.Route:
+    dist.all_reduce(torch.zeros(1, device=device), group=group)  # Chooses the transport.
+    return (info := collectives.info(group)).cuda or info.cpu
+
+
+def barrier() -> None:
+    if dist.is_initialized():
+        dist.barrier()
+
+
+def from_all(value: Any) -> list[Any]:
+    if not dist.is_initialized():
+        return [value]
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def on_all_ranks(action: Callable[[], Result]) -> Result:
+    """The action's result. If it raises OSError on any rank, every rank raises Refused."""
+    failure = None
+    try:
+        result = action()
+    except OSError as error:
+        failure = str(error)
+    for rank, text in enumerate(from_all(failure)):
+        if text is not None:
+            raise Refused(f"{f'on rank {rank} ' if rank else ''}{text}")
+    return result

@@ -4,20 +4,20 @@ import ctypes
 import re
 import statistics
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
-import torch.distributed as dist
 
-from collectives.bench import noise
+from collectives._harness.operations import Run
+from collectives.bench import job, noise
 from collectives.bench.arguments import Plan
+from collectives.bench.noise import Row
 
-Run = Callable[[], object]
 Result = TypeVar("Result")
-_OVER_RANKS: dict[str, Callable[[list[float]], float]] = {
+# In the order of nccl-tests' -a.
+AVERAGES: dict[str, Callable[[Sequence[float]], float]] = {
     "first": lambda times: times[0],
     "mean": statistics.fmean,
     "fastest": min,
@@ -25,44 +25,18 @@ _OVER_RANKS: dict[str, Callable[[list[float]], float]] = {
 }
 
 
-@dataclass(frozen=True)
-class Timing:
-    """The time of one call. The fields are keys of a row."""
-
-    time_us: float
-    least_us: float  # Of any round on any rank.
-    greatest_us: float
-    spread: float | None  # The slowest round less the fastest, over the median. None for one round.
-    waiting_share: float  # Of the time, that the worst-served rank was kept waiting for a core.
-
-    @staticmethod
-    def of(by_rank: list[list[float]], average: str, waiting_share: float = 0) -> "Timing":
-        """From each rank's mean time in each round."""
-        combine = _OVER_RANKS[average]
-        rounds = [combine(list(times)) for times in zip(*by_rank, strict=True)]
-        return Timing(
-            combine([statistics.median(times) for times in by_rank]),
-            min(map(min, by_rank)),
-            max(map(max, by_rank)),
-            (max(rounds) - min(rounds)) / statistics.median(rounds) if len(rounds) > 1 else None,
-            waiting_share,
-        )
-
-
-def choose_device(kind: str, local_rank: int = 0) -> torch.device:
-    """Returns this rank's device, and makes a GPU the current one."""
-    if kind == "cpu":
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise ValueError("densecoll: --device cuda needs a GPU, and torch finds none.")
-    torch.cuda.set_device(local_rank % torch.cuda.device_count())
-    return torch.device("cuda", torch.cuda.current_device())
-
-
-def over_ranks(value: float, op: Any) -> float:
-    tensor = torch.tensor(value, dtype=torch.float64)
-    dist.all_reduce(tensor, op)
-    return tensor.item()
+def summary(by_rank: Sequence[Sequence[float]], waits: Sequence[float], average: int) -> Row:
+    """From each rank's mean time in each round, and the share of it spent waiting for a core."""
+    combine = [*AVERAGES.values()][average]
+    rounds = [combine(times) for times in zip(*by_rank, strict=True)]
+    spread = (max(rounds) - min(rounds)) / statistics.median(rounds)
+    return {
+        "time_us": combine([statistics.median(times) for times in by_rank]),
+        "least_us": min(map(min, by_rank)),
+        "greatest_us": max(map(max, by_rank)),
+        "spread": spread if len(rounds) > 1 else None,
+        "waiting_share": max(waits),
+    }
 
 
 def _on_host(run: Run, calls: int) -> float:
@@ -76,8 +50,7 @@ def _on_stream(run: Run, calls: int) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     run()  # Keeps the stream busy while the first timed call is launched.
     start.record()
-    for _ in range(calls):
-        run()
+    _on_host(run, calls)
     end.record()
     end.synchronize()
     return float(start.elapsed_time(end)) * 1e3
@@ -89,51 +62,49 @@ def _blocking(run: Run, device: torch.device, barrier: bool) -> Run:
         if device.type == "cuda":
             torch.cuda.synchronize()
         if barrier:
-            dist.barrier()
+            job.barrier()
 
     return call
 
 
-def timings(
-    runs: Mapping[str, Run], plan: Plan, device: torch.device, alone: bool = False
-) -> dict[str, Timing]:
-    """Times the runs in up to five rounds, with the other ranks unless this process is `alone`.
-
-    Runs take turns, so a change in the machine's speed reaches all alike.
-    """
+def timings(runs: Sequence[Run], plan: Plan, device: torch.device) -> list[Row]:
+    """Times the runs in up to five rounds. They take turns, so a change of speed reaches all."""
     if plan.blocking:
-        barrier = plan.blocking != 2 and not alone
-        runs = {name: _blocking(run, device, barrier) for name, run in runs.items()}
-    for run in runs.values():
-        for _ in range(plan.warmups):
-            run()
+        runs = [_blocking(run, device, barrier=plan.blocking != 2) for run in runs]
+    for run in runs:
+        _on_host(run, plan.warmups)
     rounds = min(5, plan.iterations)
     timer = _on_host if device.type == "cpu" or plan.blocking else _on_stream
-    means: dict[str, list[float]] = {name: [] for name in runs}
-    waits = {name: noise.WaitForCore() for name in runs}
+    means: list[list[float]] = [[] for _ in runs]
+    clocks = torch.zeros(len(runs), 2, dtype=torch.int64)
     for index in range(rounds):
         calls = len(range(index, plan.iterations, rounds))
-        for name, run in runs.items():
-            with waits[name]:
-                if plan.warmups:
-                    run()  # The last turn has cooled this one's caches.
-                if not alone:
-                    dist.barrier()
-                means[name].append(timer(run, calls) / calls)
-    mine = torch.tensor([[*means[name], waits[name].share] for name in runs], dtype=torch.float64)
-    tables = [mine] if alone else [torch.empty_like(mine) for _ in range(dist.get_world_size())]
-    if not alone:
-        dist.all_gather(tables, mine)
-    return {
-        name: Timing.of(table[:, :-1].tolist(), plan.average, float(table[:, -1].max()))
-        for name, table in zip(runs, torch.stack(tables, dim=1), strict=True)
-    }
+        for run, times, clock in zip(runs, means, clocks, strict=True):
+            clock -= noise.clocks()
+            if plan.warmups:
+                run()  # The last turn has cooled this one's caches.
+            job.barrier()
+            times.append(timer(run, calls) / calls)
+            clock += noise.clocks()
+    return [
+        summary(job.from_all(times), job.from_all(waited / elapsed), plan.average)
+        for times, (waited, elapsed) in zip(means, clocks.tolist(), strict=True)
+    ]
 
 
-def _status(field: str) -> int:
-    match = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+def compared(contenders: Sequence[tuple[Row, Run]], plan: Plan, device: torch.device) -> list[Row]:
+    """Adds to each row the times of its run, and their ratio to those of the first."""
+    timed = timings([run for _, run in contenders], plan, device)
+    return [
+        row | times | {"time_over_densecoll": times["time_us"] / timed[0]["time_us"]}
+        for (row, _), times in zip(contenders, timed, strict=True)
+    ]
+
+
+def proc_bytes(file: str, field: str) -> int:
+    match = re.search(rf"{field}:\s+(\d+) kB", Path("/proc", file).read_text())
     if not match:
-        raise OSError(f"/proc/self/status has no {field}")
+        raise OSError(f"/proc/{file} has no {field}")
     return int(match[1]) << 10
 
 
@@ -142,11 +113,11 @@ def added_memory(action: Callable[[], Result]) -> tuple[Result, int | None]:
     ctypes.CDLL(None).malloc_trim(0)  # Otherwise freed pages are reused, and not counted.
     try:
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-        before = _status("VmHWM")
+        before = proc_bytes("self/status", "VmHWM")
     except OSError:
         return action(), None
     result = action()
-    return result, max(_status("VmHWM") - before, 0)
+    return result, max(proc_bytes("self/status", "VmHWM") - before, 0)
 
 
 def most_added_memory(
@@ -160,5 +131,4 @@ def most_added_memory(
         added: int | None = torch.cuda.max_memory_allocated() - before
     else:
         result, added = added_memory(action)
-    most = over_ranks(-1 if added is None else added, dist.ReduceOp.MAX)
-    return result, None if most < 0 else int(most)
+    return result, max((each for each in job.from_all(added) if each is not None), default=None)

@@ -1,39 +1,28 @@
 """`densecoll model`: what a collective sends on a cluster, by the real algorithms and no ranks."""
 
-import argparse
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from collectives import _settings
+from collectives._harness import operations
+from collectives._harness.flags import Parser, at_least, names, numbers
 from collectives.bench.arguments import DTYPES
-from collectives.bench.values import at_least, counts, names
 
 COLLECTIVES = ["all_gather", "reduce_scatter", "all_reduce", "broadcast", "reduce", "all_to_all"]
-_WITH_BLOCKS = ["all_gather", "reduce_scatter", "all_to_all"]
 _MOST_RANKS = 4096
 _MOST_BYTES = 1 << 40
 
 
-@dataclass(frozen=True)
-class Sent:
+class Sent(NamedTuple):
     steps: int
     messages: int
     bytes: int
 
-    @staticmethod
-    def together(ranks: Sequence["Sent"]) -> "Sent":
-        return Sent(
-            max(sent.steps for sent in ranks),
-            sum(sent.messages for sent in ranks),
-            sum(sent.bytes for sent in ranks),
-        )
 
-
-@dataclass(frozen=True)
-class Cost:
+class Cost(NamedTuple):
     algorithm: str
     agreement: Sent
     between_hosts: Sent
@@ -63,13 +52,13 @@ def cost_on_host(
         ),
         strict=True,
     )
-    return Cost(algorithms[0], *(Sent.together([Sent(*s) for s in level]) for level in levels))
+    by_field = (zip(*level, strict=True) for level in levels)
+    return Cost(algorithms[0], *(Sent(max(s), sum(m), sum(b)) for s, m, b in by_field))
 
 
-def add_parser(commands: Any) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = commands.add_parser(
-        "model",
-        help="count the steps, messages and bytes of collectives on a cluster of any size",
+def main(words: Sequence[str]) -> int:
+    parser = Parser(
+        prog="densecoll model",
         description="Counts what the busiest host sends in a collective on contiguous tensors, as "
         "in `densecoll model all_reduce --hosts 2,128 -N 8`. It runs the algorithms without moving "
         "data, and follows DENSECOLL_WORKSPACE and DENSECOLL_REDUCE=exact. Lists are "
@@ -77,14 +66,11 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     )
     add, size = parser.add_argument, at_least(1, _settings.parse_size)
     add("targets", nargs="*", type=names(COLLECTIVES), help=f"{', '.join(COLLECTIVES)} (all)")
-    add("--hosts", type=counts, default=[2], help="numbers of hosts (default: 2)")
-    add("-N", "--ranks", type=counts, default=[8], help="ranks on each host (default: 8)")
+    add("--hosts", type=numbers(1), default=[2], help="numbers of hosts (default: 2)")
+    add("-N", "--ranks", type=numbers(1), default=[8], help="ranks on each host (default: 8)")
     add("-b", "--bytes", type=size, default=64 << 20, help="of the larger side (default: 64M)")
     add("-d", "--datatype", type=names(DTYPES), default="float32", help=", ".join(DTYPES))
-    return parser
-
-
-def run(parsed: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
+    parsed = parser.parse_intermixed_args(words)
     if max(parsed.hosts) * max(parsed.ranks) > _MOST_RANKS:
         parser.error(f"--hosts times --ranks must be at most {_MOST_RANKS}")
     if parsed.bytes > _MOST_BYTES:
@@ -95,18 +81,16 @@ def run(parsed: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
         "| Collective | Type | Hosts x ranks | Algorithm | Steps | Messages x mean size "
         "| Sent / tensor | Agreement, in steps |\n|---|---|--:|---|--:|--:|--:|--:|"
     )
-    for collective in [name for given in parsed.targets for name in given] or COLLECTIVES:
-        for dtype in parsed.datatype:
-            for hosts in parsed.hosts:
-                for ranks in parsed.ranks:
-                    print(_row(collective, dtype, hosts, ranks, parsed.bytes))
+    targets = [name for given in parsed.targets for name in given] or COLLECTIVES
+    for choice in itertools.product(targets, parsed.datatype, parsed.hosts, parsed.ranks):
+        print(_row(parsed.bytes, *choice))
     return 0
 
 
-def _row(collective: str, dtype_name: str, hosts: int, ranks: int, size: int) -> str:
+def _row(size: int, collective: str, dtype_name: str, hosts: int, ranks: int) -> str:
     """On one host, the figures are those of shared memory."""
     dtype = getattr(torch, dtype_name)
-    blocks = hosts * ranks if collective in _WITH_BLOCKS else 1
+    blocks = hosts * ranks if operations.COLLECTIVES[collective].flat else 1
     count = max(size // dtype.itemsize // blocks, 1)
     layout = [range(host * ranks, (host + 1) * ranks) for host in range(hosts)]
     # The busiest host is the root's, or else any other.

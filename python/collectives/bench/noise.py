@@ -5,6 +5,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
+
 Row = dict[str, Any]
 
 _MOST_SPREAD = 0.5
@@ -33,30 +35,11 @@ def load() -> dict[str, Any]:
     return {"cores": cores, "busy_cores": round(cores * (1 - idle / total), 1) if total else 0.0}
 
 
-class WaitForCore:
-    """Measures how long, inside its `with` blocks, this thread could have run but had no core."""
-
-    def __init__(self) -> None:
-        self._waited = self._elapsed = 0
-
-    @staticmethod
-    def _waited_ns() -> int:
-        try:
-            return int(Path("/proc/thread-self/schedstat").read_text().split()[1])
-        except OSError:
-            return 0
-
-    def __enter__(self) -> None:
-        self._elapsed -= time.perf_counter_ns()
-        self._waited -= self._waited_ns()
-
-    def __exit__(self, *exception: object) -> None:
-        self._waited += self._waited_ns()
-        self._elapsed += time.perf_counter_ns()
-
-    @property
-    def share(self) -> float:
-        return self._waited / self._elapsed
+def clocks() -> torch.Tensor:
+    """In nanoseconds, how long this thread could have run but had no core, and the time."""
+    file = Path("/proc/thread-self/schedstat")
+    waited = int(file.read_text().split()[1]) if file.exists() else 0
+    return torch.tensor([waited, time.perf_counter_ns()])
 
 
 def before_running(setup: dict[str, Any]) -> list[str]:

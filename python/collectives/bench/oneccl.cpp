@@ -1,37 +1,19 @@
 // A C interface to oneCCL's C++ one. oneccl.py compiles it where oneCCL is installed.
-// Each function returns null, or the text of an error.
+// A function that can fail returns null, or the text of an error.
 
 #include <cstddef>
 #include <exception>
+#include <functional>
+#include <map>
 #include <oneapi/ccl.hpp>
 #include <optional>
 #include <string>
 
 namespace {
 
-enum class Collective : int {  // In the order of COLLECTIVES in oneccl.py.
-  kAllReduce,
-  kAllGather,
-  kReduceScatter,
-  kAllToAll,
-  kBroadcast,
-  kReduce,
-  kBarrier,
-};
-
-// ctypes converts each argument on each call, so a call passes one pointer to all of them.
-struct Call {
-  const void* input;
-  void* output;
-  size_t count;
-  Collective collective;
-  ccl::datatype type;
-  ccl::reduction op;
-  int root;
-};
-
 ccl::shared_ptr_class<ccl::kvs> store;
 std::optional<ccl::communicator> world;
+std::function<ccl::event()> prepared;
 
 template <typename Action>
 const char* error_of(Action action) {
@@ -42,25 +24,6 @@ const char* error_of(Action action) {
     static std::string text;
     text = error.what();
     return text.c_str();
-  }
-}
-
-ccl::event launch(const Call& c) {
-  switch (c.collective) {
-    case Collective::kAllReduce:
-      return ccl::allreduce(c.input, c.output, c.count, c.type, c.op, *world);
-    case Collective::kAllGather:
-      return ccl::allgather(c.input, c.output, c.count, c.type, *world);
-    case Collective::kReduceScatter:
-      return ccl::reduce_scatter(c.input, c.output, c.count, c.type, c.op, *world);
-    case Collective::kAllToAll:
-      return ccl::alltoall(c.input, c.output, c.count, c.type, *world);
-    case Collective::kBroadcast:
-      return ccl::broadcast(c.output, c.count, c.type, c.root, *world);
-    case Collective::kReduce:
-      return ccl::reduce(c.input, c.output, c.count, c.type, c.op, c.root, *world);
-    default:
-      return ccl::barrier(*world);
   }
 }
 
@@ -89,8 +52,22 @@ const char* join_world(int rank, int size, const ccl::kvs::address_type* address
   });
 }
 
-const char* run(const Call* call) {
-  return error_of([&] { launch(*call).wait(); });
+// ctypes converts each argument on each call, so the timed call takes none.
+void prepare(const char* name, const void* in, void* out, size_t count, ccl::datatype type,
+             ccl::reduction op, int root) {
+  prepared = std::map<std::string, decltype(prepared)>{
+      {"all_reduce", [=] { return ccl::allreduce(in, out, count, type, op, *world); }},
+      {"all_gather", [=] { return ccl::allgather(in, out, count, type, *world); }},
+      {"reduce_scatter", [=] { return ccl::reduce_scatter(in, out, count, type, op, *world); }},
+      {"all_to_all", [=] { return ccl::alltoall(in, out, count, type, *world); }},
+      {"broadcast", [=] { return ccl::broadcast(out, count, type, root, *world); }},
+      {"reduce", [=] { return ccl::reduce(in, out, count, type, op, root, *world); }},
+      {"barrier", [] { return ccl::barrier(*world); }},
+  }[name];
+}
+
+const char* run() {
+  return error_of([] { prepared().wait(); });
 }
 
 // The communicator must go before oneCCL's own static objects do.

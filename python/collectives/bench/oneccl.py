@@ -3,10 +3,10 @@
 import atexit
 import ctypes
 import functools
+import math
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,12 +15,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from collectives._harness.operations import Case, Run
 from collectives._transports import _libmpi
-from collectives.bench import contenders
-from collectives.bench.contenders import Call
-from collectives.bench.measure import Run
-from collectives.bench.operands import Case
-from collectives.bench.sweep import on_all_ranks, ranks_share_a_host
+from collectives.bench import job
+from collectives.bench.arguments import Plan
 
 COLLECTIVES = [
     *("all_reduce", "all_gather", "reduce_scatter", "all_to_all"),
@@ -36,33 +34,10 @@ _INSTALL = (
     "pip install --prefix DIR oneccl-cpu==2021.16.2 oneccl-cpu-devel==2021.16.2, "
     "and set CCL_ROOT=DIR"
 )
-_MAPS = Path("/proc/self/maps")
-
-
-class _Call(ctypes.Structure):
-    _fields_ = (
-        ("input", ctypes.c_void_p),
-        ("output", ctypes.c_void_p),
-        ("count", ctypes.c_size_t),
-        *((name, ctypes.c_int) for name in ("collective", "type", "op", "root")),
-    )
 
 
 def _root() -> Path:
     return Path(os.environ.get("CCL_ROOT") or sys.prefix).absolute()
-
-
-def _compiler() -> list[str]:
-    return shlex.split(os.environ.get("CXX") or "c++")
-
-
-def lack() -> str | None:
-    for file in ("lib/libccl.so.1", "include/oneapi/ccl.hpp"):
-        if not (_root() / file).exists():
-            return f"finds no {_root() / file}. Run {_INSTALL}"
-    if not shutil.which(_compiler()[0]):
-        return f"needs a C++ compiler, and finds no {_compiler()[0]}. Install one, or set CXX"
-    return None
 
 
 def omission(case: Case) -> str | None:
@@ -78,12 +53,11 @@ def _load() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory(prefix="densecoll-") as folder:
         source, built = Path(__file__).with_suffix(".cpp"), f"{folder}/oneccl.so"
         flags = ["-std=c++17", "-O1", "-shared", "-fPIC", f"-I{_root()}/include", "-o", built]
-        command = [*_compiler(), *flags, str(source), str(library)]
-        ended = subprocess.run(command, capture_output=True, text=True)
-        if ended.returncode:
-            lines = ended.stderr.splitlines() or [f"exit status {ended.returncode}"]
-            cause = next((line for line in lines if "error" in line), lines[-1])
-            raise OSError(f"cannot compile its calls ({cause}). Run {_INSTALL}")
+        command = [*shlex.split(os.environ.get("CXX") or "c++"), *flags, str(source), str(library)]
+        status, output = subprocess.getstatusoutput(shlex.join(command))
+        if status:
+            cause = next((line for line in output.splitlines() if "error" in line), output)
+            raise OSError(f"cannot compile ({cause}). Set CXX to a C++ compiler, or run {_INSTALL}")
         shim = ctypes.CDLL(built)
     for function in (shim.initialize, shim.join_world, shim.run, shim.leave_world):
         function.restype = ctypes.c_char_p
@@ -94,7 +68,7 @@ def _defaults() -> dict[str, str]:
     """The settings that oneCCL gets unless the user has set them."""
     # A worker thread would need a second core for each rank, which no other contender has.
     settings = {"CCL_ATL_TRANSPORT": "ofi", "CCL_WORKER_OFFLOAD": "0", "CCL_LOG_LEVEL": "error"}
-    if ranks_share_a_host():
+    if len(job.hosts()) <= 1:
         settings |= {"CCL_ATL_SHM": "1", "CCL_KVS_IFACE": "lo"}
         # oneCCL opens a network provider beside shm, though ranks of one host do not use it.
         settings |= {f"FI_{name}_IFACE": "lo" for name in ("TCP", "UDP", "SOCKETS")}
@@ -102,7 +76,9 @@ def _defaults() -> dict[str, str]:
         settings |= {"CCL_LOCAL_SIZE": str(dist.get_world_size())}
     # oneCCL opens these by name, and the loader does not search a folder of pip's.
     bundled: dict[str, str] = {}
-    if loaded := re.search(r"/.*/libfabric[^/]*\.so[.\d]*$", _MAPS.read_text(), re.MULTILINE):
+    if loaded := re.search(
+        r"(?m)/.*/libfabric[^/]*\.so[.\d]*$", Path("/proc/self/maps").read_text()
+    ):
         # An MPI has brought its own. A second libfabric in the process corrupts the heap at exit.
         settings["CCL_OFI_LIBRARY_PATH"] = loaded[0]
     else:
@@ -124,43 +100,33 @@ def _shim() -> ctypes.CDLL:
     """The compiled oneccl.cpp, with its communicator made. All ranks call this together."""
     for name, value in _defaults().items():
         os.environ.setdefault(name, value)
-    shim = on_all_ranks(_load)
+    shim = job.on_all_ranks(_load)
     rank, size = dist.get_rank(), dist.get_world_size()
     address = torch.zeros(ctypes.c_size_t.in_dll(shim, "address_bytes").value, dtype=torch.uint8)
     pointer = ctypes.c_void_p(address.data_ptr())
-    on_all_ranks(lambda: _check(shim.initialize(rank, pointer)))
+    job.on_all_ranks(lambda: _check(shim.initialize(rank, pointer)))
     atexit.register(shim.leave_world)
     dist.broadcast(address, 0)
-    on_all_ranks(lambda: _check(shim.join_world(rank, size, pointer)))
+    job.on_all_ranks(lambda: _check(shim.join_world(rank, size, pointer)))
     return shim
 
 
-def start() -> str:
+def start(plan: Plan, device: torch.device) -> dict[str, str]:
     version = ".".join(map(str, (ctypes.c_int * 3).in_dll(_shim(), "version")))
     shown = ["CCL_ATL_TRANSPORT", "CCL_ATL_SHM", "CCL_WORKER_OFFLOAD"]
-    return f"{version} ({' '.join(f'{n}={os.environ[n]}' for n in shown if n in os.environ)})"
+    settings = " ".join(f"{name}={os.environ[name]}" for name in shown if name in os.environ)
+    return {"oneccl": f"{version} ({settings})"}
 
 
-def bind(call: Call) -> Run:
-    function = _shim().run
+def bind(case: Case, output: torch.Tensor, input: torch.Tensor, group: None) -> Run:
+    """The shim holds one call, so this replaces the last."""
+    pointers = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (input, output))
+    count, function = ctypes.c_size_t(math.prod(case.shape)), _shim().run
+    codes = _TYPES[case.dtype], _OPS[case.op], case.root or 0
+    _shim().prepare(case.collective.encode(), *pointers, count, *codes)
 
-    def bind_staged(staged: Call) -> Run:
-        count = min(staged.input.numel(), staged.output.numel())
-        arguments = _Call(
-            staged.input.data_ptr(),
-            staged.output.data_ptr(),
-            count // dist.get_world_size() if staged.collective == "all_to_all" else count,
-            COLLECTIVES.index(staged.collective),
-            _TYPES[staged.input.dtype],
-            _OPS[staged.op],
-            staged.root,
-        )
-        pointer = ctypes.byref(arguments)
+    def run(keeps_tensors_alive: object = (output, input)) -> None:
+        if error := function():
+            _check(error)
 
-        def run(keeps_tensors_alive: Call = staged) -> None:
-            if error := function(pointer):
-                _check(error)
-
-        return run
-
-    return contenders.by_hand(call, call.input.dtype, bind_staged)
+    return run

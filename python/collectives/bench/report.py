@@ -1,52 +1,69 @@
 """The benchmark's table and its JSON."""
 
 import json
-import os
 import platform
 import re
-import shutil
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from importlib.metadata import version
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
-from collectives.bench import noise
-from collectives.bench.arguments import DIRECT, NATIVE, STDOUT
+from collectives import __version__
+from collectives._transports import _libmpi
+from collectives.bench import job, noise
+from collectives.bench.arguments import STDOUT, Plan
+from collectives.bench.noise import Row
 
 JSON_VERSION = 1  # Keys and rows may be added within a version. None may go, or change its meaning.
-OURS = ("densecoll", DIRECT, NATIVE)  # The values of a row's "backend" that densecoll answers for.
-TERMINAL = (
-    "_DENSECOLL_TERMINAL"  # Set for ranks whose output reaches a terminal through a launcher.
-)
+OURS = ("densecoll", "direct", "native")  # The backends whose results densecoll answers for.
+TIMES = "time_us least_us greatest_us spread"
 _SHOWN_APART = ("notes", "channels", "cores", "busy_cores")
-Case = TypeVar("Case")
 
 
-@dataclass(frozen=True)
-class Column:
-    key: str  # In a row, and so in the JSON.
+class Column(NamedTuple):
     title: str
-    unit: str
     width: int
+    unit: str = ""
     format: str = ""
-    scale: float = 1
 
 
-SPREAD = Column("spread", "spread", "(%)", 6, ".0f", 0.01)
+_SCALES = {"(MiB)": 1 << 20, "(%)": 0.01, "(ms)": 1e3}
+# By a row's key. Any other key is the title of a column without a unit.
+_COLUMNS = {
+    "message_size": Column("message", 11, "(B)"),
+    "size": Column("size", 11, "(B)"),
+    "count": Column("count", 10, "(elements)"),
+    "type": Column("type", 8),
+    "layout": Column("layout", 13),
+    "shape": Column("shape", 15, "(NxCxHxW)"),
+    "batch": Column("batch", 8, "(a rank)"),
+    "backend": Column("backend", 10),
+    "hook": Column("with", 18),
+    "loss": Column("loss", 9, "", ".6f"),
+    "loss_difference": Column("off by", 7, "", ".1g"),
+    "wrong": Column("#wrong", 6),
+    "time_us": Column("time", 9, "(us)", ".1f"),
+    "least_us": Column("min", 9, "(us)", ".1f"),
+    "greatest_us": Column("max", 9, "(us)", ".1f"),
+    "spread": Column("spread", 6, "(%)", ".0f"),
+    "algbw_gbps": Column("algbw", 6, "(GB/s)", ".2f"),
+    "busbw_gbps": Column("busbw", 6, "(GB/s)", ".2f"),
+    "steps_per_second": Column("steps", 8, "(/s)", ".2f"),
+    "extra_bytes": Column("extra", 6, "(MiB)", ".1f"),
+    "peak_bytes": Column("peak", 6, "(MiB)", ".1f"),
+    "copy_us": Column("copy_", 9, "(us)", ".1f"),
+    "memcpy_us": Column("memcpy", 9, "(us)", ".1f"),
+    "time_over_copy": Column("/copy_", 6, "", ".2f"),
+    "time_over_memcpy": Column("/memcpy", 7, "", ".2f"),
+    "time_over_densecoll": Column("time", 7, "(ratio)", ".2f"),
+}
 
 
-def time_columns(unit: str = "us") -> list[Column]:
-    """The columns of a measure.Timing."""
-    titles = {"time_us": "time", "least_us": "min", "greatest_us": "max"}
-    scale = {"us": 1, "ms": 1e3}[unit]
-    return [
-        *(Column(k, title, f"({unit})", 9, ".1f", scale) for k, title in titles.items()),
-        SPREAD,
-    ]
+def tensor_keys(dtype: torch.dtype, layout: str, shape: Sequence[int]) -> Row:
+    name = str(dtype).removeprefix("torch.")
+    return {"type": name, "layout": layout, "shape": "x".join(map(str, shape))}
 
 
 def _processor(device: torch.device) -> str:
@@ -56,134 +73,74 @@ def _processor(device: torch.device) -> str:
     return match[1] if match else platform.machine()
 
 
-def write_whole(path: Path, data: bytes) -> None:
-    """Writes the file atomically, unless it is a pipe or a device."""
-    if path.exists() and not path.is_file():  # A pipe or a device, which must not be replaced.
-        path.write_bytes(data)
-        return
-    path = path.resolve()
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_bytes(data)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 class Report:
-    """Prints each row as it comes. A report that is not `visible` prints and writes nothing."""
+    """The first rank prints the rows as they come. `keys` names the columns, in their order."""
 
     def __init__(
-        self,
-        columns: list[Column],
-        setup: dict[str, Any],
-        json_path: Path | None,
-        device: torch.device,
-        visible: bool = True,
+        self, plan: Plan, device: torch.device, setup: dict[str, Any], keys: str, unit: str = "(us)"
     ) -> None:
-        self._columns = columns
-        self._json_path = json_path if visible else None
-        self._visible = visible
-        self._prints = visible and json_path != STDOUT
-        # Progress shares the table's stream. A launcher would not keep two streams in order.
-        # Open MPI makes a rank's stdout a terminal even if mpirun's is a file, but not its stderr.
-        is_terminal = sys.stdout.isatty() and sys.stderr.isatty()
-        self._on_terminal = self._prints and (is_terminal or TERMINAL in os.environ)
-        self.rows: list[dict[str, Any]] = []
-        self.setup = {
-            "densecoll": version("densecoll"),
-            "torch": str(torch.__version__),
-            "processor": _processor(device),
-            **setup,
+        self._plan, self._heading = plan, ""
+        self._columns = {key: _COLUMNS.get(key, Column(key, len(key))) for key in keys.split()}
+        self._columns |= {
+            key: column._replace(unit=unit)
+            for key, column in self._columns.items()
+            if column.unit == "(us)"
         }
+        self.rows: list[Row] = []
+        mpi = _libmpi.already_loaded()
+        self.setup: dict[str, Any] = {"densecoll": __version__, "torch": str(torch.__version__)}
+        self.setup |= {"processor": _processor(device), **setup}
+        self.setup |= {"mpi": mpi and mpi.version, "notes": plan.notes}
         facts = {k: v for k, v in self.setup.items() if v is not None and k not in _SHOWN_APART}
-        self.note(", ".join(f"{name} {value}" for name, value in facts.items()))
-        for text in setup.get("notes", []):
-            self.note(text)
+        self.note(", ".join(f"{name} {value}" for name, value in facts.items()), *plan.notes)
         self._warnings: list[str] = []
         self._warn(noise.before_running(setup))
 
-    def note(self, text: str) -> None:
-        self._print(f"# {text}".rstrip())
+    def note(self, *texts: str) -> None:
+        for text in texts:
+            self._print(f"# {text}")
+
+    def add(self, heading: str, rows: list[Row]) -> None:
+        if heading != self._heading:
+            self._heading = heading
+            self.note("", heading)
+            self._print("#" + self._line([column.title for column in self._columns.values()])[1:])
+            self._print("#" + self._line([column.unit for column in self._columns.values()])[1:])
+        for row in rows:
+            self.rows.append(row)
+            self._print(self._line([self._cell(row, key) for key in self._columns]))
+
+    def end(self, what_is_wrong: str, *notes: str) -> int:
+        """Prints the count of what is wrong and the warnings, and saves. Returns the status."""
+        wrong = sum(row["wrong"] or 0 for row in self.rows if row.get("backend", OURS[0]) in OURS)
+        self.note("", *notes, f"{what_is_wrong}: {wrong if self._plan.check else 'not checked'}")
+        self._warn(noise.after_running(self.rows))
+        document = {"version": JSON_VERSION, "setup": self.setup, "results": self.rows}
+        text = json.dumps(document | {"warnings": self._warnings}, indent=1) + "\n"
+        if job.is_first() and self._plan.json == STDOUT:
+            print(text, end="", flush=True)
+        elif job.is_first() and self._plan.json:
+            self._plan.json.write_text(text)
+        return int(wrong > 0)
 
     def _warn(self, texts: list[str]) -> None:
         self._warnings += texts
         for text in texts:
             self.note(f"Warning: {text}")
-            if self._visible and not self._prints:
+            if job.is_first() and self._plan.json == STDOUT:
                 print(f"densecoll: warning: {text}", file=sys.stderr, flush=True)
 
-    def heading(self, title: str) -> None:
-        self.note("")
-        self.note(title)
-        for line in ("title", "unit"):
-            self._print("#" + self._line([getattr(c, line) for c in self._columns])[1:])
-
-    def add(self, row: dict[str, Any]) -> None:
-        self.rows.append(row)
-        cells = []
-        for column in self._columns:
-            value = row[column.key]
-            if isinstance(value, int | float) and column.format:
-                value = format(value / column.scale, column.format)
-            if column is SPREAD and noise.is_unsteady(row):
-                value += "!"
-            cells.append("N/A" if value is None else str(value))
-        self._print(self._line(cells))
-
-    def run_cases(
-        self,
-        cases: Sequence[Case],
-        label: Callable[[Case], tuple[str, str]],
-        rows_of: Callable[[Case], list[dict[str, Any]]],
-    ) -> int:
-        """Adds each case's rows, and returns the wrong count of those that are densecoll's.
-
-        `label` gives a case's heading, and the rest of its line of progress.
-        """
-        wrong, last_heading = 0, None
-        for index, case in enumerate(cases):
-            heading, detail = label(case)
-            if heading != last_heading:
-                self.heading(heading)
-            last_heading = heading
-            self.progress(f"[{index + 1}/{len(cases)}] {heading} {detail}")
-            rows = rows_of(case)
-            wrong += sum(row["wrong"] or 0 for row in rows if row["backend"] in OURS)
-            for row in rows:
-                self.add(row)
-        self.note("")
-        if any(row["backend"] == DIRECT for row in self.rows):
-            self.note(
-                f"The {DIRECT} rows time collectives.all_reduce(x, out=x) and the like, which skip "
-                "torch.distributed."
-            )
-        return wrong
-
-    def save(self) -> None:
-        """Ends the report with its warnings, and writes the JSON."""
-        self._warn(noise.after_running(self.rows))
-        if (path := self._json_path) is None:
-            return
-        document = {"version": JSON_VERSION, "setup": self.setup, "results": self.rows}
-        document["warnings"] = self._warnings
-        text = json.dumps(document, indent=1) + "\n"
-        if path == STDOUT:
-            print(text, end="", flush=True)
-            return
-        write_whole(path, text.encode())
-
-    def progress(self, text: str) -> None:
-        """Shows what is running, on a terminal only. The next line of any kind replaces it."""
-        if self._on_terminal:
-            width = shutil.get_terminal_size().columns - 1
-            print(f"\r\033[K{text[:width]}", end="", flush=True)
+    def _cell(self, row: Row, key: str) -> str:
+        value, column = row[key], self._columns[key]
+        if value is not None and column.format:
+            value = format(value / _SCALES.get(column.unit, 1), column.format)
+        mark = "!" if key == "spread" and noise.is_unsteady(row) else ""
+        return "N/A" if value is None else f"{value}{mark}"
 
     def _line(self, cells: list[str]) -> str:
-        padded = (cell.rjust(c.width) for cell, c in zip(cells, self._columns, strict=True))
-        return " ".join(padded).rstrip()
+        widths = (column.width for column in self._columns.values())
+        return " ".join(map(str.rjust, cells, widths))
 
     def _print(self, line: str) -> None:
-        self.progress("")
-        if self._prints:
-            print(line, flush=True)
+        if job.is_first() and self._plan.json != STDOUT:
+            print(line.rstrip(), flush=True)

@@ -1,35 +1,21 @@
 """`densecoll bench ddp fsdp2`: whole training steps, beside gloo or NCCL in the same run."""
 
 import itertools
-from dataclasses import asdict
+import statistics
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from collectives.bench import measure, tensors
+from collectives._harness.operations import Run
+from collectives.bench import job, measure
 from collectives.bench.arguments import Plan
-from collectives.bench.measure import over_ranks
-from collectives.bench.report import Column, Report, time_columns
+from collectives.bench.noise import Row
+from collectives.bench.report import TIMES, Report
 from collectives.bench.trainer import BF16_HOOK, EXPANSION, FSDP_ENABLE, TORCHS_HOOK, Case, Trainer
 
-_COLUMNS = [
-    Column("size", "size", "(B)", 11),
-    Column("parameters", "parameters", "", 10),
-    Column("width", "width", "", 5),
-    Column("type", "type", "", 8),
-    Column("batch", "batch", "(a rank)", 8),
-    Column("backend", "backend", "", 9),
-    Column("hook", "with", "", 18),
-    Column("loss", "loss", "", 9, ".6f"),
-    Column("loss_difference", "off by", "", 7, ".1g"),
-    Column("wrong", "#wrong", "", 6),
-    *time_columns("ms"),
-    Column("steps_per_second", "steps", "(/s)", 8, ".2f"),
-    Column("time_over_densecoll", "time", "(ratio)", 7, ".2f"),
-]
 _CHECKED_STEPS = 3
-_NO_HOOK = "none"
 _MEANINGS = {
     "ddp_bf16": "ddp_bf16 computes in float32, and its hooks send the gradients as bfloat16.",
     "fsdp2_bf16": "fsdp2_bf16 gathers the parameters as bfloat16, and reduces in float32. On a CPU "
@@ -37,80 +23,69 @@ _MEANINGS = {
 }
 
 
-def _contenders(parallelism: str, peer: str) -> list[tuple[str, str]]:
-    """Each one's backend and hook. Times are compared with the first's."""
-    stock = [("densecoll", _NO_HOOK), (peer, _NO_HOOK)]
-    if parallelism == "fsdp2_bf16":
-        return [("densecoll", FSDP_ENABLE), *stock]
-    if parallelism == "ddp_bf16":
-        return [("densecoll", BF16_HOOK), *stock, (peer, TORCHS_HOOK)]
-    return stock
+def compared(
+    steps: Sequence[tuple[Row, Run]], share: float, plan: Plan, device: torch.device
+) -> list[Row]:
+    """Checks and times steps that return their loss. Each row names its backend.
 
-
-def _slack(losses: list[float], case: Case) -> float:
-    """Judged against how far training moved the loss, since only that shows the gradients."""
-    share = max(8 * torch.finfo(case.dtype).eps, 1e-2 if "bf16" in case.parallelism else 1e-3)
-    return share * abs(losses[0] - losses[-1]) + 1e-6 * losses[0]
-
-
-def _rows(
-    plan: Plan, case: Case, device: torch.device, groups: dict[str, Any]
-) -> list[dict[str, Any]]:
-    contenders = _contenders(case.parallelism, plan.peers[0])
-    trainers = [Trainer(case, groups[backend], hook, device) for backend, hook in contenders]
-    losses = [[float(trainer.step()) for _ in range(_CHECKED_STEPS)] for trainer in trainers]
-    reference = losses[contenders.index((plan.peers[0], _NO_HOOK))]
-    runs = {" ".join(name): each.step for name, each in zip(contenders, trainers, strict=True)}
-    timings = list(measure.timings(runs, plan, device).values())
-    rows = []
-    for (backend, hook), own, timing in zip(contenders, losses, timings, strict=True):
+    The first that is not densecoll's is the reference. A loss may differ from that one's by a
+    `share` of how far training has moved it, since only that shows the gradients.
+    """
+    losses = [[float(step()) for _ in range(_CHECKED_STEPS)] for _, step in steps]
+    reference = losses[[row["backend"] == "densecoll" for row, _ in steps].index(False)]
+    slack = share * abs(reference[0] - reference[-1]) + 1e-6 * reference[0]
+    rows = measure.compared(steps, plan, device)
+    for row, own in zip(rows, losses, strict=True):
         differences = [abs(a - b) for a, b in zip(own, reference, strict=True)]
-        differs = not all(difference <= _slack(reference, case) for difference in differences)
-        checked = plan.check and backend == "densecoll"
-        rows.append(
-            {
-                "parallelism": case.parallelism,
-                "size": trainers[0].parameters * case.dtype.itemsize,
-                "parameters": trainers[0].parameters,
-                "width": case.width,
-                "type": tensors.dtype_name(case.dtype),
-                "batch": case.batch,
-                "backend": backend,
-                "hook": hook,
-                "loss": over_ranks(own[-1], dist.ReduceOp.AVG),
-                "loss_difference": over_ranks(max(differences), dist.ReduceOp.MAX),
-                "wrong": int(over_ranks(differs, dist.ReduceOp.SUM)) if checked else None,
-                **asdict(timing),
-                "steps_per_second": 1e6 / timing.time_us,
-                "time_over_densecoll": timing.time_us / timings[0].time_us,
-            }
-        )
+        wrong = sum(job.from_all(not all(difference <= slack for difference in differences)))
+        row["loss"] = statistics.fmean(job.from_all(own[-1]))
+        row["loss_difference"] = max(job.from_all(max(differences)))
+        row["wrong"] = wrong if plan.check and row["backend"] == "densecoll" else None
+        row["steps_per_second"] = 1e6 / row["time_us"]
     return rows
 
 
+def _rows(plan: Plan, case: Case, device: torch.device, groups: dict[str, Any]) -> list[Row]:
+    contenders = [(backend, "none") for backend in groups]
+    if case.parallelism == "fsdp2_bf16":
+        contenders = [("densecoll", FSDP_ENABLE), *contenders]
+    if case.parallelism == "ddp_bf16":
+        contenders = [("densecoll", BF16_HOOK), *contenders, (plan.peers[0], TORCHS_HOOK)]
+    steps = []
+    for backend, hook in contenders:
+        trainer = Trainer(case, groups[backend], hook, device)
+        row = {
+            "parallelism": case.parallelism,
+            "size": trainer.parameters * case.dtype.itemsize,
+            "parameters": trainer.parameters,
+            "width": case.width,
+            "type": str(case.dtype).removeprefix("torch."),
+            "batch": case.batch,
+        }
+        steps.append((row | {"backend": backend, "hook": hook}, trainer.step))
+    share = max(8 * torch.finfo(case.dtype).eps, 1e-2 if "bf16" in case.parallelism else 1e-3)
+    return compared(steps, share, plan, device)
+
+
 def run(plan: Plan, device: torch.device, setup: dict[str, Any]) -> int:
-    """Runs this rank's part of the benchmark, and returns the exit status."""
-    (peer,) = plan.peers
-    groups = {"densecoll": dist.group.WORLD}
-    groups[peer] = dist.new_group(backend=peer, timeout=plan.timeout)
-    model = f"{plan.layers} residual feed-forward blocks of a transformer"
+    (peer,), layers = plan.peers, plan.layers or 8
+    batches = plan.batches or ([8] if all("bf16" in name for name in plan.targets) else [8, 64])
+    groups = {
+        "densecoll": dist.group.WORLD,
+        peer: dist.new_group(backend=peer, timeout=plan.timeout),
+    }
+    model = f"{layers} residual feed-forward blocks of a transformer"
     setup = setup | {"model": f"{model} (width, {EXPANSION} x width, width)", "optimizer": "SGD"}
     meanings = [_MEANINGS[name] for name in plan.targets if name in _MEANINGS]
-    columns = [column for column in _COLUMNS if meanings or column.key != "hook"]
-    report = Report(columns, setup, plan.json, device, visible=dist.get_rank() == 0)
+    keys = f"size parameters width type batch backend {'hook' if meanings else ''} loss "
+    keys += f"loss_difference wrong {TIMES} steps_per_second time_over_densecoll"
+    report = Report(plan, device, setup, keys, unit="(ms)")
     report.note(
         f"The loss is that of step {_CHECKED_STEPS}, and #wrong counts the ranks where it is not "
-        f"{peer}'s. A smaller batch spends more of its step on communication."
+        f"{peer}'s. A smaller batch spends more of its step on communication.",
+        *meanings,
     )
-    for meaning in meanings:
-        report.note(meaning)
-    choices = itertools.product(plan.targets, plan.dtypes, plan.sizes, plan.batches, [plan.layers])
-    wrong = report.run_cases(
-        list(itertools.starmap(Case, choices)),
-        lambda case: (case.parallelism, f"batch {case.batch}"),
-        lambda case: _rows(plan, case, device, groups),
-    )
-    report.note(f"Losses that differ from {peer}'s: {wrong if plan.check else 'not checked'}")
-    report.save()
+    for choice in itertools.product(plan.targets, plan.dtypes, plan.sizes, batches, [layers]):
+        report.add(choice[0], _rows(plan, Case(*choice), device, groups))
     dist.destroy_process_group(groups[peer])
-    return int(wrong > 0)
+    return report.end(f"Losses that differ from {peer}'s")

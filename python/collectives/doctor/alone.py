@@ -1,72 +1,48 @@
-"""The doctor with no launcher: one child tries MPI, while two others are the self-test's ranks.
+"""The doctor with no launcher. What may crash or hang runs in jobs of its own.
 
-On a GPU machine, two more then test the MPI transport for CUDA tensors, under mpirun.
+One process tries MPI, and two ranks run the self-test. On a GPU machine, two more then test the MPI
+transport for CUDA tensors, under mpirun.
 """
 
-import contextlib
+import functools
+import json
 import os
-from collections.abc import Iterator
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import astuple
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
-import torch
-from torch.distributed import TCPStore
+import torch.distributed as dist
 
 from collectives import _settings
-from collectives._bootstrap import _launchers, _meeting
-from collectives._bootstrap._members import Members
+from collectives._harness import launch
 from collectives._transports import _libmpi
-from collectives.doctor import (
-    child,
-    dev_shm,
-    gpu_test,
-    gpus,
-    mpi,
-    mpirun,
-    ranks,
-    settings,
-    together,
-)
-from collectives.doctor.report import Finding, Report, problem
+from collectives.doctor import dev_shm, gpu_test, gpus, mpi, ranks, settings, together
+from collectives.doctor.report import Finding, Report, has_problem, problem
 
+Checks = Callable[[timedelta], Iterator[Finding]]
 _SIZE = 2
-_MPI_REMEDY = (
-    "If this MPI starts only under its launcher, run `mpirun -n 2 densecoll doctor`. Otherwise "
-    "mend what it names, set DENSECOLL_LIBMPI to another libmpi.so, or raise --timeout."
-)
-_RANK_REMEDY = (
-    "If the CUDA self-test had begun, its next part is at fault. Otherwise try another "
-    "DENSECOLL_CPU and DENSECOLL_ISA=portable, or raise --timeout."
-)
+_LAST_LINES = 8
+_REMEDIES = {
+    "MPI": "If this MPI starts only under its launcher, run `mpirun -n 2 densecoll doctor`. "
+    "Otherwise mend what it names, set DENSECOLL_LIBMPI to another libmpi.so, or raise --timeout.",
+    "ranks": "If the CUDA self-test had begun, its next part is at fault. Otherwise try another "
+    "DENSECOLL_CPU and DENSECOLL_ISA=portable, or raise --timeout.",
+    "CUDA mpi": gpu_test.REMEDIES["mpi"],
+}
 
 
 def run(report: Report, values: dict[str, Any], timeout: timedelta) -> int:
-    seconds, forcing = timeout.total_seconds(), settings.asking_for_mpi(values)
-    store = _meeting.serve(None, _SIZE, timeout)
-    with contextlib.ExitStack() as stack:
-
-        def start(checks: child.Checks, *arguments: Any, env: dict[str, str]) -> child.Child:
-            limit = 2 * timeout  # A child imports torch, and may then wait out one timeout.
-            return stack.enter_context(child.started(checks, *arguments, env=env, limit=limit))
-
-        probe = start(try_mpi, seconds, env=dict(os.environ))
-        testers = [
-            start(take_part, store.host, store.port, rank, seconds, env=_environment(rank, forcing))
-            for rank in range(_SIZE)
-        ]
-        failures = child.wait([probe])
-        report.add(probe.findings())
-        for how in failures.values():
-            report.add([problem("MPI", f"the process that tried it {how}", _MPI_REMEDY)])
-        text = f"{_SIZE} started on this host"
-        if forcing:
-            text += f", without {' and '.join(forcing)}, since only a launcher's ranks can use MPI"
-        report.add([Finding("ranks", text)])
-        failures = child.wait(testers)
-        report.add(testers[0].findings())
-        for rank, how in failures.items():
-            report.add([problem("ranks", f"rank {rank} {how}", _RANK_REMEDY)])
-        tried_mpi = probe.findings() if probe.process.returncode == 0 else []
+    report.add(tried_mpi := _in_a_job("MPI", try_mpi, timeout, os.environ, size=1))
+    text = f"{_SIZE} started on this host"
+    if forcing := settings.asking_for_mpi(values):
+        text += f", without {' and '.join(forcing)}, since only a launcher's ranks can use MPI"
+    report.add([Finding("ranks", text)])
+    env = {name: value for name, value in os.environ.items() if name not in forcing}
+    report.add(_in_a_job("ranks", _take_part, timeout, env))
     if gpus.can_test():
         report.add(_test_mpi_on_gpus(tried_mpi, values, timeout))
     return report.conclude()
@@ -74,67 +50,65 @@ def run(report: Report, values: dict[str, Any], timeout: timedelta) -> int:
 
 def _test_mpi_on_gpus(
     tried_mpi: list[Finding], values: dict[str, Any], timeout: timedelta
-) -> Iterator[Finding]:
-    """`tried_mpi` is what try_mpi() found, if it came to its end."""
-    topic = gpu_test.topic("mpi")
-    failed = {found.topic for found in tried_mpi if found.problem}
-    if not tried_mpi or failed & {"MPI", dev_shm.TOPIC}:
-        yield Finding(topic, "not tested, since MPI does not start")
-        return
+) -> list[Finding]:
+    if has_problem(found for found in tried_mpi if found.topic in ("MPI", dev_shm.TOPIC)):
+        return [Finding("CUDA mpi", "not tested, since MPI does not start")]
     if not (mpi.found_cuda_aware(tried_mpi) or values["cuda"] == "mpi"):
-        yield Finding(topic, "not tested, since no CUDA-aware MPI was found")
-        return
+        return [Finding("CUDA mpi", "not tested, since no CUDA-aware MPI was found")]
     library = _libmpi.load(None, values["libmpi"])
-    launcher = mpirun.command_for(library.path, library.is_open_mpi, _SIZE, timeout)
-    if launcher is None:
-        yield Finding(topic, "not tested, since this MPI has no mpirun here. Use its launcher")
-        return
-    store = _meeting.serve(None, _SIZE, timeout)
+    folders = [prefix / "bin" for prefix in Path(library.path).parents[1:3]]
+    if not (command := launch.mpirun(folders, _SIZE, library.is_open_mpi)):
+        return [Finding("CUDA mpi", "not tested, since this MPI has no mpirun. Use its launcher")]
     env = os.environ | {"DENSECOLL_LIBMPI": library.path, "DENSECOLL_CUDA": "mpi"}
-    arguments = store.host, store.port, timeout.total_seconds()
-    with child.started(
-        take_part_over_mpi, *arguments, env=env, limit=3 * timeout, launcher=launcher
-    ) as job:
-        failures = child.wait([job])
-        yield from job.findings()
-        for how in failures.values():
-            yield problem(topic, f"`{' '.join(launcher)}` {how}", gpu_test.REMEDIES["mpi"])
+    return _in_a_job("CUDA mpi", _take_part_over_mpi, timeout, env, command)
 
 
-def _environment(rank: int, without: list[str]) -> dict[str, str]:
-    env = {name: value for name, value in os.environ.items() if name not in without}
-    env |= {"LOCAL_RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    if torch.cuda.device_count() == 1:
-        env |= gpus.sharing_variables(rank, one_host=True)
-    return env
+def _in_a_job(
+    topic: str,
+    checks: Checks,
+    timeout: timedelta,
+    env: Mapping[str, str],
+    command: Sequence[str] = (),
+    size: int = _SIZE,
+) -> list[Finding]:
+    """The first rank's findings. If the job fails, a problem with its last output follows them."""
+    with tempfile.NamedTemporaryFile() as results, tempfile.TemporaryFile() as log:
+        call = functools.partial(_record, checks, timeout, results.name)
+        status, how = launch.run(
+            call, size, command, env, log, together.limit(timeout).total_seconds()
+        )
+        findings = [Finding(*json.loads(line)) for line in results]
+        log.seek(0)
+        said = [line for line in log.read().decode(errors="replace").splitlines() if line.strip()]
+    failure = problem(topic, "\n> ".join([how, *said[-_LAST_LINES:]]), _REMEDIES[topic])
+    return findings + [failure] * bool(status)
 
 
-def try_mpi(seconds: float) -> Iterator[Finding]:
-    values, timeout = _settings.resolve(), timedelta(seconds=seconds)
+def _record(checks: Checks, timeout: timedelta, file: str) -> None:
+    warnings.filterwarnings("ignore", "densecoll: ")  # The report says the same.
+    with open(file if launch.rank() == 0 else os.devnull, "a") as results:
+        for finding in checks(timeout):
+            print(json.dumps(astuple(finding)), file=results, flush=True)
+
+
+def try_mpi(timeout: timedelta) -> Iterator[Finding]:
+    values = _settings.resolve()
     yield mpi.library(values)
-    yield mpirun.finding(values["libmpi"], timeout)
+    yield mpi.mpirun(values["libmpi"])
     if _libmpi.already_loaded():
         yield (room := dev_shm.alone(_SIZE))
         if not room.problem:
             yield from mpi.running(values, timeout)
 
 
-def take_part(host: str, port: int, rank: int, seconds: float) -> Iterator[Finding]:
-    timeout = timedelta(seconds=seconds)
-    members = _join(host, port, rank, timeout)
-    yield from together.findings(members, _settings.resolve(), timeout, launched=False)
+def _take_part(timeout: timedelta) -> Iterator[Finding]:
+    members = ranks.meet(timeout)
+    return together.findings(members, _settings.resolve(), timeout, launched=False)
 
 
-def take_part_over_mpi(host: str, port: int, seconds: float) -> Iterator[Finding]:
-    timeout, launcher = timedelta(seconds=seconds), _launchers.detect()
-    if launcher is None:
-        raise RuntimeError("mpirun did not give this process a rank")
-    members = _join(host, port, launcher.rank, timeout)
-    for finding in gpu_test.of_mpi_alone(members, timeout):
-        if launcher.rank == 0:
-            yield finding
-
-
-def _join(host: str, port: int, rank: int, timeout: timedelta) -> Members:
-    store = TCPStore(host, port, _SIZE, is_master=False, timeout=timeout)
-    return ranks.meet(store, rank, _SIZE, timeout)
+def _take_part_over_mpi(timeout: timedelta) -> Iterator[Finding]:
+    members = ranks.meet(timeout)
+    yield from (failures := ranks.make_default_group(members, timeout))
+    if not failures:
+        yield from gpu_test.of_transport(members, "mpi", launch.claim_gpu(), timeout)
+        dist.destroy_process_group()

@@ -1,6 +1,5 @@
 """Checks CUDA and NCCL."""
 
-import os
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -8,7 +7,6 @@ from collections.abc import Iterator
 import torch
 import torch.distributed as dist
 
-from collectives.bench.measure import choose_device
 from collectives.doctor.report import Finding, problem
 
 
@@ -30,17 +28,6 @@ def can_test() -> bool:
     from collectives._extension import _C
 
     return not _absence() and _C.has_kernels(torch.device("cuda", 0))
-
-
-def claim(rank: int) -> torch.device:
-    """This rank's GPU, which becomes the current one."""
-    return choose_device("cuda", int(os.environ.get("LOCAL_RANK", rank)))
-
-
-def sharing_variables(rank: int, one_host: bool) -> dict[str, str]:
-    """NCCL lets ranks share a GPU if it takes them for different hosts."""
-    loopback = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"} if one_host else {}
-    return {"NCCL_HOSTID": f"densecoll-{rank}", **loopback}
 
 
 def _absence() -> str | None:

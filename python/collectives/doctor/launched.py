@@ -7,15 +7,12 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
-
 from collectives._bootstrap import _launchers, _rendezvous
 from collectives._bootstrap._members import Members, Unavailable
 from collectives._transports import _libmpi, _mpi
-from collectives.doctor import dev_shm, gpus, launch, mpi, ranks, settings, together
+from collectives.doctor import dev_shm, mpi, ranks, settings, together
 from collectives.doctor.report import Finding, Report, counted, problem
 
-_MUCH_LATER = timedelta(minutes=5)
 _MEETING_REMEDY = (
     "Run `densecoll doctor` on every rank, and see what the others print. Check that they can "
     "reach rank 0's host (MASTER_ADDR and MASTER_PORT, if set), or raise --timeout."
@@ -32,17 +29,18 @@ def run(report: Report, values: dict[str, Any], timeout: timedelta) -> int:
     report.add([library])
     is_needed = _rendezvous.meets_over_mpi() or settings.asking_for_mpi(values)
     if library.problem and is_needed:
-        launch.give_up(report)
+        report.give_up()
     launcher = _launchers.detect()
-    starts_mpi = launcher and _libmpi.already_loaded() and launch.may_start_mpi(launcher, values)
+    starts_mpi = launcher and _libmpi.already_loaded() and _may_start_mpi(launcher, values)
     if launcher and starts_mpi:
         room = dev_shm.in_a_job(launcher)
         report.add([room])
         if room.problem:
-            launch.give_up(report)
+            report.give_up()
     members = _join(report, timeout)
-    limit = (8 if gpus.can_test() else 4) * timeout
-    with _or_give_up(report, "checking the ranks together", limit, _TESTING_REMEDY):
+    with _or_give_up(
+        report, "checking the ranks together", together.limit(timeout), _TESTING_REMEDY
+    ):
         _compare(report, members)
         if all(members.exchange(bool(starts_mpi))):
             report.add([Finding("MPI", _TRYING)])
@@ -55,8 +53,17 @@ def run(report: Report, values: dict[str, Any], timeout: timedelta) -> int:
     return status
 
 
+def _may_start_mpi(launcher: _launchers.Launcher, values: dict[str, Any]) -> bool:
+    """Whether the doctor starts MPI. Under mpirun it tries that even if the job would not."""
+    if _rendezvous.meets_over_mpi() or settings.asking_for_mpi(values):
+        return True
+    if launcher.kind.name == "srun":
+        takes_shm = _launchers.on_one_host(launcher) and values["reduce"] != "native"
+        return values["cpu"] == "auto" and launcher.speaks_pmi and not takes_shm
+    return bool(values["cpu"] == "auto")
+
+
 def _join(report: Report, timeout: timedelta) -> Members:
-    """Finds the other ranks in the way that init_process_group does."""
     how = "at a store on rank 0's host, without MPI"
     if _rendezvous.meets_over_mpi():
         how = (
@@ -64,16 +71,8 @@ def _join(report: Report, timeout: timedelta) -> Members:
             "setting MASTER_ADDR, MASTER_PORT and DENSECOLL_CPU=gloo"
         )
     report.add([Finding("meeting", how)])
-    with _or_give_up(report, "meeting the other ranks", timeout, _MEETING_REMEDY):
-        try:
-            # The rendezvous's own deadline must not come first: it would abort the job, and name no
-            # remedy.
-            store, rank, size = next(dist.rendezvous("env://", timeout=timeout + _MUCH_LATER))
-        except dist.DistBackendError as error:
-            report.add([problem("MPI", error)])
-            launch.give_up(report)
     with _or_give_up(report, "meeting the other ranks", 2 * timeout, _MEETING_REMEDY):
-        return ranks.meet(store, rank, size, timeout)
+        return ranks.meet(timeout)
 
 
 def _compare(report: Report, members: Members) -> None:
@@ -102,7 +101,7 @@ def _or_give_up(report: Report, doing: str, limit: timedelta, remedy: str) -> It
     def give_up(what: str) -> None:
         with ending:
             report.add([problem("ranks", what, remedy)])
-            launch.give_up(report)
+            report.give_up()
 
     seconds = limit.total_seconds()
     timer = threading.Timer(seconds, give_up, [f"{doing} did not end within {seconds:g} s."])

@@ -1,17 +1,21 @@
-"""Checks the MPI library: first as it is loaded, and then as it runs."""
+"""Checks the MPI library: as it is loaded, beside its mpirun, and as it runs."""
 
+import shutil
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from torch.distributed import DistBackendError
 
 from collectives._bootstrap import _launchers, _rendezvous
+from collectives._harness import launch
 from collectives._transports import _cuda_aware, _libmpi, _mpi
 from collectives.doctor import settings
 from collectives.doctor.report import Finding, counted, problem
 
 _AWARE = "CUDA-aware MPI"
+_TRY = "`mpirun -n 2 densecoll doctor` tries it"
 
 
 def library(values: dict[str, Any]) -> Finding:
@@ -29,6 +33,34 @@ def library(values: dict[str, Any]) -> Finding:
     except DistBackendError as error:
         return problem("MPI", error)
     return Finding("MPI", f"{mpi.version} at {mpi.path}, {_libmpi.origin()}")
+
+
+def mpirun(chosen: str) -> Finding:
+    """Whether the PATH's mpirun suits the loaded library. `chosen` is the setting libmpi."""
+    program = shutil.which("mpirun")
+    if program is None:
+        return Finding("mpirun", "none on the PATH")
+    open_mpi = launch.is_open_mpi(program)
+    if open_mpi is None:
+        return Finding("mpirun", f"{program} is neither Hydra nor Open MPI's; {_TRY}")
+    what = f"{program} is " + ("Open MPI's" if open_mpi else "Hydra")
+    mpi = _libmpi.already_loaded()
+    same_family = mpi is not None and mpi.is_open_mpi == open_mpi
+    if chosen and mpi is None:
+        return Finding("mpirun", what)
+    if chosen and not same_family:
+        return problem(
+            "mpirun",
+            f"{what}, and does not match the library that DENSECOLL_LIBMPI names.",
+            "Put that library's own mpirun first on the PATH, or unset DENSECOLL_LIBMPI.",
+        )
+    # Ranks prefer the library beside their launcher, so one that differs here does no harm.
+    own = None if chosen else _libmpi.nearest(_libmpi.names_for(open_mpi), Path(program).resolve())
+    if own and not (mpi and Path(own[0]).samefile(mpi.path)):
+        return Finding("mpirun", f"{what}, and its ranks would load {own[0]} instead")
+    if same_family:
+        return Finding("mpirun", f"{what}, and matches the library")
+    return Finding("mpirun", f"{what}, and no library that matches it was found; {_TRY}")
 
 
 def running(values: dict[str, Any], timeout: timedelta) -> Iterator[Finding]:

@@ -1,7 +1,7 @@
 """How the doctor's ranks communicate: through the store, which works when no group does."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import astuple, replace
 from datetime import timedelta
 
@@ -11,8 +11,13 @@ from collectives._bootstrap._members import Members, ranks_in_words
 from collectives._settings import variable
 from collectives.doctor.report import Finding, problem
 
+_MUCH_LATER = timedelta(minutes=5)
 
-def meet(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Members:
+
+def meet(timeout: timedelta) -> Members:
+    """Finds the other ranks in the way that init_process_group does."""
+    # The caller's deadline must come before the rendezvous's, which aborts and names no remedy.
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout + _MUCH_LATER))
     members = Members.of(dist.PrefixStore("doctor", store), rank, size, "doctor", timeout)
     members.doing = "checking"
     members.introduce(None, os.environ.get(variable("host_id"), "").strip())
@@ -39,7 +44,8 @@ def pooled(members: Members, mine: Iterable[Finding]) -> list[Finding]:
     ]
 
 
-def make_default_group(members: Members, timeout: timedelta) -> Iterator[Finding]:
+def make_default_group(members: Members, timeout: timedelta) -> list[Finding]:
+    """Returns all ranks' problems with that."""
     store, rank, size = members.store_for("self-test"), members.rank, members.size
     try:
         dist.init_process_group(
@@ -47,4 +53,5 @@ def make_default_group(members: Members, timeout: timedelta) -> Iterator[Finding
         )
     except (RuntimeError, ValueError) as error:
         remedy = "Give all ranks the same DENSECOLL_* variables, and unset one that cannot work."
-        yield problem("group", error, remedy)
+        return pooled(members, [problem("group", error, remedy)])
+    return pooled(members, [])

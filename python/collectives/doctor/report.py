@@ -1,10 +1,15 @@
 """What the checks find, and how it is printed."""
 
 import sys
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NoReturn
+
+from collectives._bootstrap import _siblings
 
 _INDENT = 15
+_LINGER_SECONDS = 1.5
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,10 @@ def problem(topic: str, what: object, remedy: str = "") -> Finding:
     """`what` may be one of densecoll's errors, most of which name their own remedy."""
     text = str(what).strip().removeprefix("densecoll: ")
     return Finding(topic, f"{text}\n{remedy}".strip(), problem=True)
+
+
+def has_problem(findings: Iterable[Finding]) -> bool:
+    return any(found.problem for found in findings)
 
 
 def counted(count: int, noun: str) -> str:
@@ -51,13 +60,15 @@ class Report:
             _say(f"\n{counted(count, 'problem') if count else 'No problems'} found.")
         return int(count > 0)
 
-    def conclude_apart(self) -> None:
-        """For when the ranks cannot talk, so that each must tell its own problems."""
-        if self.rank > 0:
-            for found in self.findings:
-                if found.problem:
-                    _say(str(Finding(found.topic, found.text, True, f"rank {self.rank}")))
+    def give_up(self) -> NoReturn:
+        """Ends the job from any thread, when its ranks cannot talk. Each tells its own problems."""
+        for found in self.findings:
+            if found.problem and self.rank > 0:
+                _say(str(Finding(found.topic, found.text, True, f"rank {self.rank}")))
         self.conclude()
+        # Launchers end the job when one rank fails, and the others may not have printed yet.
+        time.sleep(_LINGER_SECONDS)
+        _siblings.end_job()
 
 
 def _say(text: str) -> None:

@@ -11,11 +11,16 @@ from collectives import info
 from collectives._api._info import hosts_in_words
 from collectives._bootstrap._members import Members, Unavailable, ranks_in_words
 from collectives._transports import _shm
-from collectives.doctor import gpu_test, gpus, mpi, outcomes, ranks, selftest
+from collectives.doctor import gpu_test, gpus, mpi, ranks, selftest
 from collectives.doctor.ranks import pooled
-from collectives.doctor.report import Finding, problem
+from collectives.doctor.report import Finding, has_problem, problem
 
 _CPU_REMEDY = "Try another DENSECOLL_CPU, and DENSECOLL_ISA=portable, to find the part at fault."
+
+
+def limit(timeout: timedelta) -> timedelta:
+    """How long the checks may take in all."""
+    return (8 if gpus.can_test() else 4) * timeout
 
 
 def findings(
@@ -26,7 +31,7 @@ def findings(
         yield Finding("topology", hosts_in_words(members.hosts))
     yield from pooled(members, [_shared_memory(members, values)])
     try:
-        failures = pooled(members, ranks.make_default_group(members, timeout))
+        failures = ranks.make_default_group(members, timeout)
         yield from pooled(members, mpi.in_a_job(values, timeout))
         yield from failures
         if not failures:
@@ -58,11 +63,11 @@ def _self_test(
 ) -> Iterator[Finding]:
     route = info().cpu
     yield from pooled(members, [Finding("CPU transport", f"{route.transport} ({route.reason})")])
-    cases = selftest.cases(torch.device("cpu"), None)
-    on_cpu = pooled(members, outcomes.findings("CPU self-test", cases, _CPU_REMEDY))
+    tests = selftest.of_transport(torch.device("cpu"), None)
+    on_cpu = pooled(members, selftest.findings("CPU self-test", tests, _CPU_REMEDY))
     yield from on_cpu
     able = members.exchange(gpus.can_test())
-    if all(able) and not any(finding.problem for finding in on_cpu):
+    if all(able) and not has_problem(on_cpu):
         yield from gpu_test.findings(members, values, timeout, with_mpi=launched)
     elif any(able):
         lacking = [rank for rank, has_gpu in enumerate(able) if not has_gpu]

@@ -1,16 +1,37 @@
-"""Converts the text of a flag's value, for argparse."""
+"""The commands' parser, and the types of their flags."""
 
 import argparse
 from collections.abc import Callable, Collection
+from typing import Any, NoReturn
+
+from collectives._harness import launch
+
+Usage = argparse.ArgumentTypeError
 
 _ALIASES = {"half": "float16", "float": "float32", "double": "float64", "product": "prod"}
 _ALIASES |= {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+_ALIASES |= {"mpi_char": "int8", "mpi_int": "int32", "mpi_float": "float32"}
 _ALIASES |= {"allreduce": "all_reduce", "allgather": "all_gather", "alltoall": "all_to_all"}
 _ALIASES |= {"bcast": "broadcast", "send_recv": "sendrecv"}
 _ALIASES |= dict.fromkeys(["reducescatter", "reduce_scatter_block"], "reduce_scatter")
 
 
-def names(valid: Collection[str]) -> Callable[[str], list[str]]:
+class Parser(argparse.ArgumentParser):
+    """Every rank of a job reads the same command line, so only the first answers it."""
+
+    def print_help(self, file: Any = None) -> None:
+        if launch.rank() == 0:
+            super().print_help(file)
+
+    def error(self, message: str) -> NoReturn:
+        if launch.rank() > 0:
+            self.exit(0)  # On a failure, the launcher could kill the first rank before it prints.
+        self.exit(2, f"{self.prog}: error: {message}\n")
+
+
+def names(valid: Collection[str], context: str = "") -> Callable[[str], list[str]]:
+    """A comma-separated list, or `all`. An error ends with the `context`."""
+
     def parse(text: str) -> list[str]:
         words = [word.strip().lower().replace("-", "_") for word in text.split(",")]
         if words == ["all"]:
@@ -18,7 +39,7 @@ def names(valid: Collection[str]) -> Callable[[str], list[str]]:
         given = [_ALIASES.get(word, word) for word in words]
         for name in given:
             if name not in valid:
-                raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(valid)}, all")
+                raise Usage(f"{name!r} is not one of {', '.join(valid)}, all{context}")
         return list(dict.fromkeys(given))
 
     return parse
@@ -32,22 +53,10 @@ def at_least(least: int, convert: Callable[[str], int] = int) -> Callable[[str],
         except ValueError:
             pass
         kind = "a whole number" if convert is int else "a size such as 4K or 64M,"
-        raise argparse.ArgumentTypeError(f"{text!r} is not {kind} of at least {least}")
+        raise Usage(f"{text!r} is not {kind} of at least {least}")
 
     return parse
 
 
-def counts(text: str) -> list[int]:
-    return [at_least(1)(word) for word in text.split(",")]
-
-
-def dims(text: str) -> list[int]:
-    given = [at_least(-4)(word) for word in text.split(",")]
-    if max(given) > 3:
-        raise argparse.ArgumentTypeError(f"the tensors have 4 dimensions, and no {max(given)}")
-    return given
-
-
-def root(text: str) -> int:
-    """A rank, or -1 for each rank in turn, as in nccl-tests."""
-    return -1 if text.lower() in ("all", "-1") else at_least(0)(text)
+def numbers(least: int) -> Callable[[str], list[int]]:
+    return lambda text: [at_least(least)(word) for word in text.split(",")]

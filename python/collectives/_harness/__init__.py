@@ -1,0 +1,1 @@
+"""What `densecoll bench` and `densecoll doctor` share: they start ranks, and check results."""
