@@ -282,8 +282,6 @@ std::string_view Selection::name() const {
       return "two-level pairwise";
     case Algorithm::kTwoLevelBruck:
       return "two-level Bruck";
-    case Algorithm::kTwoLevelTree:
-      return "two-level tree";
     case Algorithm::kCombined:
       return "combined by host";
     case Algorithm::kWindowed:

@@ -21,14 +21,10 @@ enum class Algorithm : uint8_t {
   // The rest are in algorithms/two_level/.
   kTwoLevelPairwise,  // Within each host, then with every other host in turn.
   kTwoLevelBruck,     // Within each host, then in log2(hosts) steps.
-  kTwoLevelTree,      // Within each host, and along a binomial tree of hosts.
   kCombined,          // An all_to_all with one message for each pair of hosts.
   kWindowed,          // A reduction on one host, with a few peers in each step.
 };
 
-constexpr bool is_logarithmic(Algorithm algorithm) {
-  return algorithm == Algorithm::kTwoLevelBruck || algorithm == Algorithm::kTwoLevelTree;
-}
 // How many buffers a two-level algorithm has in the scratch.
 constexpr int buffers_of(Algorithm algorithm) {
   return algorithm == Algorithm::kTwoLevelPairwise ? 9 : algorithm == Algorithm::kWindowed ? 1 : 4;

@@ -9,8 +9,6 @@ namespace {
 
 // A shorter message between hosts costs more in latency than in bytes.
 constexpr int64_t kLeastMessageBytes = 32 << 10;
-// Up to here a tree, which moves the whole tensor in each of its steps, beats twice as many steps.
-constexpr int64_t kLargestTreeBytes = 64 << 10;
 // Above this, the copies that combine blocks cost more than the messages that they save.
 constexpr int64_t kLargestCombinedBlockBytes = 4 << 10;
 // A chunk in shared memory, its source and its result fit in a core's cache.
@@ -72,19 +70,17 @@ std::optional<Selection> select_between_hosts(const Facts& facts,
   if (!wire) return std::nullopt;
   const Topology& topology = *capabilities.topology;
   const int hosts = topology.hosts();
-  const bool has_root =
-      facts.operation == Operation::kBroadcast || facts.operation == Operation::kReduce;
-  const bool splits = !has_root && facts.operation != Operation::kAllReduce;
+  const bool splits =
+      facts.operation == Operation::kAllGather || facts.operation == Operation::kReduceScatter;
   const int64_t bytes = facts.longest * facts.width * (splits ? facts.size : 1);
   const auto rails_for = [&](int64_t message_bytes) {
     return std::clamp<int64_t>(message_bytes / kLeastMessageBytes, 1, topology.fewest_ranks());
   };
 
-  const bool is_tree = has_root && bytes <= kLargestTreeBytes;
   // Up to three hosts, a pairwise exchange takes no more steps.
-  if (is_tree || (hosts > 3 && bytes / hosts / topology.fewest_ranks() < kLeastMessageBytes)) {
-    Selection chosen = with_buffers(is_tree ? Algorithm::kTwoLevelTree : Algorithm::kTwoLevelBruck,
-                                    *wire, facts, capabilities, kAnySize);
+  if (hosts > 3 && bytes / hosts / topology.fewest_ranks() < kLeastMessageBytes) {
+    Selection chosen =
+        with_buffers(Algorithm::kTwoLevelBruck, *wire, facts, capabilities, kAnySize);
     chosen.rails = rails_for(bytes / 2);
     chosen.chunk -= hosts;  // Each host's slice is rounded up.
     if (chosen.chunk >= hosts) return chosen;

@@ -38,7 +38,6 @@ void run(const Collective& c) {
     case Algorithm::kTwoLevelPairwise:
       return two_level_pairwise(c);
     case Algorithm::kTwoLevelBruck:
-    case Algorithm::kTwoLevelTree:
       return two_level_bruck(c);
     case Algorithm::kCombined:
       return all_to_all_by_host(c);

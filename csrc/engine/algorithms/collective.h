@@ -1,11 +1,44 @@
 #pragma once
 
+#include <functional>
+#include <utility>
+
 #include "engine/select.h"
 #include "engine/trace.h"
 #include "kernels/kernels.h"
 #include "transport/subgroup.h"
 
 namespace densecoll {
+
+// Takes steps on a subgroup's two lanes in turn. Each is started before the last is awaited, so
+// that kernels run while the connection works.
+class Pipeline {
+ public:
+  explicit Pipeline(Subgroup& ranks) : ranks_(ranks) {}
+
+  int64_t steps() const { return steps_; }
+  // The next step's. What the step before last used is free again.
+  Lane& lane() const { return ranks_.lane(steps_ % 2); }
+
+  // Starts that step, and completes the one before. `then` runs once this one has arrived.
+  void launch(std::function<void()> then) {
+    lane().launch();
+    drain();
+    ++steps_;
+    pending_ = std::move(then);
+  }
+
+  void drain() {
+    if (!pending_) return;
+    ranks_.lane(1 - steps_ % 2).wait();
+    std::exchange(pending_, nullptr)();
+  }
+
+ private:
+  Subgroup& ranks_;
+  int64_t steps_ = 0;
+  std::function<void()> pending_;
+};
 
 // A call on which the ranks of a subgroup have agreed, with the steps that algorithms are made of.
 // The call's views are in wire order. For one thread, and all that it refers to must outlive it.
@@ -42,22 +75,21 @@ class Collective {
     if (trace) trace->note_chunk(bytes);
     if (number > 1) context.notice_ctrl_c();
   }
-  // Calls start(lane, step) for each step, and finish(lane, step) once it has arrived. The next
-  // step is started first, so kernels run while the connection works.
+  // A Pipeline that calls start(lane, step) for each step, and finish(lane, step) once it has
+  // arrived.
   void pipeline_steps(int64_t steps, auto start, auto finish) const {
-    const auto launch = [&](int64_t step) {
-      start(ranks.lane(step % 2), step);
-      ranks.lane(step % 2).launch();
+    Pipeline pipeline(ranks);
+    const auto conclude = [&](int64_t step) {
+      finish(ranks.lane(step % 2), step);
+      ranks.lane(step % 2).release();
     };
-    launch(0);
     for (int64_t step = 0; step < steps; ++step) {
-      if (step + 1 < steps) launch(step + 1);
-      Lane& lane = ranks.lane(step % 2);
-      lane.wait();
-      finish(lane, step);
-      lane.release();
+      start(pipeline.lane(), step);
+      pipeline.launch([&conclude, step] { conclude(step); });
     }
+    pipeline.drain();
   }
+
   // The chunk with this number, of `count` elements in all.
   Range chunk_at(int64_t number, int64_t count) const {
     return Range{number * chosen.chunk, (number + 1) * chosen.chunk}.clipped(count);
@@ -180,7 +212,7 @@ void broadcast(const Collective& c);
 void reduce(const Collective& c);
 void all_to_all(const Collective& c);  // Also gather and scatter.
 void two_level_pairwise(const Collective& c);
-void two_level_bruck(const Collective& c);  // Also the tree.
+void two_level_bruck(const Collective& c);
 void all_to_all_by_host(const Collective& c);
 void reduce_natively_widened(const Collective& c);
 void exchange_natively(const Collective& c);

@@ -1,6 +1,6 @@
 // Two-level collectives in a logarithmic number of steps, for small shards. A rail holds its
 // slices of all shards, starting with its own host's. Bruck's all_gather spreads the results, and
-// the same steps backwards are a reduce_scatter. With only one shard, each is a binomial tree.
+// the same steps backwards are a reduce_scatter.
 
 #include <bit>
 
@@ -16,8 +16,7 @@ class BruckExchange {
 
   void run() {
     const Operation operation = c_.call.operation;
-    const bool spreads =
-        operation != Operation::kReduceScatter && !(operation == Operation::kReduce && is_tree_);
+    const bool spreads = operation != Operation::kReduceScatter;
     for (round_ = 0; round_ < shards_.rounds(); ++round_) {
       for (int shift = 0; shift < hosts_; ++shift) {
         starts_[shift + 1] = starts_[shift] + shards_.count(round_, shift);
@@ -71,7 +70,7 @@ class BruckExchange {
   void scatter() {
     const int depth = (host_.index - shards_.root_host() + hosts_) % hosts_;
     if (depth == 0) collect(hosts_);
-    for (int distance = is_tree_ ? 0 : longest_distance(); distance > 0; distance /= 2) {
+    for (int distance = longest_distance(); distance > 0; distance /= 2) {
       if (depth % (2 * distance) == distance) {
         steps_.receive(-distance, results_,
                        count(0, std::min(distance, hosts_ - depth)) * c_.width);
@@ -100,7 +99,6 @@ class BruckExchange {
   }
 
   const Collective& c_;
-  const bool is_tree_ = c_.chosen.algorithm == Algorithm::kTwoLevelTree;
   Host host_{c_};
   const int hosts_ = host_.topology.hosts();
   const Shards shards_{c_, host_};

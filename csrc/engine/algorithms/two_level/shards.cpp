@@ -15,7 +15,7 @@ Shards::Shards(const Collective& c, const Host& host)
     longest = std::max(longest, part);
     total += part;
   }
-  const bool is_spread = is_logarithmic(c.chosen.algorithm);
+  const bool is_spread = c.chosen.algorithm == Algorithm::kTwoLevelBruck;
   rounds_ = divided_up(is_spread ? total : longest, c.chosen.chunk);
   slice_count_ = is_spread ? 0 : c.chosen.chunk;
   if (c.chosen.algorithm == Algorithm::kTwoLevelPairwise) {
@@ -39,19 +39,17 @@ void Shards::divide_blocks() {
   }
 }
 
-// A tree has one shard, on the root's host. In any other broadcast that host has none, so that it
-// sends each byte once.
+// In a broadcast the root's host has no shard, so that it sends each byte once.
 void Shards::divide_tensor() {
   const Block& tensor = c_.call.blocks.front();
   const bool broadcasts = c_.call.operation == Operation::kBroadcast;
-  const bool is_tree = c_.chosen.algorithm == Algorithm::kTwoLevelTree;
-  const int hosts = host_.topology.hosts(), owners = is_tree ? 1 : hosts - broadcasts;
+  const int hosts = host_.topology.hosts(), owners = hosts - broadcasts;
   const int64_t share = aligned_up(divided_up(tensor.count(), owners) * c_.width) / c_.width;
   const Block* const on_root = c_.rank == c_.call.root ? &tensor : nullptr;
   const int root = host_.topology.local_rank(c_.call.root);
   Range range{0, share};
   for (int host = 0; host < hosts; ++host) {
-    if (is_tree ? host != root_host_ : broadcasts && host == root_host_) continue;
+    if (broadcasts && host == root_host_) continue;
     const Range own = range.clipped(tensor.count());
     range = range.shifted(share);
     const Slice::Extent at_root{on_root, own, root};
