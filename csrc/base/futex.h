@@ -11,29 +11,31 @@ namespace densecoll {
 // shared memory. Any thread may use it.
 //
 // A waker changes its state and then reads `sleepers_`, and a sleeper raises `sleepers_` and then
-// reads that state. One sees the other only if all four accesses are sequentially consistent.
+// reads that state. One sees the other if the state is sequentially consistent, or under a mutex.
 class Futex {
  public:
-  // Take a ticket, look for work, and sleep on that ticket if there is none. The sleep returns at
-  // once if wake() has been called since the ticket was taken.
-  uint32_t ticket() const { return wakes_; }
-  void sleep(uint32_t ticket, Clock::duration most) {
-    sleep_unless([&] { return wakes_ != ticket; }, most);
-  }
-  void wake();
+  // Make one, look for work, and sleep if there is none. The sleep returns at once if wake() has
+  // been called since the Sleeper was made.
+  class Sleeper {
+   public:
+    explicit Sleeper(Futex& futex) : futex_(futex), seen_((++futex.sleepers_, futex.wakes_.load())) {}
+    Sleeper(const Sleeper&) = delete;
+    ~Sleeper() { --futex_.sleepers_; }
 
-  // Sleeps unless a condition on atomics holds. wake_sleepers() costs one load while nobody sleeps.
-  void sleep_unless(const auto& condition, Clock::duration most) {
-    ++sleepers_;
-    if (const uint32_t seen = wakes_; !condition()) wait(seen, most);
-    --sleepers_;
-  }
-  void wake_sleepers() {
-    if (sleepers_ != 0) wake();
+    void sleep(Clock::duration most) const;
+
+   private:
+    Futex& futex_;
+    const uint32_t seen_;
+  };
+
+  // Costs one load while there is no Sleeper.
+  void wake() {
+    if (sleepers_ != 0) wake_sleepers();
   }
 
  private:
-  void wait(uint32_t seen, Clock::duration most);
+  void wake_sleepers();
 
   std::atomic<uint32_t> wakes_{0};     // Publishes all that the waker wrote before.
   std::atomic<uint32_t> sleepers_{0};  // Lets wake() skip the system call. Publishes nothing.

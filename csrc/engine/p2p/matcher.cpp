@@ -133,6 +133,7 @@ bool Matcher::exchange_packets() {
 }
 
 void Matcher::start_sends() {
+  if (unsent_.empty()) return;
   std::set<std::pair<int, int64_t>> blocked;
   unsent_.remove_if([&](const MessagePtr& send) {
     const std::pair queue(send->peer, send->tag);

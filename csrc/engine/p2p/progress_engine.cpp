@@ -12,9 +12,13 @@ namespace {
 using namespace std::chrono_literals;
 
 // Waking the background thread for each message would cost a blocking call more than the message
-// does. So while messages come, the thread polls at this interval, and takes over if nobody waits.
-constexpr auto kPollInterval = 250us;
-constexpr int kIdlePollsBeforeEnding = 100;
+// does. So while messages come, the thread polls, and takes over if nobody waits. Each poll takes a
+// core from the program, so they grow rarer while the thread is not needed.
+constexpr Clock::duration kShortestPoll = 250us, kLongestPoll = 2ms;
+constexpr auto kLongestIdling = 25ms;
+
+// A wait yields its core only after the time that a packet takes between two cores.
+constexpr auto kSpinning = 5us;
 
 // Set on the background thread, and while the process exits.
 thread_local bool outside_program = false;
@@ -100,27 +104,31 @@ void ProgressEngine::deliver(Lock& lock) {
 // sleeps.
 void ProgressEngine::work(Lock& lock, Clock::time_point deadline, const auto& enough) {
   const Clock::time_point began = Clock::now();
+  bool is_drowsy = false;
   for (Clock::time_point last_moved = began; connection_ && !enough();) {
-    const uint32_t ticket = connection_->futex().ticket();
+    const std::shared_ptr<HostConnection> sleeps_on = is_drowsy ? connection_ : nullptr;
+    std::optional<Futex::Sleeper> sleeper;
+    if (sleeps_on) sleeper.emplace(sleeps_on->futex());
     const bool moved = progress_once(lock);
     deliver(lock);
+    if (!connection_ || enough()) return;
     const Clock::time_point now = Clock::now();
-    if (!connection_ || enough() || now >= deadline) return;
+    if (now >= deadline) return;
     if (moved) last_moved = now;
     const Clock::duration still = now - last_moved;
     const bool polled = limits_.polled || matcher_->awaits_device();
     // Most MPIs move data only while they are polled.
     const auto awake = limits_.polled && matcher_->transferring() ? 100ms : polled ? 2ms : 300us;
-    const std::shared_ptr<HostConnection> sleeps_on = still > awake ? connection_ : nullptr;
+    is_drowsy = still > awake;
     const Clock::time_point awaited = outside_program ? matcher_->awaited_since() : began;
     lock.unlock();
     if (meanwhile_) meanwhile_();
     const bool interrupted = awaited < now && ctrl_c_ends_wait(awaited);
-    if (sleeps_on) {
+    if (sleeper && is_drowsy) {
       const Clock::duration pause =
           polled ? std::min<Clock::duration>(still / 32, 5ms) : Matcher::kInspection;
-      sleeps_on->futex().sleep(ticket, std::min(pause, deadline - now));
-    } else if (still > 1us) {
+      sleeper->sleep(std::min(pause, deadline - now));
+    } else if (still > kSpinning) {
       std::this_thread::yield();
     }
     while (contenders_ > 0) std::this_thread::yield();
@@ -214,22 +222,22 @@ void ProgressEngine::serve() {
   outside_program = true;
   Lock lock(mutex_);
   const auto unneeded = [&] { return !busy() || waiters_ > 0; };
-  for (int idle_polls = 0;
-       (connection_ && idle_polls < kIdlePollsBeforeEnding) || busy() || !ended_.empty();
-       ++idle_polls) {
+  Clock::duration idle{}, pause = kShortestPoll;
+  while ((connection_ && idle < kLongestIdling) || busy() || !ended_.empty()) {
     const uint64_t posted = posted_;
     work(lock, Clock::time_point::max(), unneeded);
     deliver(lock);
-    if (idle_polls >= kIdlePollsBeforeEnding && busy() && waiters_ > 0) {
+    if (idle >= kLongestIdling && busy() && waiters_ > 0) {
       // A waiting thread is making progress. This one stays, since another might fail to start
       // later.
       is_parked_ = true;
       changed_.wait(lock);
       is_parked_ = false;
     } else {
-      changed_.wait_for(lock, kPollInterval);
+      changed_.wait_for(lock, pause);
     }
-    if (posted != posted_ || !unneeded()) idle_polls = 0;
+    idle = posted == posted_ && unneeded() ? idle + pause : Clock::duration();
+    pause = unneeded() ? std::min(2 * pause, kLongestPoll) : kShortestPoll;
   }
   has_thread_ = false;
 }

@@ -55,8 +55,7 @@ bool PacketRings::post(int peer, Packet::Kind kind, std::span<const std::byte> d
   const Ring ring(peers_, peers_.rank, peer);
   ring.write(at.written, std::as_bytes(std::span(&frame, 1)));
   ring.write(at.written, data);
-  peers_.at<Counter>(layout.written_for(peer))[peers_.rank].store(at.written,
-                                                                  std::memory_order_release);
+  peers_.at<Counter>(layout.written_for(peer))[peers_.rank].store(at.written);
   peers_.state(peer).packets.wake();
   return true;
 }
@@ -70,7 +69,7 @@ void PacketRings::announce(const Notice& notice) {
   mine.notice_count = ++notices_written_;
   ++peers_.group().notices;
   for (int peer = 0; peer < peers_.size; ++peer) {
-    if (notice.first_incomplete != 0) peers_.state(peer).progress.wake_sleepers();
+    if (notice.first_incomplete != 0) peers_.state(peer).progress.wake();
     if (notice.reason) peers_.state(peer).packets.wake();
   }
 }

@@ -275,7 +275,7 @@ void ShmConnection::release(Channel channel) {
 
 void ShmConnection::publish(Counter& counter, uint64_t value) const {
   counter.store(value);
-  peers_.state(rank()).progress.wake_sleepers();
+  peers_.state(rank()).progress.wake();
 }
 
 // While no rank has sent a notice, this is one load.
@@ -318,11 +318,11 @@ bool ShmConnection::await_slowly(int peer, const Counter& counter, uint64_t valu
   const bool polls = is_beside_mpi();
   uint64_t notices_checked = 0;
   for (Clock::time_point next_round = start + kLivenessInterval;;) {
-    const auto has_news = [&] { return reached() || peers_.group().notices != notices_checked; };
-    peers_.state(peer).progress.sleep_unless(
-        has_news, polls
-                      ? std::min<Clock::duration>((Clock::now() - start) / 8, kLongestPollingSleep)
-                      : kLongestSleep);
+    if (const Futex::Sleeper sleeper(peers_.state(peer).progress);
+        !reached() && peers_.group().notices == notices_checked) {
+      const Clock::duration waited = Clock::now() - start;
+      sleeper.sleep(polls ? std::min<Clock::duration>(waited / 8, kLongestPollingSleep) : kLongestSleep);
+    }
     if (reached()) return true;
     notices_checked = peers_.group().notices;
     if (polls && Clock::now() - start < grace) {
