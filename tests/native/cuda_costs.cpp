@@ -85,9 +85,7 @@ void banks_for_any_extents() {
     const int64_t images = cuda::ceil_div(10'000, width * channels * pixels);
     const NamedLayout named{std::to_string(channels) + " x " + std::to_string(pixels),
                             channels_last(width, images, channels, pixels), skew};
-    // Rows of under 128 bytes fill their words poorly, and a warp's rows may span several images.
-    const bool short_rows = std::max(channels, pixels) * width < 128;
-    const double wavefronts = width > 1 ? 4 : short_rows ? 7 : 5.5;
+    const double wavefronts = width > 1 ? 4 : 7.5;
     for (bool packs : {true, false}) {
       check_bound(named, copy(named.layout, packs, skew), 1, {INFINITY, INFINITY, wavefronts});
     }

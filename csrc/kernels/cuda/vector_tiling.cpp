@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernels/cuda/bank_model.h"
 #include "kernels/cuda/table_writer.h"
 
 namespace densecoll::cuda {
@@ -18,11 +17,6 @@ constexpr int64_t kLeastTransposeBytes = 8 << 10;
 constexpr int64_t kLeastRowBytes = 32;
 // A word of the source must on average hold this many bytes of the box.
 constexpr int64_t kLeastWordUse = 4;
-// A rotation must save a warp this many wavefronts on each word, since the model is not exact.
-constexpr int kLeastRotationGain = 2;
-// A rotation takes fewer instructions for each element than a swizzle, and more for each word. Only
-// bytes break even, so wider elements rotate only above this many wavefronts for each 128 bytes.
-constexpr double kTolerableWavefronts = 4.5;
 
 // A tile holds at least 2^8 elements, which leaves that many fewer bits of an index to other loops.
 static_assert(kLeastTileBytes / sizeof(uint64_t) >= 1 << 8);
@@ -56,11 +50,7 @@ class Tiler : TileShaper {
     const Staging staging = stage(*shape);
     const int64_t bytes = tile_bytes(*shape);
     if (bytes < kLeastTileBytes || bytes < kLeastWordUse * staging.words()) return {};
-    VectorTiling tiling = describe(*shape, staging, group_);
-    if (exchange_ == Exchange::kElements && box_.width <= kMaxRotatedWidth) {
-      rotate_if_better(tiling, *shape, staging);
-    }
-    return tiling;
+    return describe(*shape, staging);
   }
 
  private:
@@ -105,33 +95,12 @@ class Tiler : TileShaper {
 
   // The group and the swizzle avoid conflicts only where a warp takes a cache line of each of four
   // rows, and the rows' misalignments do not cancel the step between them. Elsewhere a rotation
-  // does better. Its best group and stagger depend on every extent, so the model tries each.
-  void rotate_if_better(VectorTiling& tiling, Shape shape, const Staging& staging) const {
+  // does better, unless the pitch is whole words.
+  bool rotates(Shape shape, const Staging& staging) const {
+    if (exchange_ != Exchange::kElements || box_.width > kMaxRotatedWidth) return false;
     const bool four_rows = shape.words % kLineWords == 0 && shape.rows >= 4 * group_;
-    if (four_rows && row_shift() * group_ % 8 == 4) return;
-    const BankModel plain(box_, tiling.tile);
-    int fewest = plain.swizzled(tiling.tile.swizzle);
-    if (box_.width > 1 && fewest <= kTolerableWavefronts * tile_bytes(shape) / kLineBytes) return;
-    const int warp_words = plain.ideal() * box_.width / kVectorBytes;
-    fewest -= warp_words * kLeastRotationGain;
-    for (int group : {1, 2, 4}) {
-      if (fewest <= plain.ideal()) return;
-      // Neighbouring threads take rows that share a bank, or rows that lie one bank apart.
-      if (group > 1 && (group * box_.width != 4 || group > shape.rows)) continue;
-      if (!fits(shape, group)) continue;
-      VectorTiling rotated = describe(shape, staging, group);
-      rotated.tile.exchange = Exchange::kRotated;
-      rotated.tile.swizzle = {};
-      const BankModel model(box_, rotated.tile);
-      for (int word_bits = most(2, 3 - pitch_zeros(staging)); 1 << word_bits <= kWarpThreads;
-           ++word_bits) {
-        rotated.tile.stagger = stagger(staging, word_bits);
-        const int wavefronts = model.rotated(rotated.tile.stagger);
-        if (wavefronts >= fewest) continue;
-        fewest = wavefronts;
-        tiling = rotated;
-      }
-    }
+    if (four_rows && row_shift() * group_ % 8 == 4) return false;
+    return staging.steps[kAlong] % kVectorBytes != 0;
   }
 
   // Threads along a row are an odd number times 2^zeros words apart in shared memory.
@@ -147,9 +116,13 @@ class Tiler : TileShaper {
     return {uint8_t(most(zeros, 3)), uint8_t(((1 << least(zeros, 3)) - 1) * kVectorBytes)};
   }
 
-  // Spreads 2^word_bits neighbouring words of a row evenly over the banks. They return to the same
+  // Spreads the words that a warp takes of one row evenly over the banks. They return to the same
   // bank after 8 / 2^zeros words, so the higher bits of their numbers lead the rotation's bits.
-  BitField stagger(const Staging& staging, int word_bits) const {
+  BitField stagger(const Runs& rows, const Staging& staging) const {
+    const uint32_t lanes = rows.lanes.size;
+    const uint32_t words =
+        std::clamp(kWarpThreads / rows.groups.size, lanes, lanes * rows.segments.size);
+    const int word_bits = std::clamp<int>(std::bit_width(words - 1), 2, 5);
     const int bits = std::clamp(word_bits + pitch_zeros(staging) - 3, 0, 4);
     return {uint8_t(word_bits), uint8_t((kVectorBytes - (kVectorBytes >> bits)) & -box_.width)};
   }
@@ -195,10 +168,12 @@ class Tiler : TileShaper {
     return runs;
   }
 
-  VectorTiling describe(Shape shape, const Staging& staging, int group) const {
+  VectorTiling describe(Shape shape, const Staging& staging) const {
     VectorTiling tiling{};
     VectorTile& tile = tiling.tile;
-    (stages_source_ ? tile.to : tile.from) = row_runs(shape, staging, group);
+    const bool rotated = rotates(shape, staging);
+    const Runs rows = row_runs(shape, staging, rotated ? 1 : group_);
+    (stages_source_ ? tile.to : tile.from) = rows;
     (stages_source_ ? tile.from : tile.to) = staged_runs(staging);
     tile.source_end = box_.from + box_.width;
     for (Axis axis : box_.axes) tile.source_end += (axis.size - 1) * axis.from;
@@ -217,8 +192,9 @@ class Tiler : TileShaper {
       tile.sizes[d] = axis.size;
       tile.extents[d] = extents[d];
     }
-    tile.swizzle = swizzle(shape, staging);
-    tile.exchange = exchange_;
+    tile.exchange = rotated ? Exchange::kRotated : exchange_;
+    tile.swizzle = rotated ? BitField{} : swizzle(shape, staging);
+    tile.stagger = rotated ? stagger(rows, staging) : BitField{};
     tile.stages_source = stages_source_;
     // Tiles that share sectors on either side then run close in time.
     tile.across_first = transposes_ && tiling.tiles[kAcross].size <= tiling.tiles[kAlong].size;
