@@ -13,15 +13,6 @@ add_library(cuda_geometry STATIC EXCLUDE_FROM_ALL ${geometry_sources})
 set_target_properties(cuda_geometry PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(cuda_geometry PUBLIC layout)
 
-# Too large a float8_e4m3fn is NaN in some versions of torch, and the largest value in others.
-set(e4m3_header "${TORCH_ROOT}/include/torch/headeronly/util/Float8_e4m3fn.h")
-if(EXISTS "${e4m3_header}")
-  file(STRINGS "${e4m3_header}" saturating_lines REGEX "result = 0x7[eE];")
-endif()
-list(LENGTH saturating_lines saturating_count)
-target_compile_definitions(cuda_geometry PRIVATE
-  DENSECOLL_E4M3_SATURATES=$<BOOL:${saturating_count}>)
-
 # Sets `flags` to nvcc's flags for TORCH_CUDA_ARCH_LIST, within the architectures in `known`.
 function(cuda_architecture_flags known flags)
   set(Volta 7.0)
@@ -182,8 +173,9 @@ function(add_cuda_kernels torch_cuda problem)
     add_custom_command(
       OUTPUT "${object}"
       COMMAND ${CMAKE_CUDA_COMPILER_LAUNCHER} "${nvcc}" ${flags} ${architectures}
-              "-I${PROJECT_SOURCE_DIR}/csrc" -c "${source}" -o "${object}"
-      DEPENDS "${source}" ${headers} "${nvcc}"
+              "-I${PROJECT_SOURCE_DIR}/csrc" -isystem "${TORCH_ROOT}/include"
+              -c "${source}" -o "${object}"
+      DEPENDS "${source}" ${headers} "${nvcc}" "${TORCH_ROOT}/version.py"
       COMMENT "Building ${name}.cu"
       VERBATIM)
     list(APPEND objects "${object}")

@@ -26,12 +26,12 @@ pytestmark = pytest.mark.skipif(
 REDUCTION = {"LD.128": 8, "ST.128": 5, "LDS.128": 3, "STS.128": 2}
 WIDE_ACCESSES = {
     "CopyProgram": {"LD.128": 12, "ST.128": 20, "LDS.128": 12, "STS.128": 12},
-    "ReduceProgramINS0_7Float16ELb1": REDUCTION,
-    "ReduceProgramINS0_8BFloat16ELb1": REDUCTION,
-    "ReduceProgramINS0_6NativeIjfEELb1": REDUCTION,
-    "ConvertProgramILNS0_4SideE0": {"LD.64": 4, "ST.128": 5, "LDS.128": 3, "STS.128": 2},
-    "ConvertProgramILNS0_4SideE1": {"LD.128": 4, "ST.64": 5, "LDS.128": 3, "STS.128": 2},
-    "WideningProgramINS0_12TypedProgram": {"LD.64": 8, "ST.128": 5, "LDS.128": 3, "STS.128": 2},
+    "kernelINS0_13ReduceProgramINS0_7Float16E": REDUCTION,
+    "kernelINS0_13ReduceProgramINS0_8BFloat16E": REDUCTION,
+    "kernelINS0_13ReduceProgramINS0_6NativeIjfEE": REDUCTION,
+    "SideE0ENS0_12TypedProgram": {"LD.64": 4, "ST.128": 5, "LDS.128": 3, "STS.128": 2},
+    "SideE1ENS0_12TypedProgram": {"LD.128": 4, "ST.64": 5, "LDS.128": 3, "STS.128": 2},
+    "SideE0ENS0_13ReduceProgram": {"LD.64": 8, "ST.128": 5, "LDS.128": 3, "STS.128": 2},
 }
 # Such as LDG.E.128, or LD.E.128 for a generic address.
 ACCESS = re.compile(r"\b(LD|ST)(?:G|(S))?(?:\.[A-Z]+)*\.(64|128)\b")

@@ -10,7 +10,7 @@ target_link_libraries(shm_test PRIVATE core)
 add_executable(cuda_test
   cuda_test.cpp cuda_conversions.cpp cuda_copies.cpp cuda_costs.cpp cuda_counts.cpp
   cuda_emulator.cpp cuda_reductions.cpp cuda_requests.cpp)
-target_link_libraries(cuda_test PRIVATE cuda_geometry kernels)
+target_link_libraries(cuda_test PRIVATE cuda_geometry kernels torch_headers)
 target_compile_options(cuda_test PRIVATE -ffp-contract=off)
 # The standard library's headers would take most of each file's time.
 set_target_properties(cuda_test PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

@@ -188,7 +188,7 @@ class Grid {
     if (!work.tiled()) return bytes;
     const int64_t tiles = int64_t{work.loops()[0].size} * work.loops()[1].size;
     if (work.box().kind == Box::Kind::kElementTiles) {
-      return bytes / tiles * work.element_tile().short_size * work.element_tile().long_size;
+      return bytes / tiles * work.element_tile().sizes[0] * work.element_tile().sizes[1];
     }
     const uint32_t* const sizes = work.vector_tile().sizes;
     return bytes / tiles / work.loops()[kBatch].size * sizes[kAlong] * sizes[kAcross] *
@@ -210,7 +210,7 @@ class HostLauncher final : public Launcher {
   void launch(const Launch& launch) const override {
     emulator_.table_bytes.push_back(launch.table_bytes);
     Grid grid(emulator_, launch, engine_);
-    Dispatcher<Grid>(launch, grid).dispatch();
+    dispatch(*Work::at<Header>(launch.table), launch.table_bytes, grid);
   }
 
  private:

@@ -218,12 +218,12 @@ void many_sources() {
     compare_many({scalar, kAvg}, 3000, channels_last(width(scalar), 1, 3, 8));
   }
   compare_many({kFloat16, kSum}, 500, channels_last(2, 1, 3, 350));
-  CHECK(!refuses({kFloat16, kSum}, 404, cuda::kPortableTableBytes));
-  CHECK(refuses({kFloat16, kSum}, 405, cuda::kPortableTableBytes));
-  CHECK(!refuses({kFloat16, kSum}, 3987, cuda::kLargeTableBytes));
-  CHECK(refuses({kFloat16, kSum}, 3988, cuda::kLargeTableBytes));
-  CHECK(!refuses({kFloat16, kPremulSum}, 1993, cuda::kLargeTableBytes));
-  CHECK(refuses({kFloat16, kPremulSum}, 1994, cuda::kLargeTableBytes));
+  CHECK(!refuses({kFloat16, kSum}, 405, cuda::kPortableTableBytes));
+  CHECK(refuses({kFloat16, kSum}, 406, cuda::kPortableTableBytes));
+  CHECK(!refuses({kFloat16, kSum}, 3988, cuda::kLargeTableBytes));
+  CHECK(refuses({kFloat16, kSum}, 3989, cuda::kLargeTableBytes));
+  CHECK(!refuses({kFloat16, kPremulSum}, 1994, cuda::kLargeTableBytes));
+  CHECK(refuses({kFloat16, kPremulSum}, 1995, cuda::kLargeTableBytes));
 }
 
 }  // namespace

@@ -151,7 +151,7 @@ class StreamLauncher final : public Launcher {
   void launch(const Launch& launch) const override {
     launches.fetch_add(1, std::memory_order_relaxed);
     Runner runner{launch, stream_};
-    Dispatcher<Runner>(launch, runner).dispatch();
+    dispatch(*Work::at<Header>(launch.table), launch.table_bytes, runner);
   }
 
  private:
@@ -173,8 +173,7 @@ void cuda_load_kernels() {
     Header header{};
     header.job = job;
     header.arithmetic.reduction.scalar = scalar;
-    const Launch launch{reinterpret_cast<const std::byte*>(&header), table_bytes, 0, 0};
-    Dispatcher<Preloader>(launch, preloader).dispatch();
+    dispatch(header, table_bytes, preloader);
   };
   const int largest = StreamLauncher(nullptr).table_limit();
   for (int bytes : {kSmallTableBytes, kPortableTableBytes, largest}) load(Job::kCopy, bytes);

@@ -3,9 +3,12 @@
 // A *format* says how a Stored element becomes the Total in which it is combined, and how that is
 // rounded back. Each gives the bits that the CPU's kernels give, but for NaNs' signs and payloads.
 
-#ifdef __CUDACC__
-#include <cuda_fp16.h>
-#endif
+#include <c10/util/Float8_e4m3fn.h>
+#include <c10/util/Float8_e4m3fnuz.h>
+#include <c10/util/Float8_e5m2.h>
+#include <c10/util/Float8_e5m2fnuz.h>
+#include <c10/util/Float8_e8m0fnu.h>
+#include <c10/util/Half.h>
 
 #include <type_traits>
 
@@ -13,77 +16,41 @@
 
 namespace densecoll::cuda {
 
-inline constexpr uint32_t kFloatInfinity = 0x7F800000;
 inline constexpr uint32_t kFloatNan = 0x7FC00000;
 
-DENSECOLL_ANYWHERE float widen_minifloat(uint32_t bits, int sign_bit, Minifloat type) {
-  const uint32_t code = bits & ((1u << sign_bit) - 1);
-  // Scaling gets subnormals right too, since float32's own are kept.
-  const float scaled = same_bits<float>(code << (23 - type.mantissa_bits)) *
-                       same_bits<float>((254u - type.bias) << 23);
-  uint32_t wide = same_bits<uint32_t>(scaled);
-  if (code > type.largest) wide = code == type.infinity ? kFloatInfinity : kFloatNan;
-  if (bits == type.nan) wide = kFloatNan;
-  return same_bits<float>(wide | bits >> sign_bit << 31);
-}
+// A type that torch converts to float and back.
+template <class Bits, class Type>
+struct Converted {
+  using Stored = Bits;
+  using Total = float;
 
-// To the nearest, and to the even code at a tie.
-DENSECOLL_ANYWHERE uint32_t narrow_minifloat(float value, int sign_bit, Minifloat type) {
-  const uint32_t bits = same_bits<uint32_t>(value);
-  const uint32_t magnitude = bits & 0x7FFFFFFF;
-  const int dropped = 23 - type.mantissa_bits;
-  const uint32_t least_normal = (128u - type.bias) << 23;
-  uint32_t code;
-  if (magnitude < least_normal) {
-    // The last place of this number is the type's least subnormal, so adding it does the rounding.
-    const uint32_t anchor = least_normal + (dropped << 23);
-    code = same_bits<uint32_t>(same_bits<float>(magnitude) + same_bits<float>(anchor)) - anchor;
-  } else {
-    const uint32_t rebiased = magnitude - least_normal + (1u << 23);
-    code = (rebiased + (1u << (dropped - 1)) - 1 + (rebiased >> dropped & 1)) >> dropped;
+  DENSECOLL_ANYWHERE static float widen(Stored bits, const Arithmetic&) {
+    return Type(bits, Type::from_bits());
   }
-  if (code > type.largest) code = magnitude > kFloatInfinity ? type.nan : type.overflow;
-  const uint32_t with_sign = code | bits >> 31 << sign_bit;
-  return code == 0 && with_sign == type.nan ? 0 : with_sign;
-}
+  DENSECOLL_ANYWHERE static Stored narrow(float value, const Arithmetic&) { return Type(value).x; }
+};
+struct Float16 : Converted<uint16_t, c10::Half> {};
 
 // All five kinds, told apart at run time.
 struct Float8 {
   using Stored = uint8_t;
   using Total = float;
 
+  template <class Visit>
+  DENSECOLL_ANYWHERE static auto with_kind(const Arithmetic& how, Visit visit) {
+    const Scalar scalar = how.reduction.scalar;
+    if (scalar == Scalar::kFloat8E4M3) return visit(Converted<Stored, c10::Float8_e4m3fn>{});
+    if (scalar == Scalar::kFloat8E4M3Uz) return visit(Converted<Stored, c10::Float8_e4m3fnuz>{});
+    if (scalar == Scalar::kFloat8E5M2) return visit(Converted<Stored, c10::Float8_e5m2>{});
+    if (scalar == Scalar::kFloat8E5M2Uz) return visit(Converted<Stored, c10::Float8_e5m2fnuz>{});
+    return visit(Converted<Stored, c10::Float8_e8m0fnu>{});
+  }
   DENSECOLL_ANYWHERE static float widen(Stored bits, const Arithmetic& how) {
-    if (how.reduction.scalar != Scalar::kFloat8E8M0) return widen_minifloat(bits, 7, how.float8);
-    // A bare exponent. Its least value, 2^-127, is subnormal in float32.
-    return same_bits<float>(bits == 0 ? 1u << 22 : bits == 0xFF ? kFloatNan : uint32_t{bits} << 23);
+    return with_kind(how, [&](auto kind) { return kind.widen(bits, how); });
   }
   DENSECOLL_ANYWHERE static Stored narrow(float value, const Arithmetic& how) {
-    if (how.reduction.scalar != Scalar::kFloat8E8M0) return narrow_minifloat(value, 7, how.float8);
-    const uint32_t magnitude = same_bits<uint32_t>(value) & 0x7FFFFFFF;
-    return magnitude <= 1u << 22 ? 0 : least((magnitude + (1u << 22)) >> 23, 0xFFu);
+    return with_kind(how, [&](auto kind) { return kind.narrow(value, how); });
   }
-};
-
-struct Float16 {
-  using Stored = uint16_t;
-  using Total = float;
-
-#ifdef __CUDA_ARCH__
-  DENSECOLL_ANYWHERE static float widen(Stored bits, const Arithmetic&) {
-    return __half2float(__ushort_as_half(bits));
-  }
-  DENSECOLL_ANYWHERE static Stored narrow(float value, const Arithmetic&) {
-    return __half_as_ushort(__float2half_rn(value));
-  }
-#else
-  static constexpr Minifloat kType{10, 15, 0x7BFF, 0x7C00, 0x7E00, 0x7C00};
-  DENSECOLL_ANYWHERE static float widen(Stored bits, const Arithmetic&) {
-    return widen_minifloat(bits, 15, kType);
-  }
-  DENSECOLL_ANYWHERE static Stored narrow(float value, const Arithmetic&) {
-    return narrow_minifloat(value, 15, kType);
-  }
-#endif
 };
 
 // The upper half of a float32.
@@ -152,5 +119,28 @@ struct Complex {
     return {Part::narrow(value.real, how), Part::narrow(value.imag, how)};
   }
 };
+
+// Whether a reduction in this format has a kernel for 16-byte words, besides one for elements.
+template <class Format>
+inline constexpr bool kHasVectors =
+    std::is_same_v<Format, Float16> || std::is_same_v<Format, BFloat16> ||
+    std::is_same_v<Format, Float32>;
+
+// Calls `visit` with the format of a type that has arithmetic.
+template <class Visit>
+void with_format(Scalar scalar, Visit visit) {
+  if (scalar == Scalar::kFloat16) return visit(Float16{});
+  if (scalar == Scalar::kBFloat16) return visit(BFloat16{});
+  if (scalar == Scalar::kFloat32) return visit(Float32{});
+  if (scalar == Scalar::kFloat64) return visit(Float64{});
+  if (scalar == Scalar::kComplex32) return visit(Complex<Float16>{});
+  if (scalar == Scalar::kComplex64) return visit(Complex<Float32>{});
+  if (scalar == Scalar::kComplex128) return visit(Complex<Float64>{});
+  if (scalar > Scalar::kUInt64) return visit(Float8{});
+  if (width(scalar) == 1) return visit(Integer<uint8_t>{});
+  if (width(scalar) == 2) return visit(Integer<uint16_t>{});
+  if (width(scalar) == 4) return visit(Integer<uint32_t>{});
+  visit(Integer<uint64_t>{});
+}
 
 }  // namespace densecoll::cuda

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernels/cuda/element_tiling.h"
 #include "kernels/cuda/vector_tiling.h"
 
 namespace densecoll::cuda {
@@ -22,6 +21,8 @@ constexpr int64_t kTiledPlaneWords = 1024;
 constexpr int64_t kTiledStepWords = 4;
 // A gather of runs this long already uses whole sectors on both sides.
 constexpr int64_t kSectorBytes = 32;
+// The most words along the short side of an element tile.
+constexpr int64_t kMaxShortExtent = 128;
 
 // Nested loops around a run of bytes that is contiguous on both sides.
 struct Region {
@@ -59,11 +60,29 @@ struct Region {
     return part;
   }
 
-  // Whether a kernel can count all the steps of these loops.
-  bool has_short_indices() const {
-    int64_t count = 1;
+  int64_t words(int word) const {
+    int64_t count = run / word;
     for (int d = 0; d < axis_count; ++d) count *= axes[d].size;
-    return count <= int64_t{1} << kIndexBits;
+    return count;
+  }
+
+  // Cuts the longest loop, or the run if that has more words.
+  std::pair<Region, Region> halves(int word) const {
+    // An odd cut of a long loop would put every later warp astride two cache lines.
+    const auto half = [](int64_t size) {
+      return size < 4 * kThreads ? size / 2 : size / 2 / kThreads * kThreads;
+    };
+    const auto d = std::ranges::max_element(axes, axes + axis_count, {}, &Axis::size) - axes;
+    if (axis_count == 0 || axes[d].size < run / word) {
+      const int64_t cut = half(run / word) * word;
+      return {part(0, cut), part(cut, run)};
+    }
+    Region first = *this, second = *this;
+    const int64_t cut = first.axes[d].size = half(axes[d].size);
+    second.axes[d].size -= cut;
+    second.from += cut * axes[d].from;
+    second.to += cut * axes[d].to;
+    return {first, second};
   }
 
   // A power of two divides every step if it divides this.
@@ -78,6 +97,37 @@ Loop make_loop(int64_t size, int64_t from, int64_t to) {
   Loop loop{static_cast<uint32_t>(size), 0, from, to};
   loop.reciprocal = static_cast<uint32_t>(ceil_div(int64_t{1} << loop.shift(), size));
   return loop;
+}
+
+// The tile for a plane whose words are neighbours along `inner` in the destination, and along
+// `next` in the source. Neither filling nor draining it has a bank conflict.
+ElementTile element_tile(Axis inner, Axis next, int word) {
+  const auto [narrow, wide] = std::minmax(inner.size, next.size);
+  const uint32_t depth = std::min(32, 64 / word);  // The most words that one thread moves.
+  // The whole short side if it fits, so that a channels-last tile is one run of memory.
+  const int64_t limit = std::min<int64_t>(kMaxShortExtent, depth * kWarps);
+  const int64_t warps = ceil_div(narrow, ceil_div(narrow, limit) * kWarpThreads);
+  const uint32_t shorts = narrow <= limit ? narrow : warps * kWarpThreads;
+
+  // A warp along the short side takes consecutive slots, and one along the long side takes slots a
+  // pitch apart. An odd pitch spreads those over all banks. So does a power of two with one slot of
+  // padding each time that the banks come round, which leaves no lane idle.
+  const uint32_t banks = kLineBytes / slot_bytes(word);
+  const bool padded = std::has_single_bit(shorts);
+  const uint32_t pitch = padded ? shorts : shorts | 1;
+
+  const bool few_rows = shorts <= kWarps;
+  const uint32_t useful = std::bit_ceil(std::clamp<uint32_t>(wide, kWarpThreads, kThreads));
+  const uint32_t lanes = few_rows ? kWarps / shorts * kWarpThreads
+                                  : std::min(useful, std::bit_floor(depth * kThreads / pitch));
+  return {.pitches = {inner.from, next.to},
+          .steps = {uint8_t(next.from), uint8_t(inner.to)},
+          .pad_shift = uint8_t(padded ? std::countr_zero(banks / std::min(shorts, banks)) : 31),
+          .source_is_short = next.size < inner.size,
+          .sizes = {uint32_t(narrow), uint32_t(wide)},
+          .extents = {uint16_t(shorts), uint16_t(few_rows ? lanes * depth : lanes)},
+          .lanes = {uint16_t(pitch), uint16_t(lanes)},
+          .rows = {uint8_t(kThreads / pitch), uint8_t(kThreads / lanes)}};
 }
 
 // The record of one box, as it is put together.
@@ -106,6 +156,11 @@ class Cutter {
 
   void add(const Region& region) const {
     const int word = widest_word(region);
+    if (region.words(word) > int64_t{1} << kIndexBits) {
+      const auto [first, second] = region.halves(word);
+      add(first);
+      return add(second);
+    }
     if (!abilities_.vectors || word == kVectorBytes) return add_in_words(region);
     const bool peels = region.run >= kPeeledRowBytes &&
                        ((region.from - region.to) | region.step_bits()) % kVectorBytes == 0;
@@ -143,85 +198,41 @@ class Cutter {
   // Returns false, having added nothing, if vector tiles do not suit the region.
   bool add_vector_tiles(Region region, int width) const {
     region.insert(0, {region.run / width, width, width});
-    const std::optional<VectorTiling> tiling = vector_tiling(region, width);
+    const std::optional<VectorTiling> tiling = choose_vector_tiling(
+        {region.from, region.to, width, region.all()}, has_triples(abilities_.element));
     if (!tiling) return false;
-    if (region.has_short_indices()) {
-      add_vector_box(region, width, *tiling);
-    } else {
-      add_boxes(region, Box::Kind::kVectorTiles, width);
-    }
+    Record record(region, Box::Kind::kVectorTiles, width);
+    for (Axis tiles : tiling->tiles) record.add_loop(tiles.size, tiles.from, tiles.to);
+    record.add_loops(region.all().subspan(std::min<int>(kTileAxes, region.axis_count)));
+    table_.add(record.box, std::as_bytes(std::span(&tiling->tile, 1)), record.all(),
+               record.box.count, tiling->shared_bytes);
     return true;
-  }
-
-  std::optional<VectorTiling> vector_tiling(Region& region, int width) const {
-    return choose_vector_tiling({region.from, region.to, width, region.all()},
-                                has_triples(abilities_.element));
   }
 
   void add_in_words(Region region) const {
     const int word = widest_word(region);
     const bool tiled = suits_element_tiles(region, word);
     region.insert(tiled ? 2 : 0, {region.run / word, word, word});
-    add_boxes(region, tiled ? Box::Kind::kElementTiles : Box::Kind::kGather, word);
-  }
-
-  // The axes now count words. Halves the longest until an index has few enough bits.
-  void add_boxes(Region& region, Box::Kind kind, int word) const {
-    if (region.has_short_indices()) return add_box(region, kind, word);
-
-    // A tile's two axes are cut only if long, so that each keeps at least two words.
-    const auto length = [&](int d) {
-      const int64_t size = region.axes[d].size;
-      return kind != Box::Kind::kGather && d < 2 && size < kThreads ? 0 : size;
-    };
-    int longest = 0;
-    for (int d = 1; d < region.axis_count; ++d) {
-      if (length(d) >= length(longest)) longest = d;
-    }
-    const Axis axis = region.axes[longest];
-    // An odd cut of a long axis would put every later warp astride two cache lines.
-    const int64_t cut =
-        axis.size < 4 * kThreads ? axis.size / 2 : axis.size / 2 / kThreads * kThreads;
-    Region rest = region;
-    region.axes[longest].size = cut;
-    rest.axes[longest].size -= cut;
-    rest.from += cut * axis.from;
-    rest.to += cut * axis.to;
-    add_boxes(region, kind, word);
-    add_boxes(rest, kind, word);
-  }
-
-  void add_box(Region& region, Box::Kind kind, int word) const {
-    if (kind == Box::Kind::kElementTiles) return add_element_box(region, word);
-    if (kind == Box::Kind::kVectorTiles) {
-      if (const auto tiling = vector_tiling(region, word))
-        return add_vector_box(region, word, *tiling);
-    }
+    if (tiled) return add_element_tiles(region, word);
     Record record(region, Box::Kind::kGather, word);
     record.add_loops(region.all());
     table_.add(record.box, {}, record.all(),
                ceil_div(record.box.count, abilities_.depth(word) * kThreads), 0);
   }
 
-  void add_element_box(Region& region, int word) const {
+  void add_element_tiles(Region& region, int word) const {
+    const ElementTile tile = element_tile(region.axes[0], region.axes[1], word);
+    if (tile.source_is_short) std::swap(region.axes[0], region.axes[1]);
     Record record(region, Box::Kind::kElementTiles, word);
-    const ElementTile tile = choose_element_tile(region.axes[0], region.axes[1], word);
-    const auto add_tiles = [&](Axis axis, int extent) {
-      record.add_loop(ceil_div(axis.size, extent), axis.from * extent, axis.to * extent);
-    };
-    add_tiles(region.axes[tile.source_is_short ? 1 : 0], tile.short_extent);
-    add_tiles(region.axes[tile.source_is_short ? 0 : 1], tile.long_extent);
+    for (int d = 0; d < 2; ++d) {
+      const auto [size, from, to] = region.axes[d];
+      record.add_loop(ceil_div(size, tile.extents[d]), from * tile.extents[d],
+                      to * tile.extents[d]);
+    }
     record.add_loops(region.all().subspan(2));
+    const int slots = tile.slot(0, std::min<uint32_t>(tile.extents[1], tile.sizes[1]));
     table_.add(record.box, std::as_bytes(std::span(&tile, 1)), record.all(), record.box.count,
-               shared_bytes(tile, word));
-  }
-
-  void add_vector_box(Region& region, int width, const VectorTiling& tiling) const {
-    Record record(region, Box::Kind::kVectorTiles, width);
-    for (Axis tiles : tiling.tiles) record.add_loop(tiles.size, tiles.from, tiles.to);
-    record.add_loops(region.all().subspan(std::min<int>(kTileAxes, region.axis_count)));
-    table_.add(record.box, std::as_bytes(std::span(&tiling.tile, 1)), record.all(),
-               record.box.count, tiling.shared_bytes);
+               slots * slot_bytes(word));
   }
 
   TableWriter& table_;

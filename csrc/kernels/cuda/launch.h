@@ -6,11 +6,6 @@ namespace densecoll::cuda {
 
 inline constexpr int64_t kMaxBlocks = 0x7FFFFFFF;
 
-// Whether a reduction of this type has a kernel for 16-byte words, besides one for elements.
-constexpr bool has_vectors(Scalar scalar) {
-  return scalar == Scalar::kFloat16 || scalar == Scalar::kBFloat16 || scalar == Scalar::kFloat32;
-}
-
 struct Launch {
   const std::byte* table;  // kLargeTableBytes may be read here, of which table_bytes matter.
   int table_bytes;

@@ -37,7 +37,10 @@ class CopyProgram {
     if (work.box().kind == Box::Kind::kVectorTiles) {
       VectorTileMover<kAnyWidth, Loader, Thread>(work, thread).run();
     } else if (work.box().kind == Box::Kind::kElementTiles) {
-      move_element_tile(work, thread);
+      const auto move = [&](auto word) {
+        move_element_tile<decltype(word), gather_depth(sizeof(word)), Loader>(work, thread);
+      };
+      work.box().word == kVectorBytes ? move(Vector{}) : with_narrow_word(work, move);
     } else if (work.box().word == kVectorBytes) {
       gather<Vector, gather_depth(kVectorBytes), Loader>(work, thread);
     } else {
@@ -46,22 +49,7 @@ class CopyProgram {
   }
 
  private:
-  // Both of these find their addresses before they branch on the word, which keeps the kernel
-  // small.
-  template <class Thread>
-  DENSECOLL_ANYWHERE static void move_element_tile(const Work& work, Thread& thread) {
-    if (thread.before_barrier()) {
-      const Walk walk(work, thread.index(), Side::kFrom);
-      with_word(work, [&](auto word) {
-        fill_element_tile<decltype(word), gather_depth(sizeof(word)), Loader>(work, thread, walk);
-      });
-    }
-    if (thread.after_barrier()) {
-      const Walk walk(work, thread.index(), Side::kTo);
-      with_word(work, [&](auto word) { drain_element_tile<decltype(word)>(thread, walk); });
-    }
-  }
-
+  // Finding the addresses before the branch on the word keeps the kernel small.
   template <class Thread>
   DENSECOLL_ANYWHERE static void gather_narrow_words(const Work& work, Thread& thread) {
     constexpr int kDepth = gather_depth(1);
@@ -79,11 +67,6 @@ class CopyProgram {
       from.load(thread, 0, words);
       to.store(thread, words);
     });
-  }
-
-  template <class Visit>
-  DENSECOLL_ANYWHERE static void with_word(const Work& work, Visit visit) {
-    work.box().word == kVectorBytes ? visit(Vector{}) : with_narrow_word(work, visit);
   }
 };
 
@@ -104,18 +87,13 @@ struct TypedProgram {
     }
     constexpr int kDepth = fold_depth(sizeof(Element));
     if (!work.tiled()) return gather<Element, kDepth, Reader>(work, thread);
-    if (thread.before_barrier()) {
-      fill_element_tile<Element, kDepth, Reader>(work, thread,
-                                                 Walk(work, thread.index(), Side::kFrom));
-    }
-    if (thread.after_barrier()) {
-      drain_element_tile<Element>(thread, Walk(work, thread.index(), Side::kTo));
-    }
+    move_element_tile<Element, kDepth, Reader>(work, thread);
   }
 };
 
-template <class Format, bool Vectors>
-struct ReduceProgram : TypedProgram<typename Format::Stored, Vectors, Folder<Format>> {};
+template <class Format>
+struct ReduceProgram : TypedProgram<typename Format::Stored, kHasVectors<Format>, Folder<Format>> {
+};
 
 // Takes one element for each thread. Of the reductions, this alone is built for large tables, which
 // only hundreds of sources need. Then each source's part is small, and needs many threads.
@@ -129,103 +107,48 @@ struct PlainReduceProgram {
   }
 };
 
-// Copies between packed float32 and a half type, which is on that side.
-template <Side Half>
+// Runs a copy or a reduction of float32 on memory that holds a half type on that side.
+template <Side Half, class Program>
 struct ConvertProgram {
-  using Copy = TypedProgram<uint32_t, true, Loader>;
-  static constexpr int kResidentBlocks = Copy::kResidentBlocks;
+  static constexpr int kResidentBlocks = Program::kResidentBlocks;
 
   template <class Thread>
   DENSECOLL_ANYWHERE static void run(const Work& work, Thread& thread) {
     ConvertingThread<Thread, Half> converting(thread, work.header().arithmetic);
-    Copy::run(work, converting);
+    Program::run(work, converting);
   }
 };
 
-// Runs a reduction of float32 on sources of a half type.
-template <class Reduce>
-struct WideningProgram {
-  static constexpr int kResidentBlocks = Reduce::kResidentBlocks;
-
-  template <class Thread>
-  DENSECOLL_ANYWHERE static void run(const Work& work, Thread& thread) {
-    ConvertingThread<Thread, Side::kFrom> converting(thread, work.header().arithmetic);
-    Reduce::run(work, converting);
-  }
-};
-
-// Calls runner.run<Program, TableBytes>() for the kernel that a launch needs.
+// Calls runner.run<Program, TableBytes>() for the kernel that a table needs.
 template <class Runner>
-class Dispatcher {
- public:
-  Dispatcher(const Launch& launch, Runner& runner) : launch_(launch), runner_(runner) {}
-
-  void dispatch() const {
-    const Header& header = *Work::at<Header>(launch_.table);
-    if (header.job == Job::kCopy) return copy();
-    if (header.job == Job::kWiden) return convert<Side::kFrom>();
-    if (header.job == Job::kNarrow) return convert<Side::kTo>();
-    if (header.job == Job::kReduceWidened) {
-      using Reduce = TypedProgram<uint32_t, true, Folder<Float32>>;
-      return runner_.template run<WideningProgram<Reduce>, kPortableTableBytes>();
-    }
-    if (header.job == Job::kReduceManyWidened) {
-      return runner_.template run<WideningProgram<PlainReduceProgram<Float32>>, kLargeTableBytes>();
-    }
-    switch (const Scalar scalar = header.arithmetic.reduction.scalar) {
-      case Scalar::kFloat16:
-        return reduce<Float16, has_vectors(Scalar::kFloat16)>();
-      case Scalar::kBFloat16:
-        return reduce<BFloat16, has_vectors(Scalar::kBFloat16)>();
-      case Scalar::kFloat32:
-        return reduce<Float32, has_vectors(Scalar::kFloat32)>();
-      case Scalar::kFloat64:
-        return reduce<Float64>();
-      case Scalar::kComplex32:
-        return reduce<Complex<Float16>>();
-      case Scalar::kComplex64:
-        return reduce<Complex<Float32>>();
-      case Scalar::kComplex128:
-        return reduce<Complex<Float64>>();
-      default:
-        return scalar <= Scalar::kUInt64 ? reduce_integers(width(scalar)) : reduce<Float8>();
-    }
+void dispatch(const Header& header, int table_bytes, Runner& runner) {
+  const auto run = [&](auto program) {
+    runner.template run<decltype(program), kPortableTableBytes>();
+  };
+  const auto run_large = [&](auto program) {
+    runner.template run<decltype(program), kLargeTableBytes>();
+  };
+  const auto reduce = [&]<class Format>(Format) {
+    if (header.job == Job::kReduce) return run(ReduceProgram<Format>{});
+    run_large(PlainReduceProgram<Format>{});
+  };
+  switch (header.job) {
+    case Job::kCopy:
+      if (table_bytes > kPortableTableBytes) return run_large(CopyProgram{});
+      if (table_bytes > kSmallTableBytes) return run(CopyProgram{});
+      return runner.template run<CopyProgram, kSmallTableBytes>();
+    case Job::kWiden:
+      return run(ConvertProgram<Side::kFrom, TypedProgram<uint32_t, true, Loader>>{});
+    case Job::kNarrow:
+      return run(ConvertProgram<Side::kTo, TypedProgram<uint32_t, true, Loader>>{});
+    case Job::kReduceWidened:
+      return run(ConvertProgram<Side::kFrom, ReduceProgram<Float32>>{});
+    case Job::kReduceManyWidened:
+      return run_large(ConvertProgram<Side::kFrom, PlainReduceProgram<Float32>>{});
+    case Job::kReduce:
+    case Job::kReduceMany:
+      return with_format(header.arithmetic.reduction.scalar, reduce);
   }
-
- private:
-  void copy() const {
-    if (launch_.table_bytes <= kSmallTableBytes) {
-      runner_.template run<CopyProgram, kSmallTableBytes>();
-    } else if (launch_.table_bytes <= kPortableTableBytes) {
-      runner_.template run<CopyProgram, kPortableTableBytes>();
-    } else {
-      runner_.template run<CopyProgram, kLargeTableBytes>();
-    }
-  }
-
-  template <Side Half>
-  void convert() const {
-    runner_.template run<ConvertProgram<Half>, kPortableTableBytes>();
-  }
-
-  template <class Format, bool Vectors = false>
-  void reduce() const {
-    if (Work::at<Header>(launch_.table)->job == Job::kReduce) {
-      runner_.template run<ReduceProgram<Format, Vectors>, kPortableTableBytes>();
-    } else {
-      runner_.template run<PlainReduceProgram<Format>, kLargeTableBytes>();
-    }
-  }
-
-  void reduce_integers(int width) const {
-    if (width == 1) return reduce<Integer<uint8_t>>();
-    if (width == 2) return reduce<Integer<uint16_t>>();
-    if (width == 4) return reduce<Integer<uint32_t>>();
-    reduce<Integer<uint64_t>>();
-  }
-
-  const Launch& launch_;
-  Runner& runner_;
-};
+}
 
 }  // namespace densecoll::cuda

@@ -45,19 +45,8 @@ DENSECOLL_ANYWHERE constexpr bool has_triples(int width) {
   return vector_tile_depth(width) >= 3;
 }
 
-// A floating type narrower than float32, with a sign. Codes are given without it.
-struct Minifloat {
-  uint8_t mantissa_bits;
-  uint8_t bias;
-  uint16_t largest;   // Finite.
-  uint16_t overflow;  // What anything larger becomes.
-  uint16_t nan;       // If this is the sign bit, there is no negative zero.
-  uint16_t infinity;  // 0 if there is none.
-};
-
 struct Arithmetic {
   Reduction reduction;
-  Minifloat float8;
   int32_t divisor;
 };
 

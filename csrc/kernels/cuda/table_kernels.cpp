@@ -14,38 +14,40 @@ Address address(const std::byte* pointer) {
   return reinterpret_cast<Address>(pointer);
 }
 
-// As torch converts them.
-Minifloat float8(Scalar scalar) {
-  switch (scalar) {
-    case Scalar::kFloat8E4M3:
-      return {3, 7, 0x7E, DENSECOLL_E4M3_SATURATES ? 0x7E : 0x7F, 0x7F, 0};
-    case Scalar::kFloat8E4M3Uz:
-      return {3, 8, 0x7F, 0x80, 0x80, 0};
-    case Scalar::kFloat8E5M2:
-      return {2, 15, 0x7B, 0x7C, 0x7F, 0x7C};
-    case Scalar::kFloat8E5M2Uz:
-      return {2, 16, 0x7F, 0x80, 0x80, 0};
-    default:
-      return {};
-  }
-}
-
 int64_t most_sources(int table_bytes, ReduceOp op) {
   const size_t each = sizeof(Address) + (op == ReduceOp::kPremulSum ? sizeof(double) : 0);
   return (table_bytes - sizeof(Header) - TableWriter::kMaxBoxBytes) / each;
 }
 
-// The same loops over float32, as conversions.h needs them.
-Plan widened(Plan plan) {
-  const auto widen = [](Axis& axis) {
-    axis.from *= kWidening;
-    axis.to *= kWidening;
+// The same loops over elements that are `scale` times as wide, as conversions.h needs them.
+Plan scaled(Plan plan, int scale) {
+  const auto widen = [&](Axis& axis) {
+    axis.from *= scale;
+    axis.to *= scale;
   };
-  plan.width *= kWidening;
+  plan.width *= scale;
   widen(plan.inner);
   widen(plan.next);
   std::for_each_n(plan.outer, plan.outer_count, widen);
   return plan;
+}
+
+// Adds the pieces to a table, and launches it. The table's addresses in the views and in the packed
+// forms are the real ones times these scales.
+void move(TableWriter& table, const Abilities& abilities, std::span<const Piece> pieces,
+          Direction direction, int view_scale = 1, int packed_scale = 1) {
+  for (const Piece& piece : pieces) {
+    if (piece.range.empty()) continue;
+    const View& view = *piece.view;
+    for_each_plan(view, piece.range, direction, [&](const Plan& plan) {
+      Address from = (address(view.data()) + plan.view_offset) * view_scale;
+      Address to = address(piece.packed) * packed_scale +
+                   (plan.range.begin - piece.range.begin) * view.width() * view_scale;
+      if (direction == Direction::kUnpack) std::swap(from, to);
+      add_plan(table, abilities, scaled(plan, view_scale), from, to);
+    });
+  }
+  table.flush();
 }
 
 class TableKernels final : public Kernels {
@@ -78,11 +80,11 @@ class TableKernels final : public Kernels {
   }
 
   void pack_converted(Scalar half, std::span<const Piece> pieces) const override {
-    convert(pieces, Direction::kPack, {{half}, {}, 1});
+    convert(pieces, Direction::kPack, {{half}, 1});
   }
 
   void unpack_converted(Scalar half, std::span<const Piece> pieces, int divisor) const override {
-    convert(pieces, Direction::kUnpack, {{half}, {}, divisor});
+    convert(pieces, Direction::kUnpack, {{half}, divisor});
   }
 
   void reduce_widened(Reduction reduction, const Sources& sources, const View& to,
@@ -105,8 +107,9 @@ class TableKernels final : public Kernels {
     const bool alike = std::ranges::all_of(sources.data, [&](const std::byte* source) {
       return (address(source) - first) % sizeof(Vector) == 0;
     });
+    const bool has_vectors = is_half(result) || result == Scalar::kFloat32;  // As in kHasVectors.
     const Abilities abilities{.element = width(result),
-                              .vectors = few && alike && has_vectors(result),
+                              .vectors = few && alike && has_vectors,
                               .element_tiles = few,
                               .depth = few ? fold_depth : +[](int) { return 1; }};
     const Job job = result == reduction.scalar ? (few ? Job::kReduce : Job::kReduceMany)
@@ -114,7 +117,7 @@ class TableKernels final : public Kernels {
                                                : Job::kReduceManyWidened;
 
     TableWriter table(*launcher_, few ? kPortableTableBytes : kLargeTableBytes);
-    table.set_job(job, {reduction, float8(reduction.scalar), sources.divisor}, sources.data,
+    table.set_job(job, {reduction, sources.divisor}, sources.data,
                   sources.factors.first(reduction.op == ReduceOp::kPremulSum ? count : 0));
     for_each_plan(to, range, Direction::kUnpack, [&](const Plan& plan) {
       add_plan(table, abilities, plan, first + (plan.range.begin - range.begin) * to.width(),
@@ -131,33 +134,13 @@ class TableKernels final : public Kernels {
     TableWriter table(*launcher_, kPortableTableBytes);
     table.set_job(half_views == (direction == Direction::kPack) ? Job::kWiden : Job::kNarrow,
                   arithmetic);
-    for (const Piece& piece : pieces) {
-      if (piece.range.empty()) continue;
-      for_each_plan(*piece.view, piece.range, direction, [&](const Plan& plan) {
-        Address from = address(piece.view->data()) + plan.view_offset;
-        Address to = address(piece.packed);
-        (half_views ? from : to) *= kWidening;
-        to += (plan.range.begin - piece.range.begin) * sizeof(float);
-        if (direction == Direction::kUnpack) std::swap(from, to);
-        add_plan(table, kAbilities, half_views ? widened(plan) : plan, from, to);
-      });
-    }
-    table.flush();
+    move(table, kAbilities, pieces, direction, half_views ? kWidening : 1,
+         half_views ? 1 : kWidening);
   }
 
   void copy(std::span<const Piece> pieces, Direction direction) const {
     TableWriter table(*launcher_, launcher_->table_limit());
-    for (const Piece& piece : pieces) {
-      if (piece.range.empty()) continue;
-      const View& view = *piece.view;
-      for_each_plan(view, piece.range, direction, [&](const Plan& plan) {
-        Address from = address(view.data()) + plan.view_offset;
-        Address to = address(piece.packed) + (plan.range.begin - piece.range.begin) * view.width();
-        if (direction == Direction::kUnpack) std::swap(from, to);
-        add_plan(table, kCopyAbilities, plan, from, to);
-      });
-    }
-    table.flush();
+    move(table, kCopyAbilities, pieces, direction);
   }
 
   void check(Reduction reduction, const Sources& sources) const {

@@ -6,38 +6,27 @@
 
 namespace densecoll::cuda {
 
-// How a block's threads cover a tile on one side of an ElementTile: as `rows` rows of `lanes`
-// neighbours in memory.
-struct Cover {
-  uint16_t lanes;
-  uint8_t rows;
-  uint8_t step;  // Bytes between neighbours.
-};
-
 // A tile that moves one element for each access, for the transposes that a VectorTile does not
 // suit. Its plane has a short side, such as the channels, and a long one.
 struct ElementTile {
-  int64_t from_pitch;  // Bytes between rows.
-  int64_t to_pitch;
-  uint32_t short_size;  // Of the plane.
-  uint32_t long_size;
-  Cover from;
-  Cover to;
-  uint16_t long_extent;  // Of a whole tile.
-  uint8_t short_extent;
-  uint8_t slot_pitch;
-  uint8_t pad_shift;
-  bool source_is_short;  // Whether the source's neighbours lie along the short side.
+  int64_t pitches[2];    // Bytes between the rows of the source, and of the destination.
+  uint8_t steps[2];      // Bytes between the neighbours in those rows.
+  uint8_t pad_shift;     // One slot stays empty after each 2^pad_shift steps along the long side.
+  bool source_is_short;  // Whether the source's rows lie along the short side.
+  uint32_t sizes[2];     // Of the plane. This and the arrays below have the short side first.
+  uint16_t extents[2];   // Of a whole tile.
+  uint16_t lanes[2];     // How many neighbouring threads take a row along that side.
+  uint8_t rows[2];       // How many such rows a block takes at once.
 
   // Where a word waits in shared memory.
   DENSECOLL_ANYWHERE int slot(int along_short, int along_long) const {
-    return along_long * slot_pitch + along_short + (along_long >> pad_shift);
+    return along_long * lanes[0] + along_short + (along_long >> pad_shift);
   }
 };
 
 // A slot is never narrower than a bank, so that narrow words are as free of conflicts as others.
 DENSECOLL_ANYWHERE constexpr int slot_bytes(int word) {
-  return word < 4 ? 4 : word;
+  return most(word, 4);
 }
 
 // Divides numbers below 2048 by a size of at most 1024.
