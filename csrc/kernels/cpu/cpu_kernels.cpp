@@ -47,20 +47,6 @@ void for_each_box(const View& view, Range range, Direction direction,
   }
 }
 
-// Converts contiguous runs of a view into its packed form. Offsets and lengths count bytes of the
-// view's type.
-struct Converter {
-  Fold fold;
-  bool widens;
-  std::byte* packed;
-
-  int64_t scaled(int64_t bytes) const { return widens ? 2 * bytes : bytes / 2; }
-  Converter from(int64_t offset) const { return {fold, widens, packed + scaled(offset)}; }
-  void operator()(const std::byte* run, int64_t offset, int64_t bytes) const {
-    fold({{&run, 1}, {}, 1}, 0, packed + scaled(offset), scaled(bytes));
-  }
-};
-
 class CpuKernels final : public Kernels {
  public:
   explicit CpuKernels(const Loops& loops) : loops_(loops) {}
@@ -99,7 +85,7 @@ class CpuKernels final : public Kernels {
     for (const auto& [view, range, packed, _] : pieces) {
       const bool widens = view->width() == width(half);
       const auto find = widens ? loops_.widening_fold : loops_.narrowing_fold;
-      if (!range.empty()) convert(*view, range, {find({half}), widens, packed});
+      if (!range.empty()) convert(find({half}), widens, *view, range, packed);
     }
   }
 
@@ -140,134 +126,96 @@ class CpuKernels final : public Kernels {
   }
 
   void fold_into(Fold fold, const Sources& sources, const View& to, Range range) const {
-    const int64_t width = to.width();
-    if (to.contiguous()) {
-      fold(sources, 0, to.data() + range.begin * width, range.size() * width);
-      return;
-    }
-    for_each_box(to, range, Direction::kUnpack, [&](const Plan& plan) {
-      const int64_t offset = (plan.range.begin - range.begin) * width;
-      std::byte* const box = to.data() + plan.view_offset;
-      const auto is_long = [&](Axis axis) {
-        return axis.from == plan.width && axis.size * plan.width >= kShortRunBytes;
+    for_each_run</*Packs=*/false>(to, range, [&](std::byte* run, int64_t offset, int64_t bytes) {
+      fold(sources, offset, run, bytes);
+    });
+  }
+
+  void convert(Fold fold, bool widens, const View& from, Range range, std::byte* to) const {
+    const auto scaled = [&](int64_t bytes) { return widens ? 2 * bytes : bytes / 2; };
+    for_each_run</*Packs=*/true>(from, range,
+                                 [&](const std::byte* run, int64_t offset, int64_t bytes) {
+                                   fold({{&run, 1}, {}, 1}, 0, to + scaled(offset), scaled(bytes));
+                                 });
+  }
+
+  // Cuts a range into contiguous runs, and calls visit(run, its offset in the packed range, bytes)
+  // to read each if it packs, or else to write it. Where the view has no long runs of its own,
+  // they lie in a tile, which is copied from the view before or to the view afterwards.
+  template <bool Packs, class Visit>
+  void for_each_run(const View& view, Range range, Visit visit) const {
+    const int64_t width = view.width();
+    if (view.contiguous()) return visit(view.data() + range.begin * width, 0, range.size() * width);
+    for_each_box(view, range, Packs ? Direction::kPack : Direction::kUnpack, [&](const Plan& plan) {
+      const int64_t first = (plan.range.begin - range.begin) * width;
+      const auto in_box = [&](std::byte* run, int64_t offset, int64_t bytes) {
+        visit(run, first + offset, bytes);
       };
-      if (plan.kind == Plan::Kind::kRows && is_long(plan.inner)) {
-        reduce_rows(fold, sources, offset, plan, box);
-      } else if (plan.kind != Plan::Kind::kRows && is_long(plan.next)) {
-        reduce_tiles(fold, sources, offset, plan, box, is_uncached(to));
+      const bool rows = plan.kind == Plan::Kind::kRows;
+      const Axis along = Packs || rows ? plan.inner : plan.next;
+      if ((Packs ? along.to : along.from) != plan.width ||
+          along.size * plan.width < kShortRunBytes) {
+        visit_ranges<Packs>(view, plan.range, in_box);
+      } else if (rows) {
+        visit_rows<Packs>(plan, view.data() + plan.view_offset, in_box);
       } else {
-        reduce_ranges(fold, sources, offset, to, plan.range);
+        visit_tiles<Packs>(plan, view.data() + plan.view_offset, !Packs && is_uncached(view),
+                           in_box);
       }
     });
   }
 
-  static void reduce_rows(Fold fold, const Sources& sources, int64_t offset, const Plan& plan,
-                          std::byte* box) {
+  template <bool Packs, class Visit>
+  static void visit_rows(const Plan& plan, std::byte* box, Visit visit) {
     for_each_plane(plan, [&](int64_t from, int64_t to) {
       for (int64_t row = 0; row < plan.next.size; ++row) {
-        fold(sources, offset + from + row * plan.next.from, box + to + row * plan.next.to,
-             plan.inner.size * plan.width);
+        const int64_t f = from + row * plan.next.from, t = to + row * plan.next.to;
+        visit(box + (Packs ? f : t), Packs ? t : f, plan.inner.size * plan.width);
       }
     });
   }
 
-  // The sources run along `next` and the output along `inner`: a tile is long in both.
-  void reduce_tiles(Fold fold, const Sources& sources, int64_t offset, const Plan& plan,
-                    std::byte* box, bool uncached) const {
-    alignas(64) std::byte tile[kLargeTileBytes];
+  // The packed form runs along one axis and the view across it: a tile is long in both.
+  template <bool Packs, class Visit>
+  void visit_tiles(const Plan& plan, std::byte* box, bool uncached, Visit visit) const {
+    alignas(64) std::byte tile[Packs ? kTileBytes : kLargeTileBytes];
+    Plan part = plan;
+    part.outer_count = 0;
+    Axis& part_along = Packs ? part.inner : part.next;
+    Axis& part_across = Packs ? part.next : part.inner;
+    const Axis along = part_along, across = part_across;
     const int64_t rows =
-        std::min<int64_t>(plan.inner.size, uncached ? kShortRunBytes / plan.width : 32);
+        std::min<int64_t>(across.size, uncached ? kShortRunBytes / plan.width : 32);
     const int64_t pitch = (uncached ? kLargeTileBytes : kTileBytes) / rows / 64 * 64;
     const int64_t columns = pitch / plan.width;
-    Plan part = plan;
-    part.outer_count = 0;
-    part.inner.from = pitch;
+    (Packs ? part_across.to : part_across.from) = pitch;
     for_each_plane(plan, [&](int64_t from, int64_t to) {
-      for (int64_t column = 0; column < plan.next.size; column += columns) {
-        part.next.size = std::min(columns, plan.next.size - column);
-        for (int64_t row = 0; row < plan.inner.size; row += rows) {
-          part.inner.size = std::min(rows, plan.inner.size - row);
-          for (int64_t i = 0; i < part.inner.size; ++i) {
-            fold(sources, offset + from + (row + i) * plan.inner.from + column * plan.width,
-                 tile + i * pitch, part.next.size * plan.width);
+      for (int64_t column = 0; column < along.size; column += columns) {
+        part_along.size = std::min(columns, along.size - column);
+        for (int64_t row = 0; row < across.size; row += rows) {
+          part_across.size = std::min(rows, across.size - row);
+          const int64_t f = from + row * across.from + column * along.from;
+          const int64_t t = to + row * across.to + column * along.to;
+          if (Packs) loops_.copy(part, box + f, tile, {});
+          for (int64_t i = 0; i < part_across.size; ++i) {
+            visit(tile + i * pitch, Packs ? t + i * across.to : f + i * across.from,
+                  part_along.size * plan.width);
           }
-          loops_.copy(part, tile, box + to + row * plan.inner.to + column * plan.next.to,
-                      {.to = uncached});
+          if (!Packs) loops_.copy(part, tile, box + t, {.to = uncached});
         }
       }
     });
   }
 
-  void reduce_ranges(Fold fold, const Sources& sources, int64_t offset, const View& to,
-                     Range range) const {
-    alignas(64) std::byte tile[kLargeTileBytes];
-    const int64_t tile_bytes = is_uncached(to) ? kLargeTileBytes : kTileBytes;
-    const int64_t step = tile_bytes / to.width();
-    for (int64_t begin = range.begin; begin < range.end; begin += step, offset += tile_bytes) {
-      const Range part = Range{begin, begin + step}.clipped(range.end);
-      fold(sources, offset, tile, part.size() * to.width());
-      unpack(tile, to, part);
-    }
-  }
-
-  void convert(const View& from, Range range, const Converter& converter) const {
-    const int64_t width = from.width();
-    if (from.contiguous()) {
-      return converter(from.data() + range.begin * width, 0, range.size() * width);
-    }
-    for_each_box(from, range, Direction::kPack, [&](const Plan& plan) {
-      const std::byte* const box = from.data() + plan.view_offset;
-      const Converter into_box = converter.from((plan.range.begin - range.begin) * width);
-      if (plan.inner.size * plan.width < kShortRunBytes) {
-        convert_ranges(from, plan.range, into_box);
-      } else if (plan.kind == Plan::Kind::kRows) {
-        convert_rows(plan, box, into_box);
-      } else {
-        convert_tiles(plan, box, into_box);
-      }
-    });
-  }
-
-  static void convert_rows(const Plan& plan, const std::byte* box, const Converter& converter) {
-    for_each_plane(plan, [&](int64_t from, int64_t to) {
-      for (int64_t row = 0; row < plan.next.size; ++row) {
-        converter(box + from + row * plan.next.from, to + row * plan.next.to,
-                  plan.inner.size * plan.width);
-      }
-    });
-  }
-
-  // The view runs along `next` and the packed form along `inner`: a tile is long in both.
-  void convert_tiles(const Plan& plan, const std::byte* box, const Converter& converter) const {
-    alignas(64) std::byte tile[kTileBytes];
-    const int64_t rows = std::min<int64_t>(plan.next.size, 32);
-    const int64_t pitch = kTileBytes / rows / 64 * 64;
-    const int64_t columns = pitch / plan.width;
-    Plan part = plan;
-    part.outer_count = 0;
-    part.next.to = pitch;
-    for_each_plane(plan, [&](int64_t from, int64_t to) {
-      for (int64_t column = 0; column < plan.inner.size; column += columns) {
-        part.inner.size = std::min(columns, plan.inner.size - column);
-        for (int64_t row = 0; row < plan.next.size; row += rows) {
-          part.next.size = std::min(rows, plan.next.size - row);
-          loops_.copy(part, box + from + row * plan.next.from + column * plan.inner.from, tile, {});
-          for (int64_t i = 0; i < part.next.size; ++i) {
-            converter(tile + i * pitch, to + (row + i) * plan.next.to + column * plan.width,
-                      part.inner.size * plan.width);
-          }
-        }
-      }
-    });
-  }
-
-  void convert_ranges(const View& from, Range range, const Converter& converter) const {
-    alignas(64) std::byte tile[kTileBytes];
-    const int64_t step = kTileBytes / from.width();
+  template <bool Packs, class Visit>
+  void visit_ranges(const View& view, Range range, Visit visit) const {
+    alignas(64) std::byte tile[Packs ? kTileBytes : kLargeTileBytes];
+    const int64_t step = (is_uncached(view) ? sizeof tile : kTileBytes) / view.width();
     for (int64_t begin = range.begin; begin < range.end; begin += step) {
       const Range part = Range{begin, begin + step}.clipped(range.end);
-      pack(from, part, tile);
-      converter(tile, (begin - range.begin) * from.width(), part.size() * from.width());
+      if (Packs) pack(view, part, tile);
+      visit(tile, (begin - range.begin) * view.width(), part.size() * view.width());
+      if (!Packs) unpack(tile, view, part);
     }
   }
 

@@ -29,6 +29,16 @@ DENSECOLL_INLINE Wide combine(Wide a, Wide b) {
   }
 }
 
+// The format of one element at a time.
+template <class Stored, class Total>
+struct Widened {
+  using Number = Total;
+  using Wide = Total;
+  static constexpr int kBytes = sizeof(Stored);
+  static Wide widen(const std::byte* from) { return static_cast<Total>(load<Stored>(from)); }
+  static void narrow(std::byte* to, Wide value) { store(to, static_cast<Stored>(value)); }
+};
+
 template <class Format>
 constexpr bool kPaired = requires { Format::kParts; };
 

@@ -33,7 +33,7 @@ extern const Loops kAvx2Loops;
 extern const Loops kAvx512Loops;
 extern const Loops kNeonLoops;
 
-// Reductions with no vector form: fp8, integer AVG and complex PRODUCT.
+// Reductions that are compiled only once: fp8, and complex PRODUCT.
 Fold scalar_fold(Reduction reduction);
 
 }  // namespace densecoll::cpu

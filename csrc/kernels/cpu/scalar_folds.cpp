@@ -12,15 +12,6 @@
 namespace densecoll::cpu {
 namespace {
 
-template <class Stored, class Total>
-struct Widened {
-  using Number = Total;
-  using Wide = Total;
-  static constexpr int kBytes = sizeof(Stored);
-  static Wide widen(const std::byte* from) { return static_cast<Total>(load<Stored>(from)); }
-  static void narrow(std::byte* to, Wide value) { store(to, static_cast<Stored>(value)); }
-};
-
 // The textbook product, as torch computes it. std::complex treats infinities differently.
 template <class T>
 struct Pair {
@@ -46,31 +37,8 @@ struct Complex {
   }
 };
 
-// Sums in a type that cannot overflow, and divides towards zero.
-template <class T>
-Fold integer_average(ReduceOp op) {
-  using Total = std::conditional_t<sizeof(T) == 8, __int128, int64_t>;
-  return fold_among<Widened<T, Total>, ReduceOp::kAvg>(op);
-}
-
 Fold find(Scalar scalar, ReduceOp op) {
   switch (scalar) {
-    case Scalar::kInt8:
-      return integer_average<int8_t>(op);
-    case Scalar::kInt16:
-      return integer_average<int16_t>(op);
-    case Scalar::kInt32:
-      return integer_average<int32_t>(op);
-    case Scalar::kInt64:
-      return integer_average<int64_t>(op);
-    case Scalar::kUInt8:
-      return integer_average<uint8_t>(op);
-    case Scalar::kUInt16:
-      return integer_average<uint16_t>(op);
-    case Scalar::kUInt32:
-      return integer_average<uint32_t>(op);
-    case Scalar::kUInt64:
-      return integer_average<uint64_t>(op);
     case Scalar::kFloat8E4M3:
       return floating_fold<Widened<c10::Float8_e4m3fn, float>>(op);
     case Scalar::kFloat8E4M3Uz:

@@ -67,6 +67,9 @@ struct BFloat16Pairs {
 template <class T>
 Fold integer_fold(ReduceOp op) {
   using enum ReduceOp;
+  // An average sums in a type that cannot overflow, and divides towards zero.
+  using Total = std::conditional_t<sizeof(T) == 8, __int128, int64_t>;
+  if (op == kAvg) return fold_among<Widened<T, Total>, kAvg>(op);
   if (op == kMin || op == kMax) return fold_among<Native<T>, kMin, kMax>(op);
   if (op == kSum || op == kProduct) {
     return fold_among<Native<std::make_unsigned_t<T>>, kSum, kProduct>(op);
