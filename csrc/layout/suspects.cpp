@@ -1,7 +1,8 @@
 // Interleaved views have nearly the same range of addresses, so that range cannot tell them apart.
 // The remainder of an address by a stride can: by a matrix's pitch, the remainder is the column.
 // Each view gets a bounding box with one axis for the address and one for each such remainder.
-// Views can share a byte only if their boxes intersect, and a tree of boxes finds those pairs.
+// Views can share a byte only if their boxes intersect, and a sweep along one axis finds those
+// pairs.
 
 #include "layout/suspects.h"
 
@@ -13,7 +14,7 @@
 namespace densecoll {
 namespace {
 
-// Up to this many operands, comparing every pair costs less than building a tree.
+// Up to this many operands, comparing every pair costs less than finding more axes.
 constexpr size_t kFewOperands = 4;
 // The number of strides whose remainders become axes.
 constexpr size_t kMostStrides = 6;
@@ -49,6 +50,7 @@ int64_t common_pitch(std::span<const Operand> operands) {
 
 std::vector<Divisors> axes_for(std::span<const Operand> operands) {
   std::vector<Divisors> axes(1);  // The address itself.
+  if (operands.size() <= kFewOperands) return axes;
   Divisors nested;
   for (int64_t stride : commonest_strides(operands)) {
     axes.push_back({stride});
@@ -79,121 +81,55 @@ Range bounds_on(const Divisors& axis, const View& view, const std::byte* origin)
   return {begin, begin + length};
 }
 
-// A bounding volume hierarchy. Each node halves its operands, and each leaf holds one.
-class BoxTree {
- public:
-  // The operands are sorted by address.
-  BoxTree(std::span<const Operand> operands, const ComparePair& compare)
-      : operands_(operands), compare_(compare) {
-    const std::vector<Divisors> axes = axes_for(operands);
-    axes_ = axes.size();
-    for (const Operand& operand : operands) {
-      nodes_.push_back({.written = operand.written});
-      for (const Divisors& axis : axes) {
-        boxes_.push_back(bounds_on(axis, *operand.view, operands.front().view->data()));
-      }
-    }
-  }
-
-  // Compares the suspect pairs, and returns the number of steps.
-  int64_t search() && {
-    std::vector<size_t> leaves(operands_.size());
-    std::iota(leaves.begin(), leaves.end(), 0);
-    build(leaves);
-    return steps_;
-  }
-
- private:
-  // The first nodes are the leaves, in the order of the operands.
-  struct Node {
-    bool written;  // Some operand below the node is written.
-    size_t leaves = 1;
-    size_t left = 0;
-    size_t right = 0;
-  };
-
-  Range bounds(size_t node, size_t axis) const { return boxes_[node * axes_ + axis]; }
-  int64_t middle(size_t node, size_t axis) const {
-    return std::midpoint(bounds(node, axis).begin, bounds(node, axis).end);
-  }
-
-  // The axis along which the boxes lie farthest apart, relative to their lengths.
-  size_t best_axis(std::span<const size_t> leaves) const {
-    size_t best = 0;
-    double best_spread = 0;
-    for (size_t axis = 0; axis < axes_; ++axis) {
-      int64_t least = middle(leaves[0], axis);
-      int64_t most = least;
-      double lengths = 0;
-      for (size_t leaf : leaves) {
-        least = std::min(least, middle(leaf, axis));
-        most = std::max(most, middle(leaf, axis));
-        lengths += bounds(leaf, axis).size();
-      }
-      if (const double spread = (most - least) / lengths; spread > best_spread) {
-        best = axis;
-        best_spread = spread;
-      }
-    }
-    return best;
-  }
-
-  // Compares the suspect pairs among the leaves, and returns the node that holds them all.
-  size_t build(std::span<size_t> leaves) {
-    if (leaves.size() == 1) return leaves[0];
-    steps_ += leaves.size();
-    const size_t half = leaves.size() / 2;
-    const size_t cut = best_axis(leaves);
-    // Ties go by address, so that boxes that are level on this axis stay with their neighbours.
-    std::ranges::nth_element(leaves, leaves.begin() + half, {},
-                             [&](size_t leaf) { return std::pair(middle(leaf, cut), leaf); });
-    const size_t left = build(leaves.first(half));
-    const size_t right = build(leaves.subspan(half));
-    cross(left, right);
-    nodes_.push_back({nodes_[left].written || nodes_[right].written, leaves.size(), left, right});
-    for (size_t axis = 0; axis < axes_; ++axis) {
-      const Range a = bounds(left, axis);
-      const Range b = bounds(right, axis);
-      boxes_.push_back({std::min(a.begin, b.begin), std::max(a.end, b.end)});
-    }
-    return nodes_.size() - 1;
-  }
-
-  // Compares the suspect pairs that have one operand below each node.
-  void cross(size_t a, size_t b) {
-    ++steps_;
-    if (!nodes_[a].written && !nodes_[b].written) return;
-    for (size_t axis = 0; axis < axes_; ++axis) {
-      const Range ours = bounds(a, axis);
-      const Range theirs = bounds(b, axis);
-      if (ours.end <= theirs.begin || theirs.end <= ours.begin) return;
-    }
-    if (nodes_[a].leaves < nodes_[b].leaves) std::swap(a, b);
-    if (nodes_[a].leaves == 1) return compare_(operands_[a], operands_[b]);
-    cross(nodes_[a].left, b);
-    cross(nodes_[a].right, b);
-  }
-
-  const std::span<const Operand> operands_;
-  const ComparePair& compare_;
-  size_t axes_;
-  std::vector<Node> nodes_;
-  std::vector<Range> boxes_;  // For each node, its bounds on each axis.
-  int64_t steps_ = 0;
+// An operand's bounds on one axis.
+struct Interval : Range {
+  size_t operand;
 };
 
-const std::byte* end_of(const Operand& operand) {
-  return operand.view->data() + operand.view->extent();
+// Counts the pairs that intersect, apart from a constant. The intervals are sorted by their starts.
+int64_t crowding(const std::vector<Interval>& intervals) {
+  int64_t pairs = 0;
+  for (const Interval& each : intervals) {
+    pairs += std::ranges::lower_bound(intervals, each.end, {}, &Range::begin) - intervals.begin();
+  }
+  return pairs;
 }
 
-int64_t compare_few(std::span<const Operand> operands, const ComparePair& compare) {
+// Sweeps along the least crowded axis, and returns the number of pairs of boxes that it tested.
+int64_t sweep(std::span<const Operand> operands, const ComparePair& compare) {
+  const std::vector<Divisors> axes = axes_for(operands);
+  std::vector<Range> boxes(operands.size() * axes.size());
+  const auto box = [&](size_t operand) { return &boxes[operand * axes.size()]; };
+  std::vector<Interval> best, intervals;
+  int64_t least = INT64_MAX;
+  for (size_t axis = 0; axis < axes.size(); ++axis) {
+    intervals.resize(operands.size());
+    for (size_t i = 0; i < operands.size(); ++i) {
+      box(i)[axis] = bounds_on(axes[axis], *operands[i].view, operands.front().view->data());
+      intervals[i] = {box(i)[axis], i};
+    }
+    std::ranges::sort(intervals, {}, &Range::begin);
+    if (const int64_t pairs = crowding(intervals); pairs < least) {
+      least = pairs;
+      best.swap(intervals);
+    }
+  }
+  const auto intersect = [](Range a, Range b) { return a.begin < b.end && b.begin < a.end; };
   int64_t steps = 0;
-  for (auto a = operands.begin(); a != operands.end(); ++a) {
-    for (auto b = a + 1; b != operands.end() && b->view->data() < end_of(*a); ++b, ++steps) {
-      if (a->written || b->written) compare(*a, *b);
+  for (auto a = best.begin(); a != best.end(); ++a) {
+    for (auto b = a + 1; b != best.end() && b->begin < a->end; ++b, ++steps) {
+      const size_t i = a->operand, j = b->operand;
+      if ((operands[i].written || operands[j].written) &&
+          std::equal(box(i), box(i) + axes.size(), box(j), intersect)) {
+        compare(operands[i], operands[j]);
+      }
     }
   }
   return steps;
+}
+
+const std::byte* end_of(const Operand& operand) {
+  return operand.view->data() + operand.view->extent();
 }
 
 }  // namespace
@@ -206,9 +142,7 @@ int64_t for_each_suspect_pair(std::vector<Operand> operands, const ComparePair& 
   for (auto first = operands.begin(), last = first; first != operands.end(); first = last) {
     const std::byte* end = end_of(*first);
     while (++last != operands.end() && last->view->data() < end) end = std::max(end, end_of(*last));
-    const std::span<const Operand> cluster(first, last);
-    steps += cluster.size() <= kFewOperands ? compare_few(cluster, compare)
-                                            : BoxTree(cluster, compare).search();
+    if (last - first > 1) steps += sweep({first, last}, compare);
   }
   return steps;
 }
