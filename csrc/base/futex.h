@@ -18,7 +18,8 @@ class Futex {
   // been called since the Sleeper was made.
   class Sleeper {
    public:
-    explicit Sleeper(Futex& futex) : futex_(futex), seen_((++futex.sleepers_, futex.wakes_.load())) {}
+    explicit Sleeper(Futex& futex)
+        : futex_(futex), seen_((++futex.sleepers_, futex.wakes_.load())) {}
     Sleeper(const Sleeper&) = delete;
     ~Sleeper() { --futex_.sleepers_; }
 

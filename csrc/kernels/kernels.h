@@ -43,6 +43,7 @@ class Kernels {
   // A float32 is divided by `divisor` before it is rounded. Towards float32, the divisor must be 1.
   virtual void unpack_converted(Scalar half, std::span<const Piece> pieces, int divisor) const = 0;
   // reduce() for sources of a half type and a view of float32. Nothing is rounded to the half type.
+  // On the CPU, this and unpack_converted() also take float8.
   virtual void reduce_widened(Reduction reduction, const Sources& sources, const View& to,
                               Range range) const = 0;
 

@@ -66,13 +66,15 @@ HeaderExchange::HeaderExchange(Topology topology, int rank, int64_t workspace_by
       shared_(local_ ? shared + kLead : nullptr),
       steps_(rank == local_ranks_.front() ? header_steps(topology_.host_of(rank), topology_.hosts())
                                           : std::vector<HeaderStep>()),
-      memory_(new std::byte[kBufferAlignment + kLead + 4 * buffer_bytes(limits_, topology_.size())]) {
+      memory_(
+          new std::byte[kBufferAlignment + kLead + 4 * buffer_bytes(limits_, topology_.size())]) {
   for (int host = 0; host < topology_.hosts(); ++host) {
     ranks_before_.push_back(order_.size());
     std::ranges::copy(topology_.ranks_on(host), std::back_inserter(order_));
   }
   ranks_before_.push_back(order_.size());
-  std::byte* const own = reinterpret_cast<std::byte*>(aligned_up(reinterpret_cast<int64_t>(memory_.get()))) + kLead;
+  std::byte* const own =
+      reinterpret_cast<std::byte*>(aligned_up(reinterpret_cast<int64_t>(memory_.get()))) + kLead;
   own_ = local_ ? shared_ + topology_.local_rank(rank) * own_record_bytes(limits_) : own;
   for (int i = 0; i < 3; ++i) buffers_[i] = own + (i + 1) * buffer_bytes(limits_, topology_.size());
 }

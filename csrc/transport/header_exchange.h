@@ -77,8 +77,8 @@ class HeaderExchange {
   Connection* const local_;
   std::byte* const shared_;
   const std::vector<HeaderStep> steps_;
-  std::vector<int> ranks_before_;  // For each host, and for one beyond the last.
-  std::vector<int> order_;         // The ranks, host by host.
+  std::vector<int> ranks_before_;              // For each host, and for one beyond the last.
+  std::vector<int> order_;                     // The ranks, host by host.
   const std::unique_ptr<std::byte[]> memory_;  // Only what is touched becomes resident.
   std::byte* own_;
   std::byte* buffers_[3];  // For what arrives, and two that are joined into in turn.

@@ -326,7 +326,8 @@ void CallChecker::note_mismatch(const std::string& words, bool is_to_be_told) {
 void CallChecker::act_on_failure(Group* host) {
   Lock lock(mutex_);
   const std::shared_ptr<Group> rounds = rounds_;
-  const bool stops_round = !has_round_failed_;  // Or a peer would hear only that this rank has left.
+  const bool stops_round =
+      !has_round_failed_;  // Or a peer would hear only that this rank has left.
   ended_ = true;
   lock.unlock();
   if (host && is_to_be_told_) host->fail(*failure_);

@@ -84,25 +84,23 @@ class CpuKernels final : public Kernels {
   void pack_converted(Scalar half, std::span<const Piece> pieces) const override {
     for (const auto& [view, range, packed, _] : pieces) {
       const bool widens = view->width() == width(half);
-      const auto find = widens ? loops_.widening_fold : loops_.narrowing_fold;
-      if (!range.empty()) convert(find({half}), widens, *view, range, packed);
+      if (!range.empty()) convert(converting_fold({half}, widens), widens, *view, range, packed);
     }
   }
 
   void unpack_converted(Scalar half, std::span<const Piece> pieces, int divisor) const override {
     for (const Piece& piece : pieces) {
       if (piece.range.empty()) continue;
-      const bool narrows = piece.view->width() == width(half);
-      const auto find = narrows ? loops_.narrowing_fold : loops_.widening_fold;
+      const bool widens = piece.view->width() != width(half);
       const std::byte* const source = piece.packed;
-      fold_into(find({half, divisor == 1 ? ReduceOp::kSum : ReduceOp::kAvg}),
+      fold_into(converting_fold({half, divisor == 1 ? ReduceOp::kSum : ReduceOp::kAvg}, widens),
                 {{&source, 1}, {}, divisor}, *piece.view, piece.range);
     }
   }
 
   void reduce_widened(Reduction reduction, const Sources& sources, const View& to,
                       Range range) const override {
-    if (!range.empty()) fold_into(loops_.widening_fold(reduction), sources, to, range);
+    if (!range.empty()) fold_into(converting_fold(reduction, /*widens=*/true), sources, to, range);
   }
 
  private:
@@ -123,6 +121,12 @@ class CpuKernels final : public Kernels {
   Fold find_fold(Reduction reduction) const {
     const Fold fold = loops_.vector_fold(reduction);
     return fold ? fold : scalar_fold(reduction);
+  }
+
+  Fold converting_fold(Reduction reduction, bool widens) const {
+    if (is_half(reduction.scalar))
+      return (widens ? loops_.widening_fold : loops_.narrowing_fold)(reduction);
+    return scalar_fold(reduction, widens ? Conversion::kToFloat32 : Conversion::kFromFloat32);
   }
 
   void fold_into(Fold fold, const Sources& sources, const View& to, Range range) const {

@@ -34,6 +34,7 @@ extern const Loops kAvx512Loops;
 extern const Loops kNeonLoops;
 
 // Reductions that are compiled only once: fp8, and complex PRODUCT.
-Fold scalar_fold(Reduction reduction);
+enum class Conversion { kNone, kToFloat32, kFromFloat32 };  // The last two are only for fp8.
+Fold scalar_fold(Reduction reduction, Conversion conversion = Conversion::kNone);
 
 }  // namespace densecoll::cpu

@@ -37,18 +37,27 @@ struct Complex {
   }
 };
 
-Fold find(Scalar scalar, ReduceOp op) {
+template <class Stored>
+Fold float8_fold(ReduceOp op, Conversion conversion) {
+  using Narrow = Widened<Stored, float>;
+  using Wide = Widened<float, float>;
+  if (conversion == Conversion::kNone) return floating_fold<Narrow>(op);
+  if (conversion == Conversion::kToFloat32) return floating_fold<Narrow, Wide>(op);
+  return converting_fold_among<Wide, Narrow, ReduceOp::kSum, ReduceOp::kAvg>(op);
+}
+
+Fold find(Scalar scalar, ReduceOp op, Conversion conversion) {
   switch (scalar) {
     case Scalar::kFloat8E4M3:
-      return floating_fold<Widened<c10::Float8_e4m3fn, float>>(op);
+      return float8_fold<c10::Float8_e4m3fn>(op, conversion);
     case Scalar::kFloat8E4M3Uz:
-      return floating_fold<Widened<c10::Float8_e4m3fnuz, float>>(op);
+      return float8_fold<c10::Float8_e4m3fnuz>(op, conversion);
     case Scalar::kFloat8E5M2:
-      return floating_fold<Widened<c10::Float8_e5m2, float>>(op);
+      return float8_fold<c10::Float8_e5m2>(op, conversion);
     case Scalar::kFloat8E5M2Uz:
-      return floating_fold<Widened<c10::Float8_e5m2fnuz, float>>(op);
+      return float8_fold<c10::Float8_e5m2fnuz>(op, conversion);
     case Scalar::kFloat8E8M0:
-      return floating_fold<Widened<c10::Float8_e8m0fnu, float>>(op);
+      return float8_fold<c10::Float8_e8m0fnu>(op, conversion);
     case Scalar::kComplex32:
       return fold_among<Complex<c10::Half, float>, ReduceOp::kProduct>(op);
     case Scalar::kComplex64:
@@ -62,8 +71,8 @@ Fold find(Scalar scalar, ReduceOp op) {
 
 }  // namespace
 
-Fold scalar_fold(Reduction reduction) {
-  if (const Fold found = find(reduction.scalar, reduction.op)) return found;
+Fold scalar_fold(Reduction reduction, Conversion conversion) {
+  if (const Fold found = find(reduction.scalar, reduction.op, conversion)) return found;
   throw std::logic_error("densecoll: no kernel for a reduction that passed the checks");
 }
 

@@ -321,7 +321,8 @@ bool ShmConnection::await_slowly(int peer, const Counter& counter, uint64_t valu
     if (const Futex::Sleeper sleeper(peers_.state(peer).progress);
         !reached() && peers_.group().notices == notices_checked) {
       const Clock::duration waited = Clock::now() - start;
-      sleeper.sleep(polls ? std::min<Clock::duration>(waited / 8, kLongestPollingSleep) : kLongestSleep);
+      sleeper.sleep(polls ? std::min<Clock::duration>(waited / 8, kLongestPollingSleep)
+                          : kLongestSleep);
     }
     if (reached()) return true;
     notices_checked = peers_.group().notices;

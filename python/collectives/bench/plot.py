@@ -1,8 +1,11 @@
 """Draws the benchmark's rows: bus bandwidth and extra memory against size."""
 
+import io
 import math
 from pathlib import Path
 from typing import Any
+
+from collectives.bench.report import write_whole
 
 _COLOURS = {"densecoll": "#0072b2", "gloo": "#d55e00", "mpi4py": "#009e73", "nccl": "#cc79a7"}
 _COLOURS |= {"native": "#e69f00", "direct": "#56b4e9", "deepspeed": "#000000", "oneccl": "#999999"}
@@ -78,4 +81,5 @@ def draw(rows: list[dict[str, Any]], setup: dict[str, Any], path: Path) -> None:
     if setup.get("native_transport", setup["transport"]) != setup["transport"]:
         ranks += f" (native over {setup['native_transport']})"
     figure.suptitle(", ".join([ranks, *fixed, setup["processor"]]))
-    figure.savefig(path, dpi=110)
+    figure.savefig(picture := io.BytesIO(), format=path.suffix[1:].lower(), dpi=110)
+    write_whole(path, picture.getvalue())

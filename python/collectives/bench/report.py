@@ -1,6 +1,7 @@
 """The benchmark's table and its JSON."""
 
 import json
+import os
 import platform
 import re
 import sys
@@ -73,6 +74,19 @@ def _processor(device: torch.device) -> str:
     return match[1] if match else platform.machine()
 
 
+def write_whole(path: Path, data: bytes) -> None:
+    """Keeps an earlier file if the write fails. A pipe or a device must not be replaced."""
+    if path.exists() and not path.is_file():
+        path.write_bytes(data)
+        return
+    partial = path.resolve().with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_bytes(data)
+        partial.replace(path.resolve())
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 class Report:
     """The first rank prints the rows as they come. `keys` names the columns, in their order."""
 
@@ -120,7 +134,7 @@ class Report:
         if job.is_first() and self._plan.json == STDOUT:
             print(text, end="", flush=True)
         elif job.is_first() and self._plan.json:
-            self._plan.json.write_text(text)
+            write_whole(self._plan.json, text.encode())
         return int(wrong > 0)
 
     def _warn(self, texts: list[str]) -> None:
