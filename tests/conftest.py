@@ -74,6 +74,7 @@ def pytest_configure(config):
         chosen["phases"] = [Phase.generate]
     settings.register_profile("seeded", SEEDED, **chosen)
     settings.load_profile("seeded")
+    launch.share_fork_servers()  # Before the workers start, so that they inherit it.
     if launch.MOCK_HOME:  # Each worker has a folder, for its own faults and those of its jobs.
         os.environ["MOCKGPU_FAULTS"] = tempfile.mkdtemp(dir=os.environ["MOCKGPU_TMP"])
 
@@ -167,7 +168,7 @@ def ranks(request):
         launcher = launch.Plain(transport)
     if name in ROUTES:
         env = {**env, **request.getfixturevalue("device_env")}
-    with Pool(launcher, size, env) as pool:
+    with Pool(launcher, size, env, launch.SLOW_IMPORTS) as pool:
         pool.name = name
         yield pool
 

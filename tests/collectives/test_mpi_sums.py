@@ -5,7 +5,6 @@ import itertools
 import math
 import os
 import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -182,7 +181,7 @@ def tracer(tmp_path_factory):
 
 def run_traced(mpi, tracer, env):
     preload = f"LD_PRELOAD={tracer}:{os.environ.get('LD_PRELOAD', '')}"
-    program = ["env", preload, sys.executable, *launch.job(traced_ranks)]
+    program = ["env", preload, *launch.forked_python(), *launch.job(traced_ranks)]
     launch.run([*mpi.command(2), *program], {**mpi.env, **env}).check()
 
 

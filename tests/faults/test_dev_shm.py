@@ -36,7 +36,7 @@ def run_with_dev_shm(size, command):
 def test_job_that_we_end_leaves_nothing(namespaces, named_mpi, program, other_rank, cause):
     # Ranks that do not know their job's name meet over MPI.
     unnamed = "from collectives._bootstrap import _launchers; _launchers.job_id = lambda _: None"
-    rank = [sys.executable, "-c", f"{unnamed}; {program[1]}", *program[2:]]
+    rank = [*launch.forked_python(), "-c", f"{unnamed}; {program[1]}", *program[2:]]
     command = [*named_mpi("mpich").command(1), *rank, ":", "-n", "1", *(other_rank or rank)]
     ended, left = run_with_dev_shm("64m", command)
     assert ended.status != 0 and cause in ended.output, ended.output
@@ -45,7 +45,7 @@ def test_job_that_we_end_leaves_nothing(namespaces, named_mpi, program, other_ra
 
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
 def test_killed_rank_leaves_nothing(namespaces, transport):
-    rank = [sys.executable, *launch.job(faults.killed_inside_a_transfer)]
+    rank = [*launch.forked_python(), *launch.job(faults.killed_inside_a_transfer)]
     command = ["env", f"DENSECOLL_CPU={transport}", *launch.Plain().command(2), *rank]
     ended, left = run_with_dev_shm("64m", command)
     assert ended.status != 0 and "DistBackendError" in ended.output, ended.output

@@ -28,6 +28,8 @@ from support.programs import check_sum, say, start
 from support.tensors import ramp
 from support.threads import no_new_threads
 
+pytestmark = pytest.mark.xdist_group("eight_on_gloo")
+
 SIZE = 8
 NEIGHBOURS = [{(rank + step) % SIZE for step in (1, 2, 4, -2, -1)} for rank in range(SIZE)]
 ESTABLISHED, LISTENING = "01", "0A"

@@ -39,7 +39,7 @@ def test_users_own_collectives_py_does_not_break_torch(tmp_path):
 
 def test_importing_the_package_registers_without_autoload(any_mpi):
     env = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-    any_mpi.run(1, "-c", f"import collectives; {USE}", env=env).check()
+    any_mpi.run(1, "-c", f"import collectives; {USE}", env=env, fresh=True).check()
 
 
 def test_pip_install_from_git_builds_against_the_torch_that_is_there(request, any_mpi, tmp_path):

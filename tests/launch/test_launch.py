@@ -13,16 +13,17 @@ from support.launch import ROOT, TESTS, free_port, job
 
 def mpi4py_environment(mpi, tmp_path):
     """What mpi4py's wheel needs to find this MPI by itself."""
-    name = "libmpi.so.40" if mpi.name == "openmpi" else "libmpi.so.12"
-    (tmp_path / name).symlink_to(mpi.library)
-    return {
-        "MPI4PY_LIBMPI": str(mpi.library),
-        "LD_LIBRARY_PATH": f"{tmp_path}:{mpi.library.parent}",
-    }
+    env = {"MPI4PY_LIBMPI": str(mpi.library)}
+    if mpi.name == "mvapich":
+        (tmp_path / "libmpi.so.12").symlink_to(mpi.library)
+        env["LD_LIBRARY_PATH"] = f"{tmp_path}:{mpi.library.parent}"
+    return env
 
 
 def test_example(mpi):
-    output = mpi.run(3, ROOT / "examples" / "channels_last.py", fresh=True).check()
+    """Importing does not depend on the MPI, so only MPICH's ranks are fresh."""
+    example = ROOT / "examples" / "channels_last.py"
+    output = mpi.run(3, example, fresh=mpi.name == "mpich").check()
     assert output.count(": 0 wrong of") == 2
     assert len(output.splitlines()) == 2, "MPI or torch printed something"
 
@@ -103,7 +104,7 @@ def test_launcher_and_library_must_match(named_mpi, launcher, library, names):
 def test_srun_whose_library_sees_one_rank(any_mpi):
     step = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_LOCALID": "0"}
     env = {**step, "DENSECOLL_LIBMPI": str(any_mpi.library)}
-    ended = launch.run([sys.executable, *job(programs.plain)], env)
+    ended = launch.run([*launch.forked_python(), *job(programs.plain)], env)
     assert ended.status != 0
     assert re.search(r"srun started 2 ranks, but .* sees 1\. Give srun the --mpi=", ended.output)
 
@@ -169,7 +170,7 @@ def test_native_collectives_run_uncopied_where_they_meet_the_contract(any_mpi, t
     source = TESTS / "native" / "trace_mpi.cpp"
     subprocess.run(["c++", "-shared", "-fPIC", source, "-o", tracer, "-ldl"], check=True)
     # One rank is traced, and the other is silent.
-    program = [sys.executable, *job(programs.uses_each_native_collective)]
+    program = [*launch.forked_python(), *job(programs.uses_each_native_collective)]
     traced = ["env", f"LD_PRELOAD={tracer}", *program]
     silent = ["sh", "-c", '"$@" >/dev/null', "sh", *program]
     output = launch.run(

@@ -1,7 +1,6 @@
 """collectives.from_mpi4py, in fresh processes."""
 
 import datetime
-import sys
 import time
 
 import pytest
@@ -100,7 +99,5 @@ def test_library_that_mpi4py_chose_wrongly_is_named(named_mpi):
 def test_comm_must_be_a_communicator():
     program = "import collectives; collectives.from_mpi4py(0)"
     env = {"MPI4PY_RC_INITIALIZE": "0"}
-    assert (
-        "comm must be an mpi4py communicator"
-        in launch.run([sys.executable, "-c", program], env).output
-    )
+    output = launch.run([*launch.forked_python(), "-c", program], env).output
+    assert "comm must be an mpi4py communicator" in output

@@ -1,7 +1,6 @@
 """Starts one job, watches it, and words its outcome."""
 
 import json
-import sys
 import tempfile
 import time
 from dataclasses import dataclass
@@ -42,7 +41,7 @@ class Job:
             env |= {"DENSECOLL_CPU": "auto", "TEST_HOSTS": "abbac"}
         with tempfile.TemporaryDirectory() as folder:
             board = Board.create(folder, self.size)
-            command = [*launcher.command(self.size), sys.executable]
+            command = [*launcher.command(self.size), *launch.forked_python()]
             command += launch.job(main, self.plan_seed, self.count, folder)
             with launch.Job(command, env) as job:
                 if problem := self._watch(job.process, board, patience_s):

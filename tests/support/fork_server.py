@@ -1,10 +1,12 @@
 """Imports torch once, and forks a process for each fork_client.py that asks for one.
 
 Importing torch is most of a short job's time. The forked process takes its client's arguments,
-environment, descriptors and cores, and ends as any Python does, with its exit handlers. The client
-stands in for it towards the launcher: it passes signals on, and ends with the same status.
+environment, descriptors, cores and namespaces, except that of process ids. It ends as any Python
+does, with its exit handlers. The client stands in for it towards the launcher: it passes signals
+on, and ends with the same status.
 """
 
+import contextlib
 import ctypes
 import fcntl
 import gc
@@ -21,31 +23,39 @@ _FORKED_WITHOUT_EXEC = 0x40  # A flag in /proc/PID/stat.
 _FIRST_SPARE_DESCRIPTOR = 512
 
 
-def main(listener, *modules):
+def main(broker, *modules):
     gc.disable()
-    for module in modules:
-        importlib.import_module(module)
+    # The forked process fails at the same import, where a test can see the error.
+    with contextlib.suppress(Exception):
+        for module in modules:
+            importlib.import_module(module)
     gc.freeze()
     gc.enable()
-    request, descriptors = _serve(socket.socket(fileno=listener))
+    request, descriptors = _serve(socket.socket(fileno=broker))
+    for kind in request["namespaces"]:
+        _enter_namespace(kind, descriptors.pop(0))
     _take_descriptors(request["descriptors"], descriptors)
     _take_environment(request["environment"])
     _pose_as_child_of(request["parent"])
     os.chdir(request["folder"])
     os.sched_setaffinity(0, request["cores"])
+    for module in modules:
+        importlib.import_module(module)
     sys.modules["torch"].default_generator.seed()
     _run(*request["arguments"])
 
 
-def _serve(listener):
+def _serve(broker):
     """Returns only in a forked process, which is to run the request."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
-        client = listener.accept()[0]
+        if not (received := socket.recv_fds(broker, 16, 1)[1]):
+            os._exit(0)
+        client = socket.socket(fileno=received[0])
         if os.fork() == 0:
             break
         client.close()
-    listener.close()
+    broker.close()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     message, descriptors, *_ = socket.recv_fds(client, 1 << 18, 250)
     if (rank := os.fork()) == 0:
@@ -60,6 +70,12 @@ def _serve(listener):
         client.send(marshal.dumps(os.waitstatus_to_exitcode(os.waitpid(rank, 0)[1])))
     finally:
         os._exit(0)
+
+
+def _enter_namespace(kind, descriptor):
+    if not os.path.samestat(os.stat(descriptor), os.stat(f"/proc/self/ns/{kind}")):
+        assert ctypes.CDLL(None).setns(descriptor, 0) == 0, f"cannot enter the {kind} namespace"
+    os.close(descriptor)
 
 
 def _take_descriptors(numbers, received):

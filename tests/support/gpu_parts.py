@@ -151,6 +151,7 @@ def main():
     if unknown := set(chosen) - set(names):
         sys.exit(f"make test-gpu: PARTS has {', '.join(unknown)}, but the parts are {names}.")
     together, alone = ([p for p in parts if p.name in chosen] for parts in (together, alone))
+    launch.share_fork_servers()
     with ThreadPoolExecutor(AT_ONCE) as threads:
         passed = list(threads.map(lambda p: passes(p, deadline - BENCHMARK_SECONDS), together))
     if alone and launch.MOCK_HOME:

@@ -2,7 +2,6 @@
 
 import contextlib
 import subprocess
-import sys
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,9 +85,6 @@ class Spread:
             how = ["-launcher", "ssh", "-launcher-exec", hosts.remote_shell, "-hosts", slots]
             how += ["-localhost", ADDRESSES[0]]
         return [*hosts.inside(0), *self.mpi.command(size), *how]
-
-    def python(self, *modules):
-        return [sys.executable]  # A forked rank would not be on its host.
 
     run = Mpi.run
 

@@ -26,9 +26,9 @@ MOCK_HOME = os.environ.get("MOCKGPU_HOME")  # Where tests/mockgpu/run has built 
 PYTHONPATH = os.pathsep.join(map(str, FOLDERS + [f"{MOCK_HOME}/python"] * bool(MOCK_HOME)))
 NAMES = ("mpich", "mvapich", "openmpi")
 # What a pool or a job that trains would take seconds to import.
-SLOW_IMPORTS = ("hypothesis.strategies", "pytest", "torch._dynamo", "torch.distributed.tensor")
+SLOW_IMPORTS = ("torch._dynamo", "torch.distributed.tensor")
 CUDA_MVAPICH = ROOT / ".mpi" / "mvapich-cuda" / "bin" / "mpirun"  # It needs a GPU, or the mock.
-_MARK = "TEST_JOB_ID"
+_MARK, _BROKER = "TEST_JOB_ID", "TEST_FORK_BROKER"
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,6 @@ class Mpi:
         crowded = ["--oversubscribe", "--bind-to", "none"] if self.name == "openmpi" else []
         return [self.mpirun, *crowded, "-n", str(size)]
 
-    def python(self, *modules):
-        """forked_python() for this MPI's ranks, whose library path Open MPI's mpirun sets."""
-        if self.name == "openmpi":
-            return forked_python(*modules, library_path=self.library.parent)
-        return forked_python(*modules)
-
     @property
     def library(self):
         names = {"mpich": ("libmpi.so.12", "libmpich.so.12"), "mvapich": ("libmpi.so.0",)}
@@ -64,7 +58,7 @@ class Mpi:
         The ranks are forked_python(*preload), unless they must be `fresh`.
         """
         env = {**self.env, **(env or {})}
-        python = [sys.executable] if fresh else self.python(*preload)
+        python = [sys.executable] if fresh else forked_python(*preload)
         return run([*self.command(size), *python, *arguments], env, timeout)
 
 
@@ -83,9 +77,6 @@ class Plain:
         prefixes = [*self.prefixes, *[()] * (size - len(self.prefixes))]
         return [*_script("start.py"), json.dumps(prefixes)]
 
-    def python(self, *modules):
-        return forked_python(*modules)
-
     run = Mpi.run
 
 
@@ -93,30 +84,32 @@ def _script(name):
     return [sys.executable, "-I", "-S", str(TESTS / "support" / name)]
 
 
-@functools.cache
-def forked_python(*modules, library_path=None, replace=None):
+def forked_python(*modules):
     """A command like `python` that starts at once, with torch and these modules imported.
 
-    See fork_server.py. A test of importing, or of a rank's ancestors, needs sys.executable.
-    `replace` is the DENSECOLL_REPLACE that the import of torch sees.
+    See fork_server.py. A test of importing, of a rank's ancestors, or of a namespace of process
+    ids needs sys.executable.
     """
     # A real driver does not survive a fork, and an import may have started it.
     if os.environ.get("TEST_FRESH_RANKS") or (os.environ.get("TEST_DEVICE") and not MOCK_HOME):
         return [sys.executable]
-    stack = contextlib.ExitStack()
-    atexit.register(stack.close)
-    address = stack.enter_context(tempfile.TemporaryDirectory()) + "/fork_server"
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-        listener.bind(address)
-        listener.listen()
-        arguments = (listener.fileno(), "torch", *modules)
-        program = f"from support import fork_server; fork_server.main{arguments!r}"
-        folders = filter(None, [str(library_path or ""), os.environ.get("LD_LIBRARY_PATH")])
-        env = {"LD_LIBRARY_PATH": os.pathsep.join(folders)} if library_path else {}
-        env |= {"DENSECOLL_REPLACE": replace} if replace else {}
-        server = Job([sys.executable, "-c", program], env, keep=[listener.fileno()])
-        stack.enter_context(server)
-    return [*_script("fork_client.py"), address, str(server.process.pid)]
+    imports = ["torch", "pytest", "hypothesis.strategies", *modules]
+    return [*_script("fork_client.py"), share_fork_servers(), ",".join(imports)]
+
+
+def share_fork_servers():
+    """The address of a broker, which this process starts unless an ancestor has."""
+    if _BROKER not in os.environ:
+        stack = contextlib.ExitStack()
+        atexit.register(stack.close)
+        address = stack.enter_context(tempfile.TemporaryDirectory()) + "/fork_broker"
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+            listener.bind(address)
+            listener.listen()
+            command = [*_script("fork_broker.py"), str(listener.fileno())]
+            stack.enter_context(Job(command, keep=[listener.fileno()]))
+        os.environ[_BROKER] = address
+    return os.environ[_BROKER]
 
 
 def torchrun(size, python=None):

@@ -20,8 +20,8 @@ _PATIENCE_S = 120
 
 
 class Pool:
-    def __init__(self, launcher, size, env=None):
-        self.launcher, self.size = launcher, size
+    def __init__(self, launcher, size, env=None, preload=()):
+        self.launcher, self.size, self._imports = launcher, size, preload
         self._env = {**launcher.env, **(env or {})}
         self._stack = None
 
@@ -41,10 +41,7 @@ class Pool:
             address = stack.enter_context(tempfile.TemporaryDirectory()) + "/pool"
             listener = stack.enter_context(socket.create_server(address, family=socket.AF_UNIX))
             listener.settimeout(1)
-            command = [
-                *self.launcher.command(self.size),
-                *self.launcher.python(*launch.SLOW_IMPORTS),
-            ]
+            command = [*self.launcher.command(self.size), *launch.forked_python(*self._imports)]
             command += launch.job(serve, address)
             self._job = stack.enter_context(launch.Job(command, self._env))
             by_rank, deadline = {}, time.monotonic() + _PATIENCE_S

@@ -57,7 +57,7 @@ def _rank(module, name, folder, replaced):
 
 def _outcome(program, launcher, imports, replaced):
     """The backends, and each rank's numbers in turn."""
-    python = launch.forked_python(*launch.SLOW_IMPORTS, *imports, replace=REPLACE)
+    python = launch.forked_python(*launch.SLOW_IMPORTS, *imports)
     env = {"DENSECOLL_REPLACE": REPLACE}
     if launcher == "torchrun":
         command = [*launch.forked_python(), *launch.torchrun(2, python)]
