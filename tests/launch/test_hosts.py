@@ -8,7 +8,6 @@ import shlex
 import shutil
 import signal
 import subprocess
-import sys
 import threading
 import time
 from pathlib import Path
@@ -22,8 +21,8 @@ import test_messages
 import test_timeouts
 from support import launch, programs
 from support.hosts import OVER_VETH, Spread, two_hosts
-from support.launch import Plain, job
-from support.pool import Pool
+from support.launch import Plain, forked_python, job
+from support.pool import Pool, eventually
 from support.tensors import CHANNELS_LAST, CONTIGUOUS, NARROWED, ramp
 from test_any_layout import FORMS, Case, Rank, run_case
 from test_errors import mismatch
@@ -188,7 +187,7 @@ def test_addresses_need_no_names_and_follow_the_variables(tmp_path, hosts, named
             up = f"ip address add 10.78.0.{index + 1}/24 dev ib0 && ip link set ib0 up"
             subprocess.run([*own.inside(index), "sh", "-c", up], check=True)
         first, second = (
-            own.named(index, {index: "127.0.1.1"}, sys.executable, *job(chooses_its_networks))
+            own.named(index, {index: "127.0.1.1"}, *forked_python(), *job(chooses_its_networks))
             for index in (0, 1)
         )
         script = f"case $PMI_RANK in 0) {shlex.join(first)};; *) {shlex.join(second)};; esac"
@@ -196,27 +195,49 @@ def test_addresses_need_no_names_and_follow_the_variables(tmp_path, hosts, named
         launch.run(command, OVER_VETH | {"MASTER_ADDR": ""}).check()
 
 
-def loses_its_link():
-    rank, tensor = programs.start(), torch.ones(1 << 20)
-    dist.all_reduce(tensor)
-    dist.group.WORLD.set_timeout(datetime.timedelta(seconds=2))
-    if rank == 0:
-        threading.Timer(0.2, subprocess.run, [["ip", "link", "set", "eth0", "down"]]).start()
-    try:
-        while True:
-            dist.all_reduce(tensor, dist.ReduceOp.MAX)
-    except dist.DistBackendError as error:
-        programs.say(f"rank {rank} got {error}")
-    time.sleep(1)  # So that the other rank of this host does not see this one exit first.
+def loses_its_link(folder, in_mid_transfer):
+    rank, tensor = programs.start(), torch.ones(1 << 24)
+    group = dist.new_group(pg_options=collectives.Options(workspace=1))
+
+    def meet(name):
+        Path(folder, f"{name} {rank}").touch()
+        eventually(lambda: len(list(Path(folder).glob(f"{name} *"))) == 4)
+
+    def cut_the_link():
+        meet("ready")
+        if rank == 0:
+            subprocess.run(["ip", "link", "set", "eth0", "down"], check=True)
+        meet("down")
+
+    dist.all_reduce(torch.ones(1 << 16), group=group)  # It connects the ranks.
+    group.set_timeout(datetime.timedelta(seconds=2))
+    if not in_mid_transfer:
+        cut_the_link()
+    work = dist.all_reduce(tensor, group=group, async_op=True)
+    if in_mid_transfer:
+        eventually(lambda: tensor[0] == 4)
+        cut_the_link()
+    with pytest.raises(dist.DistBackendError) as raised:
+        work.wait()
+    programs.say(f"rank {rank} got {raised.value}")
+    meet("failed")  # So that no rank sees another exit first.
     os._exit(0)
 
 
-def test_link_that_goes_down_gives_every_rank_an_error_that_names_the_other_host(tmp_path, hosts):
+@pytest.mark.parametrize("in_mid_transfer", [False, True])
+def test_link_that_goes_down_gives_every_rank_an_error_that_names_the_other_host(
+    tmp_path, hosts, in_mid_transfer
+):
     with two_hosts(tmp_path) as own:
-        output = Spread(own).run(4, *job(loses_its_link)).check()
-    for rank, others in enumerate(["2-3|2|3"] * 2 + ["0-1|0|1"] * 2):
-        named = rf"rank {rank} got .*: .*ranks? ({others})( never arrived| arrived, and then|: )"
-        assert re.search(named, output), output
+        output = Spread(own).run(4, *job(loses_its_link, str(tmp_path), in_mid_transfer)).check()
+    words = "arrived, and then stopped answering" if in_mid_transfer else "never arrived"
+    for rank, others in enumerate([{"2", "3"}] * 2 + [{"0", "1"}] * 2):
+        error = rf"rank {rank} got .*timeout of 2 s on rank .: ranks? ([\d-]+) {words}"
+        found = re.search(error, output)
+        assert found, output
+        blamed = set(found[1].split("-"))
+        # In a transfer, the error names only those of the other host that a rank was awaiting.
+        assert blamed <= others if in_mid_transfer else blamed == others, output
 
 
 def with_dev_shm(size):
@@ -242,7 +263,6 @@ def test_full_dev_shm_does_not_matter():
 
 def test_ranks_that_may_not_read_each_other_stage_instead():
     apart = Plain(prefixes=[[], ["unshare", "--pid", "--fork"]])
-    ended = apart.run(
-        2, *job(programs.moves_more_than_the_workspace), env={"DENSECOLL_SHM_READ": "on"}
-    )
+    program, env = job(programs.moves_more_than_the_workspace), {"DENSECOLL_SHM_READ": "on"}
+    ended = apart.run(2, *program, env=env, fresh=True)
     assert ended.check().count("is not permitted") == 2
