@@ -249,15 +249,24 @@ def error_reaches_the_future(rank, size):
 
 
 def more_groups_than_mpich_has_contexts(rank, size):
-    for _ in range(2100):
+    """MPICH has 2,048. The program takes all but 20 of them, which is quicker than by groups."""
+    from mpi4py import MPI
+
+    taken = []
+    with pytest.raises(MPI.Exception, match="Too many communicators"):
+        while True:
+            taken.append(MPI.COMM_SELF.Dup())
+    for comm in taken[-20:]:
+        comm.Free()
+    for _ in range(100):
         group = dist.new_group()
         (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank, group)
         dist.destroy_process_group(group)
     dist.barrier()
 
 
-def test_destroyed_groups_give_their_communicators_back(any_mpi):
-    with Pool(any_mpi, 2) as pool:
+def test_destroyed_groups_give_their_communicators_back(named_mpi):
+    with Pool(named_mpi("mpich"), 2) as pool:
         pool.run(more_groups_than_mpich_has_contexts)
 
 
