@@ -4,8 +4,8 @@ PYTHON ?= python3
 # The torch to install if $(PYTHON) has none, such as TORCH=2.13.0. The default is the newest.
 TORCH ?=
 PYTEST_ARGS ?=
-# Tests that run side by side. With 0, they run in pytest's own process.
-WORKERS ?= 3
+# Tests that run side by side. Many only await a timeout. With 0, they run in pytest's own process.
+WORKERS ?= 5
 PYTEST := -m pytest --numprocesses $(WORKERS) --dist loadgroup
 
 BIN := .venv/bin

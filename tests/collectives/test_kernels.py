@@ -127,6 +127,7 @@ def test_every_half_value(isa, dtype, op):
 
 
 @pytest.mark.real_gpu
+@pytest.mark.xdist_group("4_GiB")  # One at a time.
 def test_more_than_2_to_the_31_elements(isa):
     rows, columns = 65_537, 32_771
     assert rows * columns > 1 << 31
