@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import tensors
-from support.pool import group_with, reduces_by_nccl, reduces_in_any_order, spans_hosts
+from support.pool import group_with, groups_operands, reduces_by_nccl, reduces_in_any_order
 from support.tensors import CHANNELS_LAST, CONTIGUOUS, NARROWED, Layout, guarded
 
 GATHERS = ["all_gather", "all_gather_uneven", "all_gather_flat", "all_gather_stacked"]
@@ -97,7 +97,7 @@ def run_case(rank, size, case):
         if case.reduce == "native" and dtype.is_floating_point:
             return summands(case.shapes[block], dtype, seed)
         any_order = case.reduce == "auto" and reduces_in_any_order(dtype, group)
-        if any_order and spans_hosts(group) and case.op != "PRODUCT":
+        if any_order and groups_operands(group) and case.op != "PRODUCT":
             return remembered(summands, case.shapes[block], dtype, seed)
         values = remembered(tensors.operands, case.shapes[block], dtype, seed, any_order)
         # NCCL averages by multiplying each input by a rounded 1 / size.

@@ -1,5 +1,7 @@
 """Eight ranks on stated hosts: every algorithm on many topologies, and the model of their costs."""
 
+import itertools
+import math
 import os
 import re
 from dataclasses import replace
@@ -148,7 +150,7 @@ def test_conversions_in_windows(eight):
 def algorithm_of(case):
     collective = re.sub("_(uneven|flat)", "", case.form)
     count = max(torch.Size(shape).numel() for shape in case.shapes)
-    hosts, options = ranks_of(case.hosts), Options(workspace=case.workspace)
+    hosts, options = ranks_of(case.hosts), Options(workspace=case.workspace, reduce=case.reduce)
     return cost_on_host(collective, case.dtype, count, hosts, 0, options=options).algorithm
 
 
@@ -183,6 +185,29 @@ def test_windows_on_one_host_keep_rank_order(eight, form):
         case = Case(form, dtype, shapes, ranks, "AVG", root=3, workspace="2M", hosts="a" * SIZE)
         assert algorithm_of(case) == "windowed"
         eight.run(test_any_layout.run_case, case)
+
+
+@pytest.mark.parametrize("form", [form for form in FORMS if "reduce" in form])
+@pytest.mark.parametrize(
+    ("dtype", "op"),
+    [
+        (torch.float32, "PREMUL_SUM"),
+        (torch.float16, "AVG"),
+        (torch.bfloat16, "PRODUCT"),
+        (torch.float8_e5m2, "AVG"),
+        (torch.int64, "SUM"),
+    ],
+    ids=str,
+)
+def test_windows_between_hosts_keep_rank_order(eight, form, dtype, op):
+    """At this workspace eight ranks have chunks as short as 130 have by default."""
+    layouts = [CHANNELS_LAST, CONTIGUOUS, NARROWED, CONTIGUOUS] * 2
+    ranks = tuple(Rank(each, each, in_place=r % 3 == 1) for r, each in enumerate(layouts))
+    columns = (88 if "scatter" in form else 704) // dtype.itemsize
+    shapes = tuple((2 - r % 3 * ("uneven" in form), 3, 131, columns) for r in range(SIZE))
+    case = Case(form, dtype, shapes, ranks, op, 5, "900K", "exact", hosts="abbcbcab")
+    assert algorithm_of(case) == "in rank order"
+    eight.run(test_any_layout.run_case, case)
 
 
 @pytest.mark.parametrize("hosts", ["aaaaaaaa", "aaaaaaab", "abcdabcd"])
@@ -267,7 +292,25 @@ def test_small_tensors_take_logarithmic_steps():
         for collective in ("all_gather", "reduce_scatter", "all_reduce", "broadcast")
     }
     assert steps == {"all_gather": 9, "reduce_scatter": 9, "all_reduce": 18, "broadcast": 18}
-    assert cost("broadcast", torch.float32, 512, 8, 4096).between_hosts.steps == 9
+
+
+@pytest.mark.parametrize("collective", ["all_reduce", "all_gather", "reduce_scatter", "broadcast"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_up_to_64_kib_take_only_the_steps_of_the_agreement(collective, dtype):
+    for hosts, each in itertools.product([2, 3, 5, 8, 13, 32, 100], [1, 8]):
+        found = cost(collective, dtype, hosts, each, 64 << 10)
+        assert (found.algorithm, found.agreement.steps) == ("inline", math.ceil(math.log2(hosts)))
+
+
+@pytest.mark.parametrize("collective", ["all_reduce", "reduce_scatter", "reduce"])
+@pytest.mark.parametrize(("hosts", "each"), [(128, 8), (1024, 1)])
+def test_sums_in_rank_order_keep_their_messages_long(collective, hosts, each):
+    layout = [range(host * each, (host + 1) * each) for host in range(hosts)]
+    size = (128 << 20) // (1024 if collective == "reduce_scatter" else 1)
+    for dtype, reduce in (torch.bfloat16, "exact"), (torch.float8_e4m3fn, "auto"):
+        count, options = size // dtype.itemsize, Options(reduce=reduce)
+        sent = cost_on_host(collective, dtype, count, layout, 1, options=options).between_hosts
+        assert sent.bytes / sent.messages >= 64 << 10
 
 
 def test_small_blocks_of_all_to_all_travel_in_one_message_for_each_host():

@@ -5,7 +5,7 @@ import functools
 import torch
 
 from support import tensors
-from support.pool import reduces_in_any_order, spans_hosts
+from support.pool import groups_operands, reduces_in_any_order
 from support.tensors import Layout, Scene
 
 # tensors.reduced takes integers through Python, which is too slow here. Only AVG needs that.
@@ -57,7 +57,7 @@ class Member:
             case.reduces
             and case.op == "PRODUCT"
             and case.dtype.is_complex
-            and spans_hosts(self.group)
+            and groups_operands(self.group)
         ):
             # The sign of a zero depends on the grouping, and no product of these has a zero part.
             real = 5.0 + 2 * tensors.operands(stored, torch.bool, seed)

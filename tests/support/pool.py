@@ -127,16 +127,18 @@ def eventually(condition):
         time.sleep(0.005)
 
 
-def spans_hosts(group=None):
-    """On a rank: whether the group's reductions are grouped by host."""
-    return collectives.info(group).bytes_between_hosts is not None
+def groups_operands(group=None):
+    """On a rank: whether the group's reductions may be grouped, by host or in a tree."""
+    info = collectives.info(group)
+    in_a_tree = info.cpu.transport != "shm" and dist.get_world_size(group) > 3 and not device.KIND
+    return in_a_tree or info.bytes_between_hosts is not None
 
 
 def reduces_in_any_order(dtype, group=None):
-    """On a rank: whether reductions of that type are grouped by host, or left to MPI or NCCL."""
+    """On a rank: whether reductions of that type are grouped, or left to MPI or NCCL."""
     if reduces_by_nccl():
         return dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-    if spans_hosts(group):
+    if groups_operands(group):
         return dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
     by_mpi = collectives.info(group).cpu.transport == "mpi" and not device.KIND
     return by_mpi and dtype in (torch.float32, torch.float64)
