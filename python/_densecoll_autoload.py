@@ -1,108 +1,115 @@
 """Registers the "densecoll" backend. torch runs this at the end of every `import torch`.
 
 An exception here would break that import, and time spent here is spent by every program. So this
-module loads nothing until it is needed, and stands outside the `collectives` package, which a
-user's own collectives.py could shadow. It raises only if DENSECOLL_REPLACE is set and cannot work.
-Without that variable, it changes nothing in torch but the backends and the `env://` rendezvous.
+module stands outside the `collectives` package, which a user's own collectives.py could shadow, and
+knows nothing of its insides. It loads the package at the first use, and the package then plugs in.
+
+With DENSECOLL_REPLACE the package is loaded at once, which raises if replacing cannot work. Without
+that variable, nothing in torch changes but the backends and the `env://` rendezvous.
 """
 
 import atexit
-import contextlib
-import importlib
+import functools
+import importlib.util
 import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
+from datetime import timedelta
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, urlparse
 
-_registered = False
+
+class Package(NamedTuple):
+    """What torch's calls are passed on to."""
+
+    create_backend: Callable[[Any, Any], Any]
+    rendezvous: Callable[..., Any]
+    is_densecoll: Callable[[object], bool]
+    before_exit: Callable[[], None]
+
+
+_package: Package | None = None
+_replace: str | None = None  # DENSECOLL_REPLACE, as it was when the backend was registered.
 
 
 def register() -> None:
-    global _registered
+    global _replace
+    import torch
     import torch.distributed as dist
 
-    import _densecoll_torch_versions
-
-    if _registered or not dist.is_available():
+    if _replace is not None or not dist.is_available():
         return
-    _registered = True
+    _replace = os.environ.get("DENSECOLL_REPLACE", "")
     dist.Backend.register_backend("densecoll", _create, extended_api=True, devices=["cpu", "cuda"])
-    _densecoll_torch_versions.hide_from_other_groups()
+    if int(torch.__version__.split(".")[1]) < 14:
+        dist.Backend._plugins = _Plugins(dist.Backend._plugins)
+    # register_rendezvous_handler() refuses a scheme that has a handler.
     handlers = getattr(sys.modules.get("torch.distributed.rendezvous"), "_rendezvous_handlers", {})
     if "env" in handlers:
-        handlers["env"] = _with_launchers(handlers["env"])
-    # Registered this early, the hook runs after the program's own handlers, which may use a group.
-    atexit.register(_before_exit)
-    if os.environ.get("DENSECOLL_REPLACE"):
-        importlib.import_module("_densecoll_replace").follow_variable()
+        handlers["env"] = functools.partial(_rendezvous, handlers["env"])
+    # Handlers run in reverse order. One that was registered with the first group would run before
+    # those that the program had registered by then, which may still use a group.
+    atexit.register(lambda: _package and _package.before_exit())
+    if _replace:
+        _load()
 
 
-def _shadowed() -> str | None:
+def plug_in(package: Package) -> str | None:
+    """Called as the package is imported. Returns DENSECOLL_REPLACE, as `import torch` found it."""
+    global _package
+    _package = package
+    register()  # torch's autoloading may be turned off.
+    return _replace
+
+
+class _Plugins(dict[str, Any]):
+    """torch's table of plugins, with ours left out of keys().
+
+    Before 2.14, any plugin in keys() leaves a group such as "cpu:gloo" with no default backend.
+    Installing densecoll must not change programs that never ask for it.
+    """
+
+    def keys(self) -> Any:
+        return {name: None for name in self if name != "DENSECOLL"}.keys()
+
+
+def _shadow() -> str | None:
     """The file that `import collectives` would load, if that is not our package."""
-    from importlib.util import find_spec
-
-    spec = find_spec("collectives")
+    spec = None if _package else importlib.util.find_spec("collectives")
     ours = os.path.join(os.path.dirname(__file__), "collectives", "__init__.py")
-    return spec.origin if spec and spec.origin and spec.origin != ours else None
+    return spec.origin if spec and spec.origin != ours else None
 
 
-def _check_package() -> None:
-    if other := _shadowed():
+def _load() -> Any:
+    """None if the package's own import of torch is what has led here."""
+    if other := _shadow():
         raise ImportError(f"densecoll: {other} hides the package `collectives`. Rename it.")
+    importlib.import_module("collectives")
+    return _package
 
 
 def _create(group: Any, options: Any) -> Any:
-    _check_package()
-    from collectives._bootstrap._group import create_backend
-
-    return create_backend(group, options)
+    return _load().create_backend(group, options)
 
 
-def is_densecoll(backend: object) -> bool:
-    """Whether a group that asks for this backend gets densecoll."""
-    name, replacing = str(backend).lower(), sys.modules.get("_densecoll_replace")
-    return "densecoll" in name or bool(replacing and replacing.applies_to(name))
-
-
-def asks_for_densecoll() -> bool:
+def _asks_for_densecoll() -> bool:
     """Reads the backend off the stack, since torch does not pass it to the rendezvous."""
     c10d = vars(sys.modules["torch.distributed.distributed_c10d"])
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == "init_process_group" and frame.f_globals is c10d:
-            return is_densecoll(frame.f_locals.get("backend"))
+            backend = str(frame.f_locals.get("backend")).lower()
+            return _package.is_densecoll(backend) if _package else "densecoll" in backend
     return False
 
 
-def lacks_a_variable(error: ValueError) -> bool:
-    return "expected, but not set" in str(error)
-
-
-def _with_launchers(stock: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:
+def _rendezvous(stock: Callable[..., Iterator[Any]], url: str, **kwargs: Any) -> Iterator[Any]:
     """Another backend gets torch's own rendezvous, unless that lacks a variable of the user's."""
-
-    def meet(url: str, **kwargs: Any) -> Any:
-        if not (asks_for_densecoll() or os.environ.get("_DENSECOLL_EXPORTED")):
-            try:
-                return next(stock(url, **kwargs))
-            except ValueError as error:
-                if not lacks_a_variable(error) or _shadowed():
-                    raise
-        _check_package()
-        from collectives._bootstrap._rendezvous import rendezvous
-
-        return rendezvous(url, stock, **kwargs)
-
-    def handler(url: str, **kwargs: Any) -> Iterator[Any]:
-        yield meet(url, **kwargs)
-
-    return handler
-
-
-def _before_exit() -> None:
-    if group := sys.modules.get("collectives._bootstrap._group"):
-        group.before_exit()
-    elif "collectives._api._mpi4py" in sys.modules and "mpi4py.MPI" in sys.modules:
-        # The program means to use densecoll, and its other ranks may be waiting to make a group.
-        with contextlib.suppress(ImportError):
-            importlib.import_module("collectives._transports._mpi").abort_if_raised()
+    query, is_ours = dict(parse_qsl(urlparse(url).query)), _asks_for_densecoll()
+    place = [query.get(name) or os.environ.get(name.upper()) for name in ("rank", "world_size")]
+    is_complete = all([*place, os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")])
+    if is_ours or ((not is_complete or "_DENSECOLL_EXPORTED" in os.environ) and not _shadow()):
+        timeout = kwargs.get("timeout", timedelta(minutes=30))
+        yield _load().rendezvous(query, timeout, stock(url, **kwargs), is_ours, is_complete)
+    else:
+        yield from stock(url, **kwargs)

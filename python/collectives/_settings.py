@@ -1,6 +1,6 @@
 """Every setting, declared once: a field `name` of Options is also the variable DENSECOLL_NAME.
 
-DENSECOLL_REPLACE is no setting of a group, and belongs to _densecoll_replace.
+DENSECOLL_REPLACE is no setting of a group, and belongs to _bootstrap/_replace.py.
 """
 
 import contextlib

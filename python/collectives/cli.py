@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 from torch.distributed import DistError
 
-import _densecoll_replace
 from collectives import __version__
+from collectives._bootstrap import _replace
 from collectives.bench import arguments, job, model
 from collectives.doctor import command as doctor
 
@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
     if parsed.command == "doctor":
         return doctor.run(parsed.timeout)
-    _densecoll_replace.turn_off()  # The benchmark compares with torch's own gloo and NCCL.
+    _replace.turn_off()  # The benchmark compares with torch's own gloo and NCCL.
     try:
         if parsed.command == "model":
             return model.run(parsed, modelling)

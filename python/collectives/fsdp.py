@@ -12,12 +12,11 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_map_only
 
-from _densecoll_torch_versions import fsdp_copy_in
 from collectives._api._arguments import HALF_TYPES, reduction
 from collectives._api._functional import reduce_scatter
 from collectives._api._info import backend_of
+from collectives._torch import fsdp_copy_in, fsdp_parameters, tree_map_only
 
 __all__ = ["enable"]
 
@@ -42,7 +41,7 @@ def enable(model: nn.Module) -> None:
         # torch takes no custom collective for a module whose parameters lie on several meshes.
         with contextlib.suppress(ValueError):
             module.set_custom_reduce_scatter(custom := _ReduceScatter())  # type: ignore[arg-type]
-            if parameters := module._get_fsdp_state()._fsdp_param_group:
+            if parameters := fsdp_parameters(module):
                 custom.follow(parameters)
 
 

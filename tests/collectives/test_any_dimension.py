@@ -226,10 +226,11 @@ def gradients(rank, size):
 @models.computing()
 def operators_pass_opcheck(rank, size):
     x, name, ops = inputs_of(size)[rank], dist.group.WORLD.group_name, torch.ops.densecoll
-    torch.library.opcheck(ops.all_gather, (x, 2, [3] * size, rank, None, name))
-    torch.library.opcheck(ops.reduce_scatter, (x, 1, [6] * size, rank, "AVG", 1.0, None, name))
-    torch.library.opcheck(ops.all_reduce, (x.float(), "SUM", 1.0, torch.float16, name))
-    torch.library.opcheck(ops.all_to_all, (x, 1, 3, [6] * size, [5] * size, rank, name))
+    whole, total, check = (0, []), (rank, "SUM", 1.0), torch.library.opcheck
+    check(ops.all_gather, (x, *whole, 2, [3] * size, *total, None, name))
+    check(ops.reduce_scatter, (x, 1, [6] * size, *whole, rank, "AVG", 1.0, None, name))
+    check(ops.all_reduce, (x.float(), *whole, *whole, *total, torch.float16, name))
+    check(ops.all_to_all, (x, 1, [6] * size, 3, [5] * size, *total, None, name))
 
 
 @models.computing()

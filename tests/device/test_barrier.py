@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import collectives
-from _densecoll_torch_versions import nccl_connects_at_once
+from collectives._torch import nccl_connects_at_once
 from support import device, launch, nccl
 from support.device import on_stream
 from support.operands import Operand, backend_of

@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from _densecoll_torch_versions import nccl2_factory
 from collectives._extension import _C
+from collectives._torch import nccl2_factory
 from support import device, launch, nccl
 from support.device import Twin, stalled
 from support.operands import Operand, backend_of, on_a_stalled_stream, small_group

@@ -12,7 +12,7 @@ from torch.distributed import _functional_collectives as funcol
 from torch.distributed import distributed_c10d as c10d
 
 import collectives
-from _densecoll_torch_versions import nccl2_factory, nccl_connects_at_once
+from collectives._torch import nccl2_factory, nccl_connects_at_once
 from collectives._transports import _nccl
 from support import device, launch, nccl, tensors
 from support.device import Twin, stalled

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 import collectives
-from _densecoll_torch_versions import nccl2_factory
 from collectives import Options
+from collectives._torch import nccl2_factory
 from support import device, launch, nccl
 from support.operands import backend_of, small_group, synchronize
 from support.pool import eventually

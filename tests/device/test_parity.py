@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import collectives
-from _densecoll_torch_versions import nccl2_factory
+from collectives._torch import nccl2_factory
 from support import device, nccl, tensors
 from support.operands import synchronize
 from support.tensors import all_gather_flat, ramp, reduce_scatter_flat

@@ -12,11 +12,10 @@ import torch.distributed as dist
 import torch.distributed.nn.functional
 from torch.distributed import distributed_c10d as c10d
 
-import _densecoll_replace
-import _densecoll_torch_versions
 import collectives
-from _densecoll_torch_versions import nccl2_factory
-from collectives import _settings
+from collectives import _settings, _torch
+from collectives._bootstrap import _replace
+from collectives._torch import nccl2_factory
 from collectives._transports import _nccl
 from collectives.doctor import install, settings
 from support import device, launch, unchanged
@@ -224,7 +223,7 @@ def test_an_empty_variable_leaves_torch_alone():
     program = (
         "import sys, torch; c10d = torch.distributed.distributed_c10d;"
         "print(hasattr(c10d._new_process_group_helper, '__wrapped__'),"
-        "{'_densecoll_replace', 'collectives', 'torch.distributed.nn'} & sys.modules.keys())"
+        "{'collectives', 'torch.distributed.nn'} & sys.modules.keys())"
     )
     assert in_a_new_python(program, "").check().endswith("False set()\n")
 
@@ -269,7 +268,7 @@ def test_the_benchmark_compares_with_the_real_gloo():
     ],
 )
 def test_ways_to_name_the_backends(arguments, names):
-    with mock.patch.object(_densecoll_replace, "start") as start:
+    with mock.patch.object(_replace, "start") as start:
         collectives.replace(*arguments)
     assert start.call_args.args[0] == names
 
@@ -283,22 +282,36 @@ def test_bad_arguments(argument, error):
         collectives.replace(argument)
 
 
-@pytest.mark.parametrize(
-    ("owner", "name", "value"),
-    [
-        (torch, "__version__", "2.16.0"),
-        (torch, "__version__", "3.13.0"),
-        (c10d, "_new_process_group_helper", None),
-        (c10d, "_new_process_group_helper", lambda size, rank, backend: None),
-        (c10d, "_world", object()),
-    ],
-)
-def test_a_torch_with_other_internals_is_refused(owner, name, value):
+@pytest.mark.parametrize("version", ["2.16.0", "3.13.0"])
+def test_a_torch_with_other_internals_is_refused(version):
     with (
-        mock.patch.object(owner, name, value),
+        mock.patch.object(torch, "__version__", version),
         pytest.raises(RuntimeError, match=r"cannot replace a backend in torch .* 2\.11 to 2\.15"),
     ):
-        _densecoll_torch_versions.wrap_group_maker(lambda stock: stock)
+        _torch.check_replaceable()
+
+
+@pytest.mark.parametrize(
+    ("program", "backend"),
+    [
+        ("import torch", "densecoll"),
+        ("import collectives", "densecoll"),
+        ("os.environ['TORCH_DEVICE_BACKEND_AUTOLOAD'] = '0'; import collectives", "densecoll"),
+        (
+            "value = os.environ.pop('DENSECOLL_REPLACE'); import torch;"
+            "os.environ['DENSECOLL_REPLACE'] = value; import collectives",
+            "gloo",
+        ),
+    ],
+    ids=["torch", "the package", "without autoloading", "set too late"],
+)
+def test_the_first_import_reads_the_variable(program, backend):
+    use = (
+        "import torch; d = torch.distributed;"
+        "d.init_process_group('gloo', store=d.HashStore(), rank=0, world_size=1);"
+        "print(d.group.WORLD._get_backend(torch.device('cpu')).name())"
+    )
+    assert in_a_new_python(f"import os; {program}; {use}", "gloo").check().split()[-1] == backend
 
 
 def test_the_doctor_knows_the_variable(monkeypatch):

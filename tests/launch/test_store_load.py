@@ -4,7 +4,6 @@ import collections
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
-from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
@@ -30,16 +29,7 @@ def on_threads(size, body, timeout=60):
     store = CountingStore()
 
     def join(rank):
-        return Members(
-            SimpleNamespace(
-                group_rank=rank,
-                group_size=size,
-                group_id="test",
-                timeout=timedelta(seconds=60),
-                store=store,
-                global_ranks_in_group=[],
-            )
-        )
+        return Members(store, rank, size, "test", timedelta(seconds=60))
 
     with ThreadPoolExecutor(size) as threads:
         everyone = list(threads.map(join, range(size)))
@@ -53,12 +43,14 @@ def on_threads(size, body, timeout=60):
 def test_an_exchange_reads_and_writes_keys_in_proportion_to_the_ranks(size):
     results, keys = on_threads(size, lambda members: members.exchange(members.rank))
     assert results == [list(range(size))] * size
-    # Each rank writes its value, bids to be the reader, and is read. It reads or writes a summary.
-    assert sum(count for name, count in keys if name != "check") == 4 * size
-    assert {count for name, count in keys if name == "check"} == {1, size}
+    # The last rank reads every value, and writes the summary. Waiting ranks read the roll too.
+    operations = collections.Counter(each for each in keys if each[0] not in ("check", "get"))
+    each_rank = dict.fromkeys([("append", 1), ("add", 1), ("multi_get", 1)], size)
+    assert operations == {**each_rank, ("set", 1): size + 1, ("multi_get", size): 1}
+    assert {count for name, count in keys if name == "check"} == {1}
 
 
-def test_a_reader_that_has_timed_out_gives_way_to_another():
+def test_a_rank_that_has_timed_out_does_not_hold_up_another():
     def body(members):
         if members.rank == 0:
             with pytest.raises(dist.DistBackendError, match="waiting for rank 1"):

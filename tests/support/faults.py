@@ -164,14 +164,14 @@ def raises_before_joining():
 
 
 def calls_os_exit(others):
-    from collectives._transports import _mpi
+    from collectives._bootstrap import _pmi, _shutdown
 
-    _mpi._EXIT_PATIENCE = datetime.timedelta(seconds=1 if others == "compute" else 60)
+    _shutdown._PATIENCE = datetime.timedelta(seconds=1 if others == "compute" else 60)
     if start(600) == 1:
         os._exit(0)
     if others == "do so too":
         # Rank 1 exits as soon as this returns.
-        _mpi._libmpi.already_loaded().finalize(_mpi._EXIT_PATIENCE, "finalizing")
+        _pmi.running_mpi().finalize(_shutdown._PATIENCE, "finalizing")
         time.sleep(0.5)
         say("rank 0 was not killed")
         os._exit(0)

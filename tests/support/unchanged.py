@@ -3,6 +3,7 @@
 import functools
 import importlib
 import json
+import os
 import re
 import tempfile
 
@@ -43,7 +44,8 @@ def losses_in_training(model, backward=torch.Tensor.backward):
 def _rank(module, name, folder, replaced):
     """Prints the program's numbers, and the backends whose calls the profiler saw."""
     if replaced:  # Both runs are forks of a server, which imported torch before there was a job.
-        importlib.import_module("_densecoll_replace").follow_variable()
+        replacing = importlib.import_module("collectives._bootstrap._replace")
+        replacing.follow_variable(os.environ["DENSECOLL_REPLACE"])
     else:
         importlib.import_module("collectives").replace([])
     program = getattr(importlib.import_module(module), name)

@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import importlib
 import pkgutil
 import sys
 from pathlib import Path
@@ -20,7 +21,13 @@ USED_HERE = {
     "additional_star_deps": MINOR < 15,
     "_cuda_hasPrimaryContext": torch.version.cuda is not None,
 }
-NOT_TORCHS = {"_add_ephemeral_timeout", "_fields", "_handle", "_in_default_group"}
+NOT_TORCHS = {"_add_ephemeral_timeout", "_fields", "_handle"}
+# The first module cannot load the package. The folders keep their own names, which are checked too.
+MAY_USE_THEM = (
+    "_densecoll_autoload.py",
+    "collectives/_torch.py",
+    *(f"collectives/{folder}/" for folder in ("dtensor", "bench", "doctor")),
+)
 # The package takes private attributes from these, or from their instances.
 OWNERS = [
     "torch.distributed.tensor:DTensor",
@@ -64,7 +71,7 @@ def test_importing_torch_changes_only_the_backends_and_the_rendezvous():
     """The job runs by hand what torch would run at the end of its import."""
     program = "import test_footprint; test_footprint.tell_what_registering_changes()"
     output = launch.run([sys.executable, "-c", program], {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
-    expected = "changed Backend _rendezvous_handlers and imported _densecoll_torch_versions"
+    expected = "changed Backend _rendezvous_handlers and imported"
     assert output.check().splitlines()[-1] == expected
 
 
@@ -120,17 +127,24 @@ def exists(name):
     return True
 
 
-def test_torch_has_every_private_name_that_the_package_uses():
-    """Names that the package holds in strings, as for getattr(), are not found."""
-    import _densecoll_autoload
+def private_names():
+    """Each with its file. Names that the package holds in strings, as for getattr(), are missed."""
+    top = Path(importlib.import_module("collectives").__file__).parents[1]
+    files = [top / "_densecoll_autoload.py", *top.glob("collectives/**/*.py")]
+    used = {(f.relative_to(top), n) for f in files for n in names_used_in(ast.parse(f.read_text()))}
+    return sorted((str(file), name) for file, name in used if name not in NOT_TORCHS)
 
-    top = Path(_densecoll_autoload.__file__).parent
-    files = [*top.glob("_densecoll_*.py"), *top.glob("collectives/**/*.py")]
-    used = {name: f.name for f in files for name in names_used_in(ast.parse(f.read_text()))}
-    assert {"_local_tensor", "torch.distributed.distributed_c10d._get_split_source"} <= used.keys()
+
+def test_torch_has_every_private_name_that_the_package_uses():
+    used = private_names()
+    assert ("collectives/_torch.py", "torch.distributed.distributed_c10d._get_split_source") in used
     lacking = [
         f"{file}: {name}"
-        for name, file in used.items()
-        if name not in NOT_TORCHS and USED_HERE.get(name.split(".")[-1], True) and not exists(name)
+        for file, name in used
+        if USED_HERE.get(name.split(".")[-1], True) and not exists(name)
     ]
     assert not lacking, "\n".join([f"torch {torch.__version__} lacks these names:", *lacking])
+
+
+def test_the_private_names_are_in_one_module():
+    assert [used for used in private_names() if not used[0].startswith(MAY_USE_THEM)] == []

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup, ReduceOp
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.distributed_c10d import _get_default_group, _world
 
 from collectives._api._shapes import CHANNELS_LAST_DIMS, memory_order, surely
+from collectives._torch import assume, default_group, world
 
 Group: TypeAlias = ProcessGroup | DeviceMesh | None
 Sizes: TypeAlias = Sequence[int] | Literal["auto"] | None
@@ -23,8 +23,8 @@ _OPS = tuple(ReduceOp.RedOpType.__members__.items())
 
 def process_group(group: Group) -> ProcessGroup:
     if group is None:
-        default = None if is_dynamo_compiling() else _world.default_pg
-        return default or _get_default_group()
+        default = None if is_dynamo_compiling() else world.default_pg
+        return default or default_group()
     if type(group) is ProcessGroup:
         return group
     if isinstance(group, DeviceMesh):
@@ -42,15 +42,16 @@ def process_group(group: Group) -> ProcessGroup:
     return group
 
 
-def check_tensor(x: Tensor) -> None:
+def check_tensor(x: Tensor, name: str = "x") -> None:
     if not isinstance(x, Tensor):
-        raise TypeError(f"densecoll: x must be a tensor, not {type(x).__name__}.")
+        raise TypeError(f"densecoll: {name} must be a tensor, not {type(x).__name__}.")
     if hasattr(type(x), "to_local"):
-        raise TypeError("densecoll: x is a DTensor. Pass x.to_local(), or use redistribute().")
+        raise TypeError(
+            f"densecoll: {name} is a DTensor. Pass {name}.to_local(), or use redistribute()."
+        )
 
 
 def dimension(x: Tensor, dim: int, name: str) -> int:
-    check_tensor(x)
     if not _is_integer(dim) or isinstance(dim, bool):
         raise TypeError(f"densecoll: {name} must be an int, not {type(dim).__name__}.")
     if not -x.dim() <= dim < x.dim():
@@ -163,7 +164,7 @@ def check_result(
     if out.dim() != len(shape) or any(surely(has != needs) for has, needs in extents):
         raise ValueError(f"densecoll: out has shape {list(out.shape)}, but the result has {shape}.")
     for has, needs in extents:
-        torch._check(has == needs)
+        assume(has == needs)
     return memory_order(x)
 
 
@@ -187,8 +188,7 @@ def _order_for(x: Tensor, memory_format: torch.memory_format) -> list[int]:
 
 
 def check_out(out: Tensor, source: Tensor, dtype: torch.dtype | None = None) -> None:
-    if not isinstance(out, Tensor):
-        raise TypeError(f"densecoll: out must be a tensor, not {type(out).__name__}.")
+    check_tensor(out, "out")
     dtype = source.dtype if dtype is None else dtype
     if out.dtype != dtype or out.device != source.device:
         raise ValueError(

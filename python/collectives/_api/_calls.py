@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.distributed_c10d import _resolve_process_group
 
 from collectives._api._info import backend_of
+from collectives._torch import group_named
 
 
 def tell_peers(members: dist.ProcessGroup, operation: str, x: object, on_cpu: bool = False) -> None:
@@ -32,24 +32,24 @@ def resolved(x: Tensor) -> Tensor:
 
 
 def run(
-    operation: str, group: Any, out: Tensor, x: Tensor, async_op: bool, **how: Any
+    operation: str, group: str, out: Tensor, x: Tensor, async_op: bool, **how: Any
 ) -> dist.Work | None:
     from collectives._extension import _C
 
-    backend = backend_of(_resolve_process_group(group), x.device)
+    backend = backend_of(group_named(group), x.device)
     return _C.run_along(
         backend, getattr(_C.Operation, operation), out, resolved(x), async_op, **how
     )
 
 
-def exchange_extents(x: Tensor, extents: list[int], group: Any) -> Tensor:
+def exchange_extents(x: Tensor, extents: list[int], group: str) -> Tensor:
     """What each rank tells this one. `extents` has one number for all ranks, or one for each.
 
     The numbers travel on the CPU, so the host does not wait for x's GPU.
     """
     from collectives._extension import _C
 
-    members = _resolve_process_group(group)
+    members = group_named(group)
     mine = torch.tensor(extents, dtype=torch.int64, device="cpu")
     theirs, ones = mine.new_empty(members.size()), (0, [1] * members.size())
     operation = _C.Operation.all_gather if len(extents) == 1 else _C.Operation.all_to_all

@@ -1,15 +1,12 @@
-"""The collectives along a dimension. A class's fields are its operator's arguments after x.
+"""A collective along a dimension, as the arguments of its operator describe it.
 
-check() compares the sizes with x. It runs when the function is called, and again in the operator,
-since a compiler may not have known them. result() gives the result's shape and dtype. fill() calls
-the backend, and returns the work of an asynchronous call.
-
-gradient() takes the result's gradient, and x's shape and dtype. Its extent comes from that shape
-rather than from the sizes, since a compiler that does not know the sizes cannot tell them equal.
+All four have one form. x may be cut into a part for each rank, and the parts that arrive are either
+concatenated or reduced. So all_gather has no split_sizes, reduce_scatter has no concat_sizes, and
+all_reduce has neither. The gradient of each is the collective with those two exchanged.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,147 +16,88 @@ from collectives._api import _calls
 from collectives._api._arguments import HALF_TYPES, check_sizes, check_total_size
 from collectives._api._shapes import memory_order, resized, surely
 
-_operators = torch.ops.densecoll
+REVERSE = {
+    "all_gather": "reduce_scatter",
+    "reduce_scatter": "all_gather",
+    "all_reduce": "all_reduce",
+    "all_to_all": "all_to_all",
+}
 
 
-class AllGather(NamedTuple):
-    dim: int
-    sizes: list[int]
-    rank: int
-    dtype: torch.dtype | None
-    group: str
-
-    def check(self, x: Tensor) -> None:
-        check_sizes(self.sizes, len(self.sizes), "sizes")
-        if surely(self.sizes[self.rank] != x.size(self.dim)):
-            raise ValueError(
-                f"densecoll: sizes[{self.rank}] is {self.sizes[self.rank]}, but on that rank x has "
-                f"{x.size(self.dim)} along dim {self.dim}."
-            )
-
-    def result(self, x: Tensor) -> tuple[list[int], torch.dtype]:
-        return resized(x.shape, self.dim, sum(self.sizes)), self.dtype or x.dtype
-
-    def fill(self, out: Tensor, x: Tensor, async_op: bool) -> Work | None:
-        concat, half = (self.dim, self.sizes), _half_type(x, self.dtype)
-        return _calls.run("all_gather", self.group, out, x, async_op, concat=concat, half=half)
-
-    def gradient(self, gradient: Tensor, shape: Sequence[int], x_dtype: torch.dtype) -> Tensor:
-        sizes, back = resized(self.sizes, self.rank, shape[self.dim]), self.dtype and x_dtype
-        reverse = ReduceScatter(self.dim, sizes, self.rank, "SUM", 1.0, back, self.group)
-        part: Tensor = _operators.reduce_scatter(gradient, *reverse, memory_order(gradient))
-        return part
-
-
-class ReduceScatter(NamedTuple):
-    dim: int
-    sizes: list[int]
-    rank: int
-    op: str
-    factor: float
-    dtype: torch.dtype | None
-    group: str
-
-    def check(self, x: Tensor) -> None:
-        check_sizes(self.sizes, len(self.sizes), "sizes")
-        check_total_size(x, self.dim, self.sizes)
-
-    def result(self, x: Tensor) -> tuple[list[int], torch.dtype]:
-        return resized(x.shape, self.dim, self.sizes[self.rank]), self.dtype or x.dtype
-
-    def fill(self, out: Tensor, x: Tensor, async_op: bool) -> Work | None:
-        how = {"op": self.op, "factor": self.factor, "half": _half_type(x, self.dtype)}
-        split = self.dim, self.sizes
-        return _calls.run("reduce_scatter", self.group, out, x, async_op, split=split, **how)
-
-    def gradient(self, gradient: Tensor, shape: Sequence[int], x_dtype: torch.dtype) -> Tensor:
-        _check_linear("reduce_scatter", self.op)
-        # An average is divided in the wider of the two types.
-        widens = x_dtype.itemsize > gradient.dtype.itemsize
-        if self.op == "AVG" and not widens:
-            gradient = gradient / len(self.sizes)
-        sizes, back = _adding_up_to(shape[self.dim], self.sizes), self.dtype and x_dtype
-        reverse = AllGather(self.dim, sizes, self.rank, back, self.group)
-        whole: Tensor = _operators.all_gather(gradient, *reverse, memory_order(gradient))
-        if self.op == "AVG" and widens:
-            return whole.div_(len(sizes))
-        return whole.mul_(self.factor) if self.op == "PREMUL_SUM" else whole
-
-
-class AllReduce(NamedTuple):
-    op: str
-    factor: float
-    wire_dtype: torch.dtype | None
-    group: str
-
-    def check(self, x: Tensor) -> None:
-        """An all_reduce has no sizes."""
-
-    def result(self, x: Tensor) -> tuple[list[int], torch.dtype]:
-        return list(x.shape), x.dtype
-
-    def fill(self, out: Tensor, x: Tensor, async_op: bool) -> Work | None:
-        how = {"op": self.op, "factor": self.factor, "half": _half_type(x, self.wire_dtype)}
-        return _calls.run("all_reduce", self.group, out, x, async_op, **how)
-
-    def gradient(self, gradient: Tensor, shape: Sequence[int], x_dtype: torch.dtype) -> Tensor:
-        _check_linear("all_reduce", self.op)
-        reverse = AllReduce("AVG" if self.op == "AVG" else "SUM", 1.0, self.wire_dtype, self.group)
-        total: Tensor = _operators.all_reduce(gradient, *reverse, memory_order(gradient))
-        return total.mul_(self.factor) if self.op == "PREMUL_SUM" else total
-
-
-class AllToAll(NamedTuple):
+class Collective(NamedTuple):
+    name: str  # The operator's. The other fields are its arguments after x.
     split_dim: int
-    concat_dim: int
     split_sizes: list[int]
+    concat_dim: int
     concat_sizes: list[int]
     rank: int
+    op: str
+    factor: float
+    dtype: torch.dtype | None  # The result's, but in all_reduce that on the wire.
     group: str
 
     def check(self, x: Tensor) -> None:
-        split_dim, concat_dim, split_sizes, concat_sizes, rank, _ = self
-        check_sizes(split_sizes, len(split_sizes), "split_sizes")
-        check_sizes(concat_sizes, len(split_sizes), "concat_sizes")
-        check_total_size(x, split_dim, split_sizes, "split_")
-        own = split_sizes[rank] if split_dim == concat_dim else x.size(concat_dim)
-        if surely(concat_sizes[rank] != own):
-            raise ValueError(
-                f"densecoll: concat_sizes[{rank}] is {concat_sizes[rank]}, but the part which that "
-                f"rank keeps has {own} along concat_dim {concat_dim}."
-            )
+        """Runs again in the operator, since a compiler may not have known the sizes."""
+        split, concat = ("split_", "concat_") if self.name == "all_to_all" else ("", "")
+        if self.split_sizes:
+            check_sizes(self.split_sizes, len(self.split_sizes), f"{split}sizes")
+            check_total_size(x, self.split_dim, self.split_sizes, split)
+        if self.concat_sizes:
+            check_sizes(self.concat_sizes, len(self.concat_sizes), f"{concat}sizes")
+            stated, own = self.concat_sizes[self.rank], self._kept(x)[self.concat_dim]
+            if surely(stated != own):
+                part = "the part which that rank keeps" if split else "on that rank x"
+                raise ValueError(
+                    f"densecoll: {concat}sizes[{self.rank}] is {stated}, but {part} has {own} "
+                    f"along {concat}dim {self.concat_dim}."
+                )
+
+    def _kept(self, x: Tensor) -> list[int]:
+        """The shape of the part of x that stays on this rank."""
+        if not self.split_sizes:
+            return list(x.shape)
+        return resized(x.shape, self.split_dim, self.split_sizes[self.rank])
 
     def result(self, x: Tensor) -> tuple[list[int], torch.dtype]:
-        part = resized(x.shape, self.split_dim, self.split_sizes[self.rank])
-        return resized(part, self.concat_dim, sum(self.concat_sizes)), x.dtype
+        """The result's shape and dtype."""
+        shape = self._kept(x)
+        if self.concat_sizes:
+            shape = resized(shape, self.concat_dim, sum(self.concat_sizes))
+        return shape, x.dtype if self.name == "all_reduce" else self.dtype or x.dtype
 
     def fill(self, out: Tensor, x: Tensor, async_op: bool) -> Work | None:
+        """Calls the backend, and returns the work of an asynchronous call."""
+        half = self.dtype and next((t for t in (self.dtype, x.dtype) if t in HALF_TYPES), None)
         split, concat = (self.split_dim, self.split_sizes), (self.concat_dim, self.concat_sizes)
-        return _calls.run("all_to_all", self.group, out, x, async_op, split=split, concat=concat)
+        how = {"split": split, "concat": concat, "op": self.op, "factor": self.factor, "half": half}
+        return _calls.run(self.name, self.group, out, x, async_op, **how)
+
+    def call_operator(self, x: Tensor, order: list[int] | None) -> Tensor:
+        name, *arguments = self
+        result: Tensor = getattr(torch.ops.densecoll, name)(x, *arguments, order)
+        return result
 
     def gradient(self, gradient: Tensor, shape: Sequence[int], x_dtype: torch.dtype) -> Tensor:
-        split_dim, concat_dim, split_sizes, concat_sizes, rank, group = self
-        if split_dim != concat_dim:
+        """x's gradient. Its extents come from x's `shape` rather than from the sizes, since a
+        compiler that does not know the sizes cannot tell them equal.
+        """
+        name, split_dim, split_sizes, concat_dim, concat_sizes, rank, op, _, dtype, group = self
+        if op not in ("SUM", "AVG", "PREMUL_SUM"):
+            raise RuntimeError(f"densecoll: {name} has no gradient when op is {op}.")
+        if concat_sizes and not (split_sizes and split_dim == concat_dim):
             concat_sizes = resized(concat_sizes, rank, shape[concat_dim])
-        split_sizes = _adding_up_to(shape[split_dim], split_sizes)
-        reverse = AllToAll(concat_dim, split_dim, concat_sizes, split_sizes, rank, group)
-        back: Tensor = _operators.all_to_all(gradient, *reverse, memory_order(gradient))
-        return back
-
-
-Collective: TypeAlias = AllGather | ReduceScatter | AllReduce | AllToAll
-
-
-def _half_type(x: Tensor, dtype: torch.dtype | None) -> torch.dtype | None:
-    if dtype is None or dtype in HALF_TYPES:
-        return dtype
-    return x.dtype if x.dtype in HALF_TYPES else None
-
-
-def _check_linear(operation: str, op: str) -> None:
-    if op not in ("SUM", "AVG", "PREMUL_SUM"):
-        raise RuntimeError(f"densecoll: {operation} has no gradient when op is {op}.")
-
-
-def _adding_up_to(total: int, sizes: list[int]) -> list[int]:
-    return [*sizes[:-1], total - sum(sizes[:-1])]
+        if split_sizes:
+            split_sizes = [*split_sizes[:-1], shape[split_dim] - sum(split_sizes[:-1])]
+        # An all_gather cannot average. So that is done here, in the wider of the two types.
+        divides = op == "AVG" and name == "reduce_scatter"
+        widens = x_dtype.itemsize > gradient.dtype.itemsize
+        if divides and not widens:
+            gradient = gradient / len(split_sizes)
+        cuts = concat_dim, concat_sizes, split_dim, split_sizes
+        back_op = "AVG" if op == "AVG" and not divides else "SUM"
+        back_dtype = dtype if name == "all_reduce" else dtype and x_dtype
+        reverse = Collective(REVERSE[name], *cuts, rank, back_op, 1.0, back_dtype, group)
+        back = reverse.call_operator(gradient, memory_order(gradient))
+        if divides and widens:
+            return back.div_(len(split_sizes))
+        return back.mul_(self.factor) if op == "PREMUL_SUM" else back

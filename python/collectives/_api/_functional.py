@@ -1,5 +1,5 @@
 """Collectives along any dimension. A plain call with `out` goes straight to the extension, through
-_direct.py. Otherwise they check their arguments, and _ops.py does the rest.
+_direct.py. Otherwise _run() checks the arguments, and _ops.py does the rest.
 """
 
 from typing import Any
@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.distributed import ReduceOp
+from torch.distributed import ProcessGroup, ReduceOp
 
 from collectives._api import _arguments, _calls, _direct, _ops
 from collectives._api._arguments import BAD_ARGUMENT, Group, Sizes
-from collectives._api._collectives import AllGather, AllReduce, AllToAll, ReduceScatter
+from collectives._api._collectives import Collective
 
 _PRESERVE = torch.preserve_format
 
@@ -45,23 +45,8 @@ def all_gather(
         and _direct.all_gather(members, out, x, 0, dim, None, dtype)
     ):
         return out
-    rank, ranks, name = members.rank(), members.size(), members.group_name
-    will_ask = _arguments.is_auto(sizes)
-    try:
-        dim = _arguments.dimension(x, dim, "dim")
-        _arguments.check_conversion(x, dtype, "dtype")
-        if will_ask:
-            sizes, will_ask = _ops.extents_of_peers(x, [x.size(dim)], name), False
-        if sizes is None:
-            sizes = [x.size(dim)] * ranks
-        else:
-            sizes = _arguments.listed_sizes(sizes, ranks, "sizes")
-        call = AllGather(dim, sizes, rank, dtype, name)
-        order = _ops.check(call, x, out, memory_format)
-    except BAD_ARGUMENT:
-        _calls.tell_peers(members, "all_gather", x, on_cpu=will_ask)
-        raise
-    return _ops.call("all_gather", call, x, out, order, async_op)
+    concat = dim, sizes
+    return _run("all_gather", x, members, out, async_op, memory_format, None, concat, dtype)
 
 
 def reduce_scatter(
@@ -91,17 +76,8 @@ def reduce_scatter(
         and _direct.reduce_scatter(members, out, x, dim, 0, op, dtype)
     ):
         return out
-    rank, ranks, name = members.rank(), members.size(), members.group_name
-    try:
-        dim = _arguments.dimension(x, dim, "dim")
-        _arguments.check_conversion(x, dtype, "dtype")
-        sizes = _arguments.cut(x, dim, sizes, ranks)
-        call = ReduceScatter(dim, sizes, rank, *_arguments.reduction(op), dtype, name)
-        order = _ops.check(call, x, out, memory_format)
-    except BAD_ARGUMENT:
-        _calls.tell_peers(members, "reduce_scatter", x)
-        raise
-    return _ops.call("reduce_scatter", call, x, out, order, async_op)
+    split = dim, sizes
+    return _run("reduce_scatter", x, members, out, async_op, memory_format, split, None, dtype, op)
 
 
 def all_reduce(
@@ -125,15 +101,7 @@ def all_reduce(
         and _direct.all_reduce(members, out, x, 0, 0, op, wire_dtype)
     ):
         return out
-    try:
-        _arguments.check_tensor(x)
-        _arguments.check_conversion(x, wire_dtype, "wire_dtype")
-        call = AllReduce(*_arguments.reduction(op), wire_dtype, members.group_name)
-        order = _ops.check(call, x, out, _PRESERVE)
-    except BAD_ARGUMENT:
-        _calls.tell_peers(members, "all_reduce", x)
-        raise
-    return _ops.call("all_reduce", call, x, out, order, async_op)
+    return _run("all_reduce", x, members, out, async_op, _PRESERVE, None, None, wire_dtype, op)
 
 
 def all_to_all(
@@ -164,23 +132,50 @@ def all_to_all(
         and _direct.all_to_all(members, out, x, split_dim, concat_dim, None, None)
     ):
         return out
-    rank, ranks, name = members.rank(), members.size(), members.group_name
-    will_ask = _arguments.is_auto(concat_sizes)
+    split, concat = (split_dim, split_sizes), (concat_dim, concat_sizes)
+    return _run("all_to_all", x, members, out, async_op, memory_format, split, concat)
+
+
+def _run(
+    name: str,
+    x: Tensor,
+    members: ProcessGroup,
+    out: Tensor | None,
+    async_op: bool,
+    memory_format: torch.memory_format,
+    split: tuple[int, Sizes] | None,
+    concat: tuple[int, Sizes] | None,
+    dtype: torch.dtype | None = None,
+    op: Any = None,
+) -> Any:
+    """`split` and `concat` each have a dimension and its sizes, as the caller passed them."""
+    rank, ranks, group = members.rank(), members.size(), members.group_name
+    of_split, of_concat = ("split_", "concat_") if name == "all_to_all" else ("", "")
+    split_dim, concat_dim, leaving, arriving = 0, 0, [], []
+    will_ask = concat is not None and _arguments.is_auto(concat[1])
     try:
-        split_dim = _arguments.dimension(x, split_dim, "split_dim")
-        concat_dim = _arguments.dimension(x, concat_dim, "concat_dim")
-        leaving = _arguments.cut(x, split_dim, split_sizes, ranks, "split_")
-        own = leaving[rank] if split_dim == concat_dim else x.size(concat_dim)
-        if will_ask:
-            told = leaving if split_dim == concat_dim else [own]
-            concat_sizes, will_ask = _ops.extents_of_peers(x, told, name), False
-        if concat_sizes is None:
-            arriving = [own] * ranks
-        else:
-            arriving = _arguments.listed_sizes(concat_sizes, ranks, "concat_sizes")
-        call = AllToAll(split_dim, concat_dim, leaving, arriving, rank, name)
-        order = _ops.check(call, x, out, memory_format)
+        _arguments.check_tensor(x)
+        _arguments.check_conversion(x, dtype, "wire_dtype" if name == "all_reduce" else "dtype")
+        if split is not None:
+            split_dim = _arguments.dimension(x, split[0], f"{of_split}dim")
+            leaving = _arguments.cut(x, split_dim, split[1], ranks, of_split)
+        if concat is not None:
+            concat_dim, sizes = _arguments.dimension(x, concat[0], f"{of_concat}dim"), concat[1]
+            is_cut = split is not None and split_dim == concat_dim
+            own = leaving[rank] if is_cut else x.size(concat_dim)
+            if will_ask:
+                sizes = _ops.extents_of_peers(x, leaving if is_cut else [own], group)
+                will_ask = False
+            if sizes is None:
+                arriving = [own] * ranks
+            else:
+                arriving = _arguments.listed_sizes(sizes, ranks, f"{of_concat}sizes")
+        op, factor = _arguments.reduction(op) if concat is None else ("SUM", 1.0)
+        cuts = split_dim, leaving, concat_dim, arriving
+        call = Collective(name, *cuts, rank, op, factor, dtype, group)
+        call.check(x)
+        order = _arguments.check_result(x, out, *call.result(x), memory_format)
     except BAD_ARGUMENT:
-        _calls.tell_peers(members, "all_to_all", x, on_cpu=will_ask)
+        _calls.tell_peers(members, name, x, on_cpu=will_ask)
         raise
-    return _ops.call("all_to_all", call, x, out, order, async_op)
+    return _ops.call(call, x, out, order, async_op)

@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
+from collectives._api._arguments import process_group
+from collectives._torch import backends_of
+
 if TYPE_CHECKING:
     from collectives._extension import _C
 
@@ -64,13 +67,7 @@ def hosts_in_words(hosts: Sequence[Sequence[int]]) -> str:
 
 def info(group: dist.ProcessGroup | None = None) -> Info:
     """The transports of a densecoll group, or of the default group. It does not communicate."""
-    if group is None:
-        group = dist.distributed_c10d._get_default_group()
-    if not isinstance(group, dist.ProcessGroup):
-        raise TypeError(
-            f"densecoll: group must be a process group that this rank belongs to, not {group!r}."
-        )
-    backend = backend_of(group)
+    backend = backend_of(process_group(group))
     gpu = backend.gpu_route()
     return Info(
         Route(*backend.cpu_route()),
@@ -84,8 +81,7 @@ def backend_of(group: dist.ProcessGroup, device: torch.device | None = None) -> 
     """The group's densecoll backend for that device, or for any device."""
     from collectives._extension import _C
 
-    kinds = [kind for kind in group._device_types if device is None or kind.type == device.type]
-    backends = [group._get_backend(kind) for kind in kinds]
+    backends = backends_of(group, device)
     for backend in backends:
         backend = getattr(backend, "wrapped_pg", backend)  # With TORCH_DISTRIBUTED_DEBUG=DETAIL.
         if isinstance(backend, _C.Backend):

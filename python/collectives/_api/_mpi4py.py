@@ -10,12 +10,10 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
-from torch.distributed import ProcessGroup, TCPStore
-from torch.distributed import distributed_c10d as c10d
+from torch.distributed import ProcessGroup
 
-from collectives import _settings
-from collectives._api._groups import subgroup
-from collectives._bootstrap import _launchers, _meeting, _rendezvous
+from collectives import _process, _settings, _torch
+from collectives._bootstrap import _launchers, _meeting
 from collectives._settings import Options
 from collectives._transports import _cray
 
@@ -53,7 +51,9 @@ def from_mpi4py(
     parent = _mpi.Parent(name, MPI._handleof(own), own.rank)
     _mpi.parents.append(parent)
     if members is None:  # The parent stays, since subgroups are made from it too.
-        store = _open_store(own, timeout)
+        _launchers.export_local_rank()
+        store = _meeting.by_gathering(own.allgather, own.rank, own.size, timeout)
+        _process.keep_forever(store)  # Other ranks may need it after this one's program has ended.
         dist.init_process_group(
             "densecoll",
             timeout=timeout,
@@ -62,9 +62,9 @@ def from_mpi4py(
             world_size=own.size,
             pg_options=options,
         )
-        return c10d._get_default_group()
+        return _torch.default_group()
     try:
-        return subgroup(name, members, timeout, options)
+        return _torch.subgroup(name, members, timeout, options)
     finally:
         _mpi.parents.remove(parent)
         own.Free()
@@ -74,7 +74,7 @@ def _introduce(own: "MPI.Comm") -> tuple[str, list[int] | None]:
     """A name for the group, and its ranks in the default group if there is one."""
     name = own.bcast(f"mpi4py-{secrets.token_hex(8)}")
     key = f"densecoll/{name}"
-    store = c10d._get_default_store() if dist.is_initialized() else None
+    store = _torch.default_store() if dist.is_initialized() else None
     if store and own.rank == 0:
         store.add(key, 1)  # Unlike set(), it has happened when it returns.
     members = own.allgather(dist.get_rank() if store else None)
@@ -91,13 +91,6 @@ def _introduce(own: "MPI.Comm") -> tuple[str, list[int] | None]:
             'Call init_process_group("densecoll") on all of them before any from_mpi4py.'
         )
     return name, members
-
-
-def _open_store(own: "MPI.Comm", timeout: timedelta) -> TCPStore:
-    _launchers.export_local_rank()
-    store = _meeting.by_gathering(own.allgather, own.rank, own.size, timeout)
-    _rendezvous.keep_until_exit(store)
-    return store
 
 
 class _BeforeMpi4py:

@@ -1,7 +1,7 @@
 """The custom operators `torch.ops.densecoll.*`, behind the functions of _functional.py.
 
 Those functions have checked the arguments, but for extents that a compiler did not know. An
-operator takes x, its parameters, the group's name, and the order in memory of its result.
+operator takes x, the fields of a Collective, and the order in memory of its result.
 """
 
 from collections.abc import Callable
@@ -9,12 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._library.effects import EffectType
-from torch.distributed.distributed_c10d import _resolve_process_group
 
-from _densecoll_torch_versions import keep_compiled_order, keep_out_of_recomputation
-from collectives._api import _arguments, _calls, _shapes
-from collectives._api._collectives import AllGather, AllReduce, AllToAll, Collective, ReduceScatter
+from collectives import _torch
+from collectives._api import _calls, _shapes
+from collectives._api._collectives import REVERSE, Collective
 from collectives._api._pending import Pending
 
 _library = torch.library.Library("densecoll", "DEF")
@@ -30,13 +28,13 @@ def define_ordered(
 
     def while_tracing(*args: Any, **kwargs: Any) -> Any:
         operator = getattr(torch.ops.densecoll, name).default
-        keep_compiled_order(operator)
-        keep_out_of_recomputation(operator)
+        _torch.keep_compiled_order(operator)
+        _torch.keep_out_of_recomputation(operator)
         return traced(*args, **kwargs)
 
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"densecoll::{name}", while_tracing, lib=_library)
-    _library._register_effectful_op(f"densecoll::{name}", EffectType.ORDERED)
+    _torch.declare_ordered(_library, f"densecoll::{name}")
 
 
 def _allocate(collective: Collective, x: Tensor, order: Any) -> Tensor:
@@ -46,19 +44,19 @@ def _allocate(collective: Collective, x: Tensor, order: Any) -> Tensor:
     return _shapes.allocated(shape, order, dtype, x)
 
 
-def _define(name: str, kind: type[Collective], parameters: str) -> None:
-    count = len(kind._fields)
+def _define(name: str) -> None:
+    count = len(Collective._fields) - 1
 
     def split(args: tuple[Any, ...]) -> tuple[Collective, Any]:
         # The dispatcher leaves out an argument that has its default.
-        return kind(*args[:count]), args[count] if len(args) > count else None
+        return Collective(name, *args[:count]), args[count] if len(args) > count else None
 
     def run(x: Tensor, *args: Any) -> Tensor:
         collective, order = split(args)
         try:
             collective.check(x)
         except ValueError:
-            _calls.tell_peers(_resolve_process_group(collective.group), name, x)  # type: ignore[arg-type]
+            _calls.tell_peers(_torch.group_named(collective.group), name, x)
             raise
         out = _allocate(collective, x, order)
         collective.fill(out, x, async_op=False)
@@ -71,7 +69,11 @@ def _define(name: str, kind: type[Collective], parameters: str) -> None:
     def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.saved = split(inputs[1:])[0], inputs[0].shape, inputs[0].dtype
 
-    schema = f"{name}(Tensor x, {parameters}, str group, int[]? order=None) -> Tensor"
+    schema = (
+        f"{name}(Tensor x, int split_dim, SymInt[] split_sizes, int concat_dim, "
+        "SymInt[] concat_sizes, int rank, str op, float factor, ScalarType? dtype, str group, "
+        "int[]? order=None) -> Tensor"
+    )
     define_ordered(schema, run, traced, (torch.Tag.needs_exact_strides,))
     torch.library.register_autograd(
         f"densecoll::{name}", _gradients, setup_context=save, lib=_library
@@ -83,23 +85,13 @@ def _gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return collective.gradient(gradient, shape, dtype), *[None] * (len(ctx.needs_input_grad) - 1)
 
 
-_define("all_gather", AllGather, "int dim, SymInt[] sizes, int rank, ScalarType? dtype")
-_define(
-    "reduce_scatter",
-    ReduceScatter,
-    "int dim, SymInt[] sizes, int rank, str op, float factor, ScalarType? dtype",
-)
-_define("all_reduce", AllReduce, "str op, float factor, ScalarType? wire_dtype")
-_define(
-    "all_to_all",
-    AllToAll,
-    "int split_dim, int concat_dim, SymInt[] split_sizes, SymInt[] concat_sizes, int rank",
-)
+for _name in REVERSE:
+    _define(_name)
 define_ordered(
     "exchange_extents(Tensor x, SymInt[] extents, str group) -> Tensor",
     _calls.exchange_extents,
     lambda x, extents, group: torch.empty(
-        _resolve_process_group(group).size(), dtype=torch.int64, device="cpu"
+        _torch.group_named(group).size(), dtype=torch.int64, device="cpu"
     ),
 )
 
@@ -123,20 +115,12 @@ class _Started(torch.autograd.Function):
     backward = staticmethod(_gradients)
 
 
-def check(
-    collective: Collective, x: Tensor, out: Tensor | None, memory_format: torch.memory_format
-) -> list[int] | None:
-    """Checks the sizes and the result's place, and returns the `order` for call()."""
-    collective.check(x)
-    return _arguments.check_result(x, out, *collective.result(x), memory_format)
-
-
 def call(
-    name: str, collective: Collective, x: Tensor, out: Tensor | None, order: Any, async_op: bool
+    collective: Collective, x: Tensor, out: Tensor | None, order: Any, async_op: bool
 ) -> Tensor | Pending:
     """Runs a collective on checked arguments."""
     if (out is None and not async_op) or _needs_operator(x, out):
-        result: Tensor = getattr(torch.ops.densecoll, name)(_opaque(x), *collective, order)
+        result = collective.call_operator(_opaque(x), order)
         # A compiler keeps in order only operators that write no argument.
         result = result if out is None else out.copy_(result)
         return Pending(result, None) if async_op else result
@@ -156,7 +140,7 @@ def _needs_operator(x: Tensor, out: Tensor | None) -> bool:
     return (
         type(x).__torch_dispatch__ is not plain
         or (out is not None and type(out).__torch_dispatch__ is not plain)
-        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+        or _torch.is_traced_by_proxy()
     )
 
 

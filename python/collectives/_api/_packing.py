@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from collectives import _settings
-from collectives._api._arguments import check_out
+from collectives._api._arguments import check_out, check_tensor
 from collectives._api._calls import resolved
 from collectives._bootstrap import _cores
 
@@ -39,8 +39,7 @@ def unpack(flat: Tensor, out: Tensor) -> Tensor:
 
 
 def _source(tensor: Tensor, name: str) -> Tensor:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"densecoll: {name} must be a tensor, not {type(tensor).__name__}.")
+    check_tensor(tensor, name)
     if hasattr(tensor, "trigger_wait"):  # The result of a functional collective.
         tensor = tensor.trigger_wait()
     return resolved(tensor.detach())

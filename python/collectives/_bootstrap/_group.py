@@ -2,54 +2,69 @@
 
 import contextlib
 import copy
-import functools
-import time
 import warnings
 from datetime import timedelta
-from types import SimpleNamespace
 from typing import Any
 
-from torch._C._distributed_c10d import Backend as TorchBackend
 from torch.distributed import Store
 
-from _densecoll_replace import asked_for_cuda
-from _densecoll_torch_versions import argument_of_new_group, hide_from_new_group
-from collectives import _settings
+from collectives import _settings, _torch
 from collectives._api._info import hosts_in_words
-from collectives._bootstrap import _cores, _launchers, _siblings, _subgroups
+from collectives._bootstrap import _cores, _launchers, _replace, _shutdown, _siblings, _subgroups
 from collectives._bootstrap._members import Members, ranks_in_words
 from collectives._extension import _C, instruction_set
 from collectives._monitor import _stalls
+from collectives._process import state
 from collectives._transports import _cpu, _gpu, _mpi, _nccl
 
-hide_from_new_group(_C.Backend)
+_torch.hide_from_new_group(_C.Backend)
 
 _DESCRIPTORS_FOR_SET_UP = 12
 
 
 def create_backend(group: Any, options: object) -> _C.Backend:
     """`options` may also be those of the backend that the program was written for."""
-    foreign = isinstance(options, TorchBackend.Options)
-    nccl_options = options if foreign and _nccl.is_options(options) else None
+    state.has_made_a_group = True
+    rank, size, global_ranks = group.group_rank, group.group_size, group.global_ranks_in_group
     launcher = _launchers.detect()
-    whole_job = launcher and launcher.size == group.group_size and not group.global_ranks_in_group
-    with _siblings.all_needed() if whole_job else contextlib.nullcontext():
-        members = Members(group, options)
-    if whole_job and group.group_size > 1:
+    job = launcher if launcher and launcher.size == size and not global_ranks else None
+    with _siblings.all_needed(job) if job else contextlib.nullcontext():
+        name, timeout = group.group_id, group.timeout
+        members = Members(group.store, rank, size, name, timeout, global_ranks, options)
+    if job and size > 1:
         _launchers.note_mpi_owner()
         if not _mpi.is_running():
-            _siblings.end_job_on_failure()
+            _shutdown.end_job_on_failure()
         _subgroups.include_other_ranks()
+    foreign = isinstance(options, _torch.BackendOptions)
+    nccl_options = options if foreign and _nccl.is_options(options) else None
     # torch itself connects a group that has a device.
-    may_connect = not argument_of_new_group("device_id")
+    may_connect = not _torch.argument_of_new_group("device_id")
     ours = None if foreign else options
-    return _create(members, ours, nccl_options, asked_for_cuda(), may_connect)
+    return _create(members, ours, nccl_options, _replace.asked_for_cuda(), may_connect)
 
 
 def _create(
     members: Members, options: Any, nccl_options: Any, asked: str | None, may_connect: bool
 ) -> _C.Backend:
     """`asked` is the backend that the program named for CUDA tensors, if this one gets those."""
+
+    def split(
+        store: Store | None, ranks: list[int], name: str, timeout: timedelta, given: object
+    ) -> _C.Backend | None:
+        """All of the group's ranks call this, unless there is no `store` and the group shrinks."""
+        ours = given if isinstance(given, _settings.Options) else options
+        if store is not None and len(ranks) < members.size:
+            _subgroups.start_mpi_if_asked(members.store, members.rank, members.size, ours, timeout)
+        if members.rank not in ranks:
+            return None
+        place = store or members.store, ranks.index(members.rank), len(ranks)
+        global_ranks = [(members.global_ranks or range(members.size))[rank] for rank in ranks]
+        child = Members(*place, name, timeout, global_ranks, ours, members)
+        of_nccl = given if _nccl.is_options(given) else nccl_options
+        # A group that is shrunk gets its parent's communicator.
+        return _create(child, ours, of_nccl, asked, may_connect=store is not None)
+
     with members.sharing_errors():
         if not _C.has_spare_descriptors(_DESCRIPTORS_FOR_SET_UP):
             raise members.error(f"rank {members.rank} has too many open files. Raise `ulimit -n`.")
@@ -87,7 +102,7 @@ def _create(
         checks_calls=settings["agree"] in ("auto", "always"),
         timeout=members.timeout,
         gpu=gpu,
-        split=functools.partial(_split, members, options, nccl_options, asked),
+        split=split,
     )
     _stalls.watch(backend, members)
     if connects:
@@ -107,54 +122,6 @@ def _explain_native(settings: dict[str, Any], name: str, reason: str) -> str:
             stacklevel=2,
         )
     return reason
-
-
-def _split(
-    parent: Members,
-    parents_options: Any,
-    nccl_options: Any,
-    asked: str | None,
-    store: Store | None,
-    ranks: list[int],
-    name: str,
-    timeout: timedelta,
-    options: object,
-) -> _C.Backend | None:
-    """All of the parent's ranks call this, unless there is no `store` and the parent shrinks."""
-    settings = options if isinstance(options, _settings.Options) else parents_options
-    if store is not None and len(ranks) < parent.size:
-        _subgroups.start_mpi_if_asked(parent.store, parent.rank, parent.size, settings, timeout)
-    if parent.rank not in ranks:
-        return None
-    group = SimpleNamespace(
-        group_rank=ranks.index(parent.rank),
-        group_size=len(ranks),
-        group_id=name,
-        timeout=timeout,
-        store=store or parent.store,
-        global_ranks_in_group=[(parent.global_ranks or range(parent.size))[r] for r in ranks],
-    )
-    return _create(
-        Members(group, settings, parent),
-        settings,
-        options if _nccl.is_options(options) else nccl_options,
-        asked,
-        may_connect=store is not None,  # A group that is shrunk gets its parent's communicator.
-    )
-
-
-def before_exit() -> None:
-    """Runs as the interpreter shuts down. Groups outlive that, until the exit status is known."""
-    _C.guard_calling_threads()
-    _stalls.stop()
-    if _mpi.finalized_by_others():
-        _mpi.abort_if_raised()
-        _C.close_all_groups()  # No thread of ours may be inside MPI when it is finalized.
-    _C.stop_callbacks()
-    _C.await_nccl_aborts()
-    # The thread of a gloo group beside ours drops its last tensors a little after wait() returns,
-    # and aborts the process if the interpreter has gone by then. This gives it the GIL in time.
-    time.sleep(0.05)
 
 
 def _compare(members: Members, mine: dict[str, Any], host_id: str) -> None:

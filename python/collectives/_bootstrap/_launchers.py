@@ -9,60 +9,38 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from collectives._bootstrap import _hosts, _pmi
 
 
-@dataclass(frozen=True)
-class Kind:
+class Kind(NamedTuple):
     """A family of launchers, and the variables that it sets."""
 
     name: str
+    open_mpi: bool | None  # Whether it starts Open MPI's ABI or MPICH's. None for either.
     rank: str
     size: str  # If empty, the launcher is asked.
     local_rank: str
-    open_mpi: bool | None  # Whether it starts Open MPI's ABI or MPICH's. None for either.
     local_size: str = ""
-    marked: bool = True  # Whether it always sets the local rank, which then tells it from others.
 
 
+def _comm_world(prefix: str) -> list[str]:
+    return [f"{prefix}_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
+
+
+_HYDRA = "Hydra (MPICH's and MVAPICH's mpirun)"
+# The others always set the local rank, which tells them from this one.
+_ANY_PMI = Kind("a PMI launcher", None, "PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK")
 # The first match counts. An mpirun inside a Slurm allocation passes Slurm's variables on, so srun
 # comes after those. A batch script's own shell has SLURM_NTASKS, but only a step has the one here.
 _KINDS = (
-    Kind(
-        "Open MPI's mpirun",
-        "OMPI_COMM_WORLD_RANK",
-        "OMPI_COMM_WORLD_SIZE",
-        "OMPI_COMM_WORLD_LOCAL_RANK",
-        open_mpi=True,
-        local_size="OMPI_COMM_WORLD_LOCAL_SIZE",
-    ),
-    Kind(
-        "mpirun_rsh",
-        "MV2_COMM_WORLD_RANK",
-        "MV2_COMM_WORLD_SIZE",
-        "MV2_COMM_WORLD_LOCAL_RANK",
-        open_mpi=False,
-        local_size="MV2_COMM_WORLD_LOCAL_SIZE",
-    ),
-    Kind(
-        "Hydra (MPICH's and MVAPICH's mpirun)",
-        "PMI_RANK",
-        "PMI_SIZE",
-        "MPI_LOCALRANKID",
-        open_mpi=False,
-        local_size="MPI_LOCALNRANKS",
-    ),
-    Kind(
-        "Hydra (MPICH's and MVAPICH's mpirun)",
-        "PMI_ID",
-        "",
-        "MPI_LOCALRANKID",
-        open_mpi=False,
-        local_size="MPI_LOCALNRANKS",
-    ),
-    Kind("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", open_mpi=None),
-    Kind("a PMI launcher", "PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", open_mpi=None, marked=False),
+    Kind("Open MPI's mpirun", True, *_comm_world("OMPI")),
+    Kind("mpirun_rsh", False, *_comm_world("MV2")),
+    Kind(_HYDRA, False, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    Kind(_HYDRA, False, "PMI_ID", "", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    Kind("srun", None, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+    _ANY_PMI,
 )
 
 # A launcher that detect() cannot read gives each rank one of these.
@@ -77,7 +55,7 @@ _PROGRAMS = {"hydra_pmi_proxy", "prterun", "prted", "prte", "orterun", "orted", 
 _MPI_OWNER = "_DENSECOLL_MPI_PID"
 # This one lists what densecoll has set, as NAME=VALUE, which tells that from the user's variables.
 _EXPORTED = "_DENSECOLL_EXPORTED"
-_PF_FORKNOEXEC = 0x40  # The kernel sets this flag of a process at fork, and clears it at exec.
+_FORKED = 0x40  # PF_FORKNOEXEC, a flag that the kernel sets at fork and clears at exec.
 
 
 @dataclass(frozen=True)
@@ -110,7 +88,7 @@ def _kind_in(env: Mapping[str, str]) -> Kind | None:
     for kind in _KINDS:
         rank, size, local = (env.get(name, "") for name in (kind.rank, kind.size, kind.local_rank))
         has_size = size.isdigit() if kind.size else "PMI_PORT" in env
-        if rank.isdigit() and has_size and (local.isdigit() or not kind.marked):
+        if rank.isdigit() and has_size and (local.isdigit() or kind is _ANY_PMI):
             return kind
     return None
 
@@ -122,22 +100,19 @@ def sign() -> str | None:
     return next(filter(os.environ.get, _SIGNS), None)
 
 
-def is_forked() -> bool:
-    """Whether this process is a copy of its parent, even one made before densecoll was imported."""
-    try:
-        return bool(int(_status("self")[6]) & _PF_FORKNOEXEC)
-    except OSError:
-        return False
-
-
 def note_mpi_owner() -> None:
     """Lets this process's children know that the rank is taken, also after they call exec."""
     os.environ[_MPI_OWNER] = str(os.getpid())
 
 
 def is_forked_from_rank(env: Mapping[str, str] = os.environ) -> bool:
-    """Whether this is a forked copy of a process that has MPI, or that may yet start it."""
-    return (_MPI_OWNER in env or _kind_in(env) is not None) and is_forked()
+    """Whether this is a forked copy of a process that has MPI, or that may yet start it.
+
+    The kernel knows that also of a copy that was made before densecoll was imported.
+    """
+    with contextlib.suppress(OSError):
+        return bool((_MPI_OWNER in env or _kind_in(env)) and int(_status("self")[6]) & _FORKED)
+    return False
 
 
 def is_child_of_rank(env: Mapping[str, str] = os.environ) -> bool:
@@ -296,3 +271,9 @@ def daemon() -> Daemon | None:
 def program() -> Path | None:
     found = daemon()
     return found.program if found else None
+
+
+def hydra_proxy() -> int | None:
+    """The id of the daemon, if that is Hydra's."""
+    found = daemon()
+    return found.pid if found and found.program.name == "hydra_pmi_proxy" else None

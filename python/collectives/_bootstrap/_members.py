@@ -1,30 +1,26 @@
-"""The ranks of a group that is being made, and how they talk before they have a transport."""
+"""The ranks of a group that is being made, and how they talk before they have a transport.
+
+At each step a rank appends its number to a roll in the store. So any rank finds the late ones by
+reading one key, however large the group.
+"""
 
 import contextlib
-import itertools
 import json
 import math
 import secrets
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch.distributed import DistBackendError, PrefixStore, Store
 
-from _densecoll_torch_versions import argument_of_new_group
-from collectives import _settings
+from collectives import _settings, _torch
 from collectives._api._info import backend_of
 from collectives._bootstrap import _cores, _hosts
 from collectives._extension import _C
-
-# How many ranks' keys a waiting rank looks for at a time, so that the store's work stays linear.
-_SAMPLE = 8
-_NEEDS_DEPARTED = "it needs a rank that the default group has lost: "
 
 
 class Unavailable(Exception):
@@ -35,8 +31,7 @@ class Unavailable(Exception):
         self.expected = expected  # Normal for this kind of job, and so no cause for a warning.
 
 
-@dataclass(frozen=True)
-class Connected:
+class Connected(NamedTuple):
     connection: _C.Connection
     detail: str = ""
 
@@ -52,48 +47,44 @@ def root_of(store: Store) -> Store:
     return store
 
 
-def _is_default_or_subgroup(group: Any) -> bool:
-    """Whether the group is this process's default group, or is made of ranks of that."""
-    if not dist.is_initialized():
-        return True
-    ranks, default_store = group.global_ranks_in_group, dist.distributed_c10d._get_default_store()
-    return bool(ranks) and root_of(group.store) is root_of(default_store)
-
-
 class Members:
     """The ranks of a group, as they exchange JSON values through its store."""
 
-    def __init__(self, group: Any, options: object = None, parent: "Members | None" = None) -> None:
-        """`group` is what torch gives a backend's constructor. A split group has a `parent`."""
-        self.rank: int = group.group_rank
-        self.size: int = group.group_size
-        description = argument_of_new_group("group_desc") or "undefined"
-        self.name: str = group.group_id if description == "undefined" else description
-        self.timeout: timedelta = group.timeout
-        self.store: Store = group.store
-        self.global_ranks: list[int] = group.global_ranks_in_group
-        ranks = self.global_ranks if len(self.global_ranks) == self.size else range(self.size)
-        self.label = _C.GroupLabel(self.name, group.group_id, description, list(ranks), self.rank)
+    def __init__(
+        self,
+        store: Store,
+        rank: int,
+        size: int,
+        group_id: str,
+        timeout: timedelta,
+        global_ranks: Sequence[int] = (),
+        options: object = None,
+        parent: "Members | None" = None,
+    ) -> None:
+        """As in torch, a default group has no `global_ranks`. A split group has a `parent`."""
+        self.store, self.rank, self.size, self.timeout = store, rank, size, timeout
+        self.global_ranks = list(global_ranks)
+        description = _torch.argument_of_new_group("group_desc") or "undefined"
+        self.name: str = group_id if description == "undefined" else description
+        ranks = global_ranks if len(global_ranks) == size else range(size)
+        self.label = _C.GroupLabel(self.name, group_id, description, list(ranks), rank)
         self.warn_after: float = _settings.value_or_default(options, "warn_after")
-        self.watched: object = None  # The stall warning's state, which lives as long as the group.
+        self.watch: Iterator[float] | None = None  # The stall warning, which ends with the group.
         # Whether global_ranks are ranks of this process's default group. The members of a side
         # group, which has a store of its own, may each have a different default group.
-        self._in_default_group: bool = (
-            parent._in_default_group if parent else _is_default_or_subgroup(group)
-        )
+        self.in_default_group: bool = parent.in_default_group if parent else self._is_of_default()
         self.doing = "creating"  # What errors say was happening to the group.
         self._keys: list[str] = []  # The store keys that this rank must delete.
         self._prefix = f"densecoll/{self._agree_on_prefix()}"
         self._round = 0
-        self.hosts = [list(range(self.size))]  # The ranks of each host.
-        self.networks = [""] * self.size  # Equal for ranks that share a loopback interface.
+        self.hosts = [list(range(size))]  # The ranks of each host.
+        self.networks = [""] * size  # Equal for ranks that share a loopback interface.
         self.shares_loopback = True
 
-    @staticmethod
-    def of(store: Store, rank: int, size: int, name: str, timeout: timedelta) -> "Members":
-        """Ranks that share a store, and are no group of torch's."""
-        group = {"group_rank": rank, "group_size": size, "group_id": name, "timeout": timeout}
-        return Members(SimpleNamespace(store=store, global_ranks_in_group=[], **group))
+    def _is_of_default(self) -> bool:
+        if not dist.is_initialized():
+            return True
+        return bool(self.global_ranks) and root_of(self.store) is root_of(_torch.default_store())
 
     def _agree_on_prefix(self) -> str:
         """Returns a fresh prefix for this group's keys, which rank 0 picks and tells each rank.
@@ -103,31 +94,40 @@ class Members:
         that nonce, and acknowledges it.
         """
         membership = zlib.crc32(repr((self.size, self.global_ranks)).encode())
-        requests = {rank: f"densecoll/{membership}/hello/{rank}" for rank in range(self.size)}
-        nonce = secrets.token_hex(8)
-        self._set(requests[self.rank], nonce)
+        hello, nonce = f"densecoll/{membership}/hello", secrets.token_hex(8)
+        self._sign(hello, nonce)
         if self.rank > 0:
             welcome = f"densecoll/welcome/{nonce}"
-            self._poll(lambda: self.store.check([welcome]), requests, otherwise=[0], samples=True)
+            self._poll(lambda: self.store.check([welcome]), lambda: self._absent(hello) or [0])
             name = self.store.get(welcome).decode()
-            self._set(f"densecoll/{name}/here/{self.rank}", "1")
+            self._sign(f"densecoll/{name}/here")
             return name
-        self._await(requests)
-        acks = {rank: f"densecoll/{nonce}/here/{rank}" for rank in range(1, self.size)}
-        answered = {nonce}
+        self._sign(here := f"densecoll/{nonce}/here")
+        answered = set()
 
         def all_have_acked() -> bool:
-            if not acks or self.store.check([*acks.values()]):
-                return True
-            nonces = self.store.multi_get([requests[rank] for rank in acks])
-            for ack, theirs in zip(acks.values(), map(bytes.decode, nonces), strict=True):
-                if theirs not in answered and not self.store.check([ack]):
-                    self._set(f"densecoll/welcome/{theirs}", nonce)
-                    answered.add(theirs)
-            return False
+            nonces, unacked = self._read(hello), self._absent(here)
+            for rank in unacked if len(nonces) == self.size else ():
+                if nonces[rank] not in answered:
+                    self._set(f"densecoll/welcome/{nonces[rank]}", nonce)
+                    answered.add(nonces[rank])
+            return not unacked
 
-        self._poll(all_have_acked, acks)
+        self._poll(all_have_acked, lambda: self._absent(hello) or self._absent(here))
         return nonce
+
+    def _sign(self, roll: str, note: str = "") -> None:
+        self.store.append(roll, f"{self.rank}:{note} ")  # type: ignore[attr-defined]
+        if self.rank == 0:
+            self._keys.append(roll)
+
+    def _read(self, roll: str) -> dict[int, str]:
+        """The latest note of each rank that has signed. This one must be among them."""
+        entries = (entry.split(":") for entry in self.store.get(roll).decode().split())
+        return {int(rank): note for rank, note in entries}
+
+    def _absent(self, roll: str) -> list[int]:
+        return sorted(range(self.size) - self._read(roll).keys())
 
     def _set(self, key: str, value: str | bytes) -> None:
         self.store.set(key, value)  # type: ignore[arg-type]
@@ -147,66 +147,38 @@ class Members:
         except RuntimeError as error:
             raise self.error(str(error)) from None
 
-    def _absent(self, keys: Mapping[int, str]) -> list[int]:
-        return [rank for rank, key in keys.items() if not self.store.check([key])]
-
-    def _await(self, keys: Mapping[int, str]) -> None:
-        self._poll(lambda: self.store.check([*keys.values()]), keys)
-
     def _poll(
-        self,
-        done: Callable[[], bool],
-        keys: Mapping[int, str],
-        *,
-        otherwise: Iterable[int] = (),
-        samples: bool = False,
-        needs_all: bool = True,
+        self, done: Callable[[], bool], late: Callable[[], list[int]], needs_all: bool = True
     ) -> None:
-        """Polls until done(). A store's own wait would miss Ctrl-C, and ranks that have gone.
-
-        The late ranks are those whose `keys` are absent, or `otherwise` those. With `samples`,
-        only a few keys at a time are looked for, until the timeout.
-        """
+        """Polls until done(). A store's own wait would miss Ctrl-C, and ranks that have gone."""
         start, timeout = time.monotonic(), self.timeout.total_seconds()
         # The larger the group, the more each poll costs the store.
         shortest, longest = self.size * 2e-5, max(0.1, self.size * 1e-3)
-        next_inquiry, gone, suspects, in_turn = 0.5, None, keys, itertools.cycle(keys.items())
-        warns_at = self.warn_after
+        warns_at, next_inquiry, gone = self.warn_after, 0.5, None
         while not done():
             waited = time.monotonic() - start
-            if waited > warns_at:
-                warns_at = math.inf
-                # In a large group only one rank asks the store for every key.
-                asks_all = not samples or self.size <= _SAMPLE**2
-                self._warn((self._absent(keys) if asks_all else []) or [*otherwise])
-            if waited > timeout and (late := self._absent(keys) or [*otherwise]) and not done():
+            if waited > warns_at and (ranks := late()):
+                warns_at, whom = math.inf, [self.label.global_ranks[rank] for rank in ranks]
+                line = f'{self.doing} group "{self.name}" has waited {self.warn_after:g} s'
+                _C.log_line(self.label.global_rank, f"{line} for {ranks_in_words(whom)}.")
+            if waited > timeout and (ranks := late()) and not done():
                 raise self.error(
-                    f"reached the timeout of {timeout:g} s waiting for {ranks_in_words(late)}."
+                    f"reached the timeout of {timeout:g} s waiting for {ranks_in_words(ranks)}."
                 )
             if needs_all and waited > next_inquiry:
-                if samples and not gone:
-                    suspects = dict(sorted(itertools.islice(in_turn, _SAMPLE)))
                 # Checked twice, since a rank may do its part and leave between two polls.
-                before, gone = gone, self._first_departure(self._absent(suspects) or [*otherwise])
+                before, gone = gone, self._first_departure(late())
                 if gone and gone == before and not done():
-                    raise self.error(f"{_NEEDS_DEPARTED}{gone}")
+                    raise self.error(f"it needs a rank that the default group has lost: {gone}")
                 next_inquiry = waited + 5 * longest
             time.sleep(min(max(waited / 8, shortest), longest))
 
-    def _warn(self, late: list[int]) -> None:
-        if ranks := [self.label.global_ranks[rank] for rank in late]:
-            _C.log_line(
-                self.label.global_rank,
-                f'{self.doing} group "{self.name}" has waited {self.warn_after:g} s for '
-                f"{ranks_in_words(ranks)}.",
-            )
-
     def _first_departure(self, late: list[int]) -> str | None:
         """Asks the default group whether a late rank has gone. Over MPI each query is a message."""
-        if not self._in_default_group:
+        if not self.in_default_group:
             return None
         try:
-            default = backend_of(dist.distributed_c10d._get_default_group())
+            default = backend_of(_torch.default_group())
         except ValueError:
             return None
         ranks = self.global_ranks or range(self.size)
@@ -236,43 +208,28 @@ class Members:
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's value, which must suit JSON. Waits for them at most the group's timeout."""
         self.publish(value)
-        return self.collect_all()
+        return list(self.collect(range(self.size)).values())
 
     def publish(self, value: Any) -> None:
-        """Starts an exchange with this rank's value, without waiting. A collect completes it."""
+        """Starts an exchange with this rank's value, without waiting. collect() completes it."""
         self._write_entry({"value": value})
 
     def collect(self, ranks: Iterable[int]) -> dict[int, Any]:
         """Waits for the values that these ranks have published in the current exchange."""
-        keys = self._keys_of(sorted(ranks))
-        self._await(keys)
-        return self._values(keys, self.store.multi_get([*keys.values()]))
+        wanted, roll = sorted(ranks), self._key("roll")
+        is_all = len(wanted) == self.size
+        keys = [self._key("summary")] if is_all else [self._key(rank) for rank in wanted]
 
-    def collect_all(self) -> list[Any]:
-        """Waits for all ranks' values. The first rank to ask reads them, and writes one summary."""
-        keys, summary = self._keys_of(range(self.size)), self._key("summary")
-        reader = int(self.store.compare_set(self._key("reader"), "", str(self.rank)))
-        if reader == self.rank:
-            self._keys.append(self._key("reader"))
-            try:
-                self._await(keys)
-            except (DistBackendError, KeyboardInterrupt) as error:
-                self.store.compare_set(self._key("reader"), str(self.rank), "")  # For a later call.
-                if _NEEDS_DEPARTED in str(error):  # The others would be slow to find that rank.
-                    self._set(summary, zlib.compress(json.dumps(str(error)).encode()))
-                raise
-            entries = [entry.decode() for entry in self.store.multi_get([*keys.values()])]
-            self._set(summary, zlib.compress(json.dumps(entries).encode()))
-        else:
-            self._poll(lambda: self.store.check([summary]), keys, otherwise=[reader], samples=True)
-            entries = json.loads(zlib.decompress(self.store.get(summary)))
-            if isinstance(entries, str):
-                raise DistBackendError(entries)
-        return list(self._values(keys, entries).values())
+        def late() -> list[int]:
+            """If all have signed, the last has yet to write the summary."""
+            signed = self._read(roll)
+            return [rank for rank in wanted if rank not in signed] or [*signed][-1:]
 
-    def _values(self, ranks: Iterable[int], entries: Iterable[str | bytes]) -> dict[int, Any]:
+        self._poll(lambda: self.store.check(keys), late)
+        found = self.store.multi_get(keys)
+        entries = zlib.decompress(found[0]).splitlines() if is_all else found
         values = {}
-        for rank, entry in zip(ranks, map(json.loads, entries), strict=True):
+        for rank, entry in zip(wanted, map(json.loads, entries), strict=True):
             if "error" in entry:
                 raise self.error(f"rank {rank} failed: {entry['error']}")
             values[rank] = entry["value"]
@@ -287,30 +244,32 @@ class Members:
 
     def published_ranks(self, at_least: int = 0) -> list[int]:
         """The ranks that have published a value, once there are `at_least` of them."""
-        keys = self._keys_of(range(self.size))
+        roll = self._key("roll")
         # A rank that has gone does not matter, while any other may still come.
-        self._poll(lambda: self.size - len(self._absent(keys)) >= at_least, keys, needs_all=False)
-        absent = self._absent(keys)
-        return [rank for rank in range(self.size) if rank not in absent]
+        self._poll(
+            lambda: len(self._read(roll)) >= at_least, lambda: self._absent(roll), needs_all=False
+        )
+        return [*self._read(roll)]
 
     def _key(self, name: int | str) -> str:
         return f"{self._prefix}/{self._round}/{name}"
 
-    def _keys_of(self, ranks: Iterable[int]) -> dict[int, str]:
-        return {rank: self._key(rank) for rank in ranks}
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[list[Any]]:
+        """For a local step of a transport's set-up. If it fails anywhere, all raise Unavailable.
 
-    def attempt(self, action: Callable[[], Any]) -> list[Any]:
-        """Exchanges the results of a local action. If it fails anywhere, all raise Unavailable."""
+        Yields a list, in which the step may fill this rank's place. The others are filled after it.
+        """
+        results, failure = [None] * self.size, None
         with self.sharing_errors():
             try:
-                mine = {"result": action()}
+                yield results
             except (OSError, RuntimeError) as error:
-                mine = {"failure": str(error).removeprefix("densecoll: ").rstrip(".")}
-        entries = self.exchange(mine)
-        for rank, entry in enumerate(entries):
-            if "failure" in entry:
-                raise Unavailable(f"rank {rank} failed: {entry['failure']}")
-        return [entry["result"] for entry in entries]
+                failure = str(error).removeprefix("densecoll: ").rstrip(".")
+        for rank, (result, theirs) in enumerate(self.exchange([results[self.rank], failure])):
+            if theirs is not None:
+                raise Unavailable(f"rank {rank} failed: {theirs}")
+            results[rank] = result
 
     @contextlib.contextmanager
     def sharing_errors(self) -> Iterator[None]:
@@ -322,5 +281,11 @@ class Members:
             raise
 
     def _write_entry(self, entry: dict[str, Any]) -> None:
+        """The last rank to write reads all entries, and leaves the others one summary."""
         self._round += 1
         self._set(self._key(self.rank), json.dumps(entry))
+        self._sign(self._key("roll"))
+        if self.store.add(count := self._key("count"), 1) == self.size:
+            entries = self.store.multi_get([self._key(rank) for rank in range(self.size)])
+            self._set(self._key("summary"), zlib.compress(b"\n".join(entries)))
+            self._keys.append(count)

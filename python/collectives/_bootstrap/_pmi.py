@@ -1,17 +1,19 @@
 """Talks to the launcher by its process management interface (PMI), without starting MPI."""
 
-import atexit
 import contextlib
 import os
 import re
 import select
 import socket
+import sys
+import time
 from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 from collectives._bootstrap import _hosts
+from collectives._process import state
 
 if TYPE_CHECKING:
     from collectives._extension import _C
@@ -43,7 +45,7 @@ def size_at(address: str, rank: int) -> int:
     known, _, size = os.environ.get(_KNOWN_SIZE, "").partition(" ")
     if known != address:
         try:
-            if mpi := _started_mpi():  # A second connection would displace that of MPI.
+            if mpi := running_mpi():  # A second connection would displace that of MPI.
                 mpi.start(timedelta(minutes=30))
             size = str(mpi.size) if mpi else _ask_hydra(address, rank)
         except (OSError, RuntimeError, ValueError, IndexError) as error:
@@ -55,12 +57,21 @@ def size_at(address: str, rank: int) -> int:
     return int(size)
 
 
-def _started_mpi() -> "_C.Mpi | None":
-    if "/libmpi" not in Path("/proc/self/maps").read_text(errors="replace"):
+def running_mpi() -> "_C.Mpi | None":
+    """The MPI that anyone has initialised here. With none mapped, this loads no extension."""
+    is_cheap = "collectives._extension" in sys.modules
+    if not (is_cheap or "/libmpi" in Path("/proc/self/maps").read_text(errors="replace")):
         return None
     from collectives._transports import _libmpi
 
     return mpi if (mpi := _libmpi.already_loaded()) and mpi.initialized else None
+
+
+def _ask(launcher: socket.socket, command: str, replies: int) -> str:
+    launcher.settimeout(60)
+    launcher.sendall(f"cmd={command}\n".encode())
+    with launcher.makefile() as lines:
+        return "".join(lines.readline() for _ in range(replies))
 
 
 def _ask_hydra(address: str, rank: int) -> str:
@@ -71,24 +82,24 @@ def _ask_hydra(address: str, rank: int) -> str:
     host, _, port = address.rpartition(":")
     # The proxy is on this host, whose name may have no address.
     proxy = socket.create_connection((host if _hosts.resolve(host) else "127.0.0.1", int(port)), 60)
-    lines, owner, stock_exit = proxy.makefile(), os.getpid(), os._exit
-
-    def ask(command: str, count: int) -> str:
-        proxy.sendall(f"cmd={command}\n".encode())
-        return "".join(lines.readline() for _ in range(count))
-
-    def leave() -> None:
-        with contextlib.suppress(OSError):
-            if os.getpid() == owner and not _started_mpi():
-                ask(f"initack pmiid={rank}", 4)  # A child's MPI may have been the rank meanwhile.
-                ask("finalize", 1)
-
-    def exit_(status: int) -> NoReturn:
-        if status == 0:
-            leave()
-        stock_exit(status)
-
-    size: str = re.findall(r"size=(\d+)", ask(f"initack pmiid={rank}", 4))[0]
-    atexit.register(leave)
-    os._exit = exit_
+    size: str = re.findall(r"size=(\d+)", _ask(proxy, f"initack pmiid={rank}", 4))[0]
+    state.pmi_port = proxy, rank
     return size
+
+
+def finalize(for_mpi: bool = False) -> None:
+    """Ends our own connection, and with `for_mpi` that of an MPI which has been finalized."""
+    with contextlib.suppress(OSError), inherited_socket() as launcher:
+        if launcher and for_mpi:
+            _ask(launcher, "finalize", 1)
+        elif state.pmi_port and not running_mpi():
+            proxy, rank = state.pmi_port
+            _ask(proxy, f"initack pmiid={rank}", 4)  # A child's MPI may have been the rank since.
+            _ask(proxy, "finalize", 1)
+
+
+def abort() -> None:
+    with contextlib.suppress(OSError), inherited_socket() as launcher:
+        if launcher:
+            time.sleep(0.5)  # The launcher drops the output that it has not yet forwarded.
+            _ask(launcher, "abort exitcode=1", 0)

@@ -1,28 +1,18 @@
 """torch's env:// rendezvous under mpirun or srun, or alone, where its variables may be unset."""
 
 import contextlib
-import ctypes
 import itertools
 import multiprocessing
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any
-from urllib.parse import parse_qsl, urlparse
 
-from torch.distributed import (
-    DistBackendError,
-    HashStore,
-    PrefixStore,
-    Store,
-    TCPStore,
-    default_pg_timeout,
-)
+from torch.distributed import DistBackendError, HashStore, PrefixStore, Store, TCPStore
 
-from _densecoll_autoload import asks_for_densecoll, lacks_a_variable
-from collectives import _settings
+from collectives import _process, _settings, _torch
 from collectives._bootstrap import _hosts, _launchers, _meeting, _siblings
 from collectives._bootstrap._meeting import serve
+from collectives._monitor import _watchdog
 
 StoreRankSize = tuple[Store, int, int]
 
@@ -32,24 +22,25 @@ _attempts = itertools.count()
 
 
 def rendezvous(
-    url: str,
-    stock: Callable[..., Iterator[StoreRankSize]],
-    timeout: timedelta = default_pg_timeout,
-    **kwargs: Any,
+    query: dict[str, str],
+    timeout: timedelta,
+    stock: Iterator[StoreRankSize],
+    is_ours: bool,
+    is_complete: bool,
 ) -> StoreRankSize:
-    """Returns the store, the rank and the size. `stock` is torch's own handler."""
+    """`query` is that of the URL. `stock` is torch's own rendezvous, which raises unless its
+    variables are complete. `is_ours` says whether the group is to get densecoll.
+    """
     launcher = _launchers.detect()
-    query = dict(parse_qsl(urlparse(url).query))
+    if is_ours and not (launcher or is_complete):
+        _refuse_a_rank_of_unknown_place(query)
+        if _is_alone(query):
+            return HashStore(), 0, 1
     stated = query.get("world_size") or _launchers.users("WORLD_SIZE")
     if launcher is None or int(stated or launcher.size) != launcher.size:
-        try:
-            own = int(query.get("rank") or os.environ.get("RANK") or 0)
-            with _siblings.warning_of_a_stall(own, "the other ranks"):
-                return next(stock(url, timeout=timeout, **kwargs))
-        except ValueError as missing:
-            if launcher or not (lacks_a_variable(missing) and asks_for_densecoll()):
-                raise
-            return _alone(query, missing)
+        own = int(query.get("rank") or os.environ.get("RANK") or 0)
+        with _warning_of_a_stall(is_ours, own, "the other ranks"):
+            return next(stock)
     rank = int(query.get("rank") or _launchers.users("RANK") or launcher.rank)
     if not 0 <= rank < launcher.size:
         raise ValueError(f"densecoll: the rank is {rank}, but the job has {launcher.size} ranks.")
@@ -58,41 +49,44 @@ def rendezvous(
     key = rank, _stated_address()
     if key not in _stores:
         whom = "the other ranks to start MPI" if meets_over_mpi() else "rank 0"
-        with _siblings.all_needed(), _siblings.warning_of_a_stall(rank, whom):
+        with _siblings.all_needed(launcher), _warning_of_a_stall(is_ours, rank, whom):
             _stores[key] = _open_store(launcher, rank, timeout)
-        keep_until_exit(_stores[key])
+        # Rank 0 may finish while other ranks are still making groups without it. It then waits for
+        # them after Python has shut down, and they still need its store.
+        _process.keep_forever(_stores[key])
     _stores[key].set_timeout(timeout)
     return PrefixStore(str(next(_attempts)), _stores[key]), rank, launcher.size
 
 
-def _alone(query: dict[str, str], missing: ValueError) -> StoreRankSize:
-    """A group of one, unless other ranks may exist."""
-    if _launchers.is_child_of_rank() and not _is_one(query):
+def _warning_of_a_stall(
+    is_ours: bool, rank: int, whom: str
+) -> contextlib.AbstractContextManager[None]:
+    """The stall warning, for the waits that come before there is a store."""
+    if not is_ours:
+        return contextlib.nullcontext()
+    from collectives._extension import _C
+
+    def watch(delay: float) -> _watchdog.Watch:
+        yield delay
+        _C.log_line(rank, f"init_process_group has waited {delay:g} s for {whom}.")
+
+    options = _torch.argument_of_new_group("pg_options")
+    return _watchdog.running(watch(_settings.value_or_default(options, "warn_after")))
+
+
+def _refuse_a_rank_of_unknown_place(query: dict[str, str]) -> None:
+    if (query.get("world_size") or os.environ.get("WORLD_SIZE")) == "1":
+        return
+    if _launchers.is_child_of_rank():
         raise ValueError(
-            f"{missing}. densecoll: a child of an MPI rank is not a rank itself. Pass an "
-            "init_method or a store, with rank and world_size."
-        ) from None
-    if (sign := _launchers.sign()) and not _is_one(query):
+            "densecoll: a child of an MPI rank is not a rank itself. Pass an init_method or a "
+            "store, with rank and world_size."
+        )
+    if sign := _launchers.sign():
         raise ValueError(
-            f"{missing}. densecoll: {sign} is set, but the launcher has not said how many "
-            "ranks there are. Set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT."
-        ) from None
-    if not _is_alone(query):
-        raise missing
-    return HashStore(), 0, 1
-
-
-def keep_until_exit(store: Store) -> None:
-    """Leaks the store, so that it outlives every Python object.
-
-    Rank 0 may finish while other ranks are still making groups without it. It then waits for them
-    after Python has shut down, and they still need its store.
-    """
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(store))
-
-
-def _is_one(query: dict[str, str]) -> bool:
-    return (query.get("world_size") or os.environ.get("WORLD_SIZE")) == "1"
+            f"densecoll: {sign} is set, but the launcher has not said how many ranks there are. "
+            "Set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT."
+        )
 
 
 def _is_alone(query: dict[str, str]) -> bool:

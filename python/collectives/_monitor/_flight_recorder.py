@@ -17,9 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from _densecoll_torch_versions import join_flight_recorder
+from collectives import _torch
 from collectives._extension import _C
 
 _Entry = dict[str, Any]
@@ -31,6 +29,7 @@ _LISTS = {
     "reduce_scatter": "REDUCE_SCATTER_coalesced",
     "all_reduce": "allreduce_coalesced",
 }
+_dumping = threading.Lock()
 
 
 def dump(
@@ -65,27 +64,34 @@ def dump_prefix() -> str | None:
     return next(filter(None, map(os.environ.get, names)), None)
 
 
-@functools.cache
 def write_dump_of_failure(rank: int) -> None:
-    """Writes one dump for the process, under the settings of torch's own dump at a timeout."""
+    """Writes one dump for the process, under the settings of torch's own dump at a timeout.
+
+    The caller's thread then ends the process, so a second caller waits until the dump is written.
+    """
     names = "TORCH_FR_DUMP_ON_TIMEOUT", "TORCH_NCCL_DUMP_ON_TIMEOUT"
     wanted = next(filter(None, map(os.environ.get, names)), "1")
-    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     if wanted.lower() not in ("0", "n", "no", "f", "false"):
-        write_dump(dump_prefix() or f"{cache}/torch/comm_lib_trace_", rank)
+        with _dumping:
+            _write_one_dump(rank)
 
 
-def write_dump(prefix: str, rank: int) -> None:
+def write_dump(rank: int) -> None:
+    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    prefix = dump_prefix() or f"{cache}/torch/comm_lib_trace_"
     path = Path(f"{prefix}{rank}").expanduser()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f".{path.name}.part")
-        partial.write_bytes(torch._C._distributed_c10d._dump_fr_trace())  # type: ignore[attr-defined]
+        partial.write_bytes(_torch.flight_recorder_dump())
         partial.replace(path)
     except OSError as error:
         _C.log_line(rank, f"could not write the flight recorder's dump: {error}")
     else:
         _C.log_line(rank, f"wrote the flight recorder's dump to {path}")
+
+
+_write_one_dump = functools.cache(write_dump)
 
 
 def _add_to(
@@ -238,4 +244,4 @@ def _frames_of(frame: Any) -> list[dict[str, Any]]:
 
 
 # This module is imported as the first densecoll group is made.
-join_flight_recorder(dump, dump_json)
+_torch.join_flight_recorder(dump, dump_json)

@@ -1,7 +1,6 @@
 """Makes a group's gloo transport."""
 
 import contextlib
-import ctypes
 import errno
 import functools
 import os
@@ -14,6 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from collectives import _process, _torch
 from collectives._bootstrap import _hosts
 from collectives._bootstrap._members import Connected, Members, Unavailable, root_of
 from collectives._extension import _C
@@ -80,15 +80,13 @@ def _shared_device(kind: str, name: str, process: int) -> Any:
 @_naming_a_shortage()
 def _shared_prototype(kind: str, names: tuple[str, ...], process: int) -> tuple[Any, str]:
     """A backend of one rank, whose devices and options all pairs take, and its first address."""
-    options, store = _GLOO._Options(), dist.HashStore()
-    options._devices = [_shared_device(kind, name, process) for name in names]
-    options._threads = 0  # They would run gloo's collectives, which are not used.
-    # If gloo gave up on a pair, a peer that connected late would make it use freed memory.
-    options._timeout = timedelta(days=365)
+    devices, store = [_shared_device(kind, name, process) for name in names], dist.HashStore()
+    # Threads would run gloo's collectives, which are not used. If gloo gave up on a pair, a peer
+    # that connected late would make it use freed memory.
+    options = _torch.gloo_options(devices, threads=0, timeout=timedelta(days=365))
     prototype = _GLOO(store, 0, 1, options)
     host = _host_in(store.get("0/0"))
-    # The device is never destroyed, since a forked child shares its sockets with the parent.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(prototype))
+    _process.keep_forever(prototype)  # A forked child shares its sockets with the parent.
     return prototype, host
 
 
@@ -137,15 +135,11 @@ def connect(members: Members, settings: dict[str, Any]) -> Connected:
         raise Unavailable("this torch was built without gloo")
     kind, names = _networks(members)
     with contextlib.ExitStack() as stack:
-        listener: socket.socket
-
-        def listen() -> tuple[str, int, int, int]:
-            nonlocal listener
+        with members.attempt() as entries:
             _, host = _shared_prototype(kind, tuple(names), os.getpid())
             listener = stack.enter_context(_listen(host))
-            return host, listener.getsockname()[1], secrets.randbits(64), len(names)
-
-        entries = members.attempt(listen)
+            port = listener.getsockname()[1]
+            entries[members.rank] = host, port, secrets.randbits(64), len(names)
         count, own = min(entry[3] for entry in entries), members.networks[members.rank]
         endpoints = [
             _C.GlooEndpoint(host, port, token, network == own, count)

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.distributed import DistBackendError
 
-from _densecoll_torch_versions import nccl2_factory, nccl_connects_at_once
 from collectives._bootstrap._members import Members, Unavailable, ranks_in_words
 from collectives._extension import _C, check_kernels
+from collectives._torch import nccl2_factory, nccl_connects_at_once
 from collectives._transports import _cpu, _cuda_aware, _libmpi, _mpi, _nccl
 
 # The first rank to choose a route decides for the group: one of these two, or the obstacle to NCCL.
@@ -142,12 +142,19 @@ class Chooser:
         _warn_once(_Obstacle("mpi", self._mpi_reason + self._mpi_hint))
         return Choice(device, "mpi", reason, settings["workspace"])
 
-    def _survey(self, ranks: Iterable[int] | None = None) -> tuple[str | None, int]:
-        """Why these ranks, or all, cannot use NCCL; and if they can, which of its two candidates
-        each takes for its GPU. Waits until each has published those.
+    def _survey(self, ranks: Iterable[int], for_batch: bool = False) -> tuple[str | None, int]:
+        """Why these ranks cannot use NCCL; and if they can, which of its two candidates each takes
+        for its GPU. Waits until each has published those.
         """
-        members = self._members
-        reports = members.collect(ranks) if ranks else dict(enumerate(members.collect_all()))
+        try:
+            reports = self._members.collect(ranks)
+        except DistBackendError as error:
+            if not for_batch:
+                raise
+            raise DistBackendError(
+                f"{error} NCCL's first batch needs every rank. Pass device_id= to "
+                "init_process_group, or first call barrier() once each rank has set its device."
+            ) from None
         if lacking := [rank for rank, report in reports.items() if not report["nccl"]]:
             return f"torch has no NCCL on {self._named(lacking)}", 0
         sharers = []
@@ -161,15 +168,6 @@ class Chooser:
         # NCCL has ways to share a GPU, for those who ask for it.
         is_obstacle = self._settings["cuda"] == "auto"
         return f"{self._named(sharers[0])} share a GPU" if is_obstacle else None, 0
-
-    def _survey_for_batch(self) -> tuple[str | None, int]:
-        try:
-            return self._survey()
-        except DistBackendError as error:
-            raise DistBackendError(
-                f"{error} NCCL's first batch needs every rank. Pass device_id= to "
-                "init_process_group, or first call barrier() once each rank has set its device."
-            ) from None
 
     def _announce(self, batch: bool) -> None:
         if batch:
@@ -193,7 +191,7 @@ class Chooser:
     def confirm(self, batch: bool) -> None:
         """Checks that NCCL suits all ranks, if a message has chosen it."""
         self._announce(batch)
-        obstacle, _ = self._survey_for_batch() if batch else self._survey()
+        obstacle, _ = self._survey(range(self._members.size), batch)
         self._decide(obstacle, by_all=True)
 
     def _choose_nccl(
@@ -212,14 +210,14 @@ class Chooser:
             self._has_published = True
         self._announce(batch)
         if peers is None:
-            obstacle, candidate = self._survey()
+            obstacle, candidate = self._survey(range(members.size))
         else:
             # A receive from any source, or a message to this rank itself, names no second GPU. So
             # wait until some other rank has published its own.
             known = members.published_ranks(at_least=min(members.size, 2))
             obstacle, candidate = self._survey({*known, *peers})
             if batch and not obstacle and not members.has_decided("route"):
-                obstacle, candidate = self._survey_for_batch()
+                obstacle, candidate = self._survey(range(members.size), for_batch=True)
         by_all = peers is None or batch or members.size <= 2
         decision, device = self._decide(obstacle, by_all), candidates[candidate]
         if decision not in (_BY_ALL, _BY_A_PAIR):

@@ -1,6 +1,5 @@
 """Starts MPI for this process, and makes a group's MPI transport."""
 
-import contextlib
 import functools
 import os
 import sys
@@ -10,17 +9,17 @@ import zlib
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from torch.distributed import DistBackendError
 
-from collectives._bootstrap import _launchers, _pmi
+from collectives._bootstrap import _launchers, _pmi, _shutdown
 from collectives._bootstrap._members import Connected, Members, Unavailable
 from collectives._extension import _C
+from collectives._process import state
 from collectives._transports import _cray, _libmpi, _mpi_probe
 
 _starting = threading.Lock()
-_EXIT_PATIENCE = timedelta(seconds=10)
 
 
 @dataclass(frozen=True)
@@ -47,32 +46,7 @@ def is_asked_for(settings: dict[str, Any]) -> bool:
 
 def is_running() -> bool:
     """Whether this process has an MPI of its own. A forked child has only a copy of one."""
-    if _launchers.is_forked_from_rank():
-        return False
-    mpi = _libmpi.already_loaded()
-    return mpi is not None and mpi.initialized
-
-
-def finalized_by_others() -> bool:
-    mpi = _libmpi.already_loaded()
-    return mpi is not None and mpi.initialized and not mpi.ours_to_finalize
-
-
-def abort_if_raised() -> None:
-    """At exit, aborts the job after an uncaught exception.
-
-    mpi4py would finalize MPI, and so wait for ranks that may run on for hours.
-    """
-    trace, launcher = getattr(sys, "last_traceback", None), _launchers.detect()
-    # A test runner or a prompt keeps one too, but that does not reach the outermost frame.
-    uncaught = trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1")
-    if not (uncaught and launcher and launcher.size > 1 and finalized_by_others()):
-        return
-    for stream in filter(None, (sys.stdout, sys.stderr)):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
-    cause = f"densecoll: MPI rank {launcher.rank} raised an exception, which ends the job."
-    _libmpi.load(None, "").abort(cause, 1)
+    return not _launchers.is_forked_from_rank() and _pmi.running_mpi() is not None
 
 
 def _load(libmpi: str) -> _C.Mpi:
@@ -124,37 +98,9 @@ def start(libmpi: str, timeout: timedelta) -> _C.Mpi:
     if (launcher := _launchers.detect()) and mpi.size != launcher.size:
         raise _mismatch(launcher, mpi, f"sees {mpi.size}")
     if mpi.size > 1:
-        _finalize_in_os_exit(mpi)
+        state.mpi = mpi
+        _shutdown.wrap_os_exit()
     return mpi
-
-
-@functools.cache
-def _finalize_in_os_exit(mpi: _C.Mpi) -> None:
-    """Patches os._exit(0) to give the other ranks a moment to exit, and else to abort the job.
-
-    If a rank exits with status 0 and has not finalized MPI, Hydra kills the others and reports
-    success.
-    """
-    stock, owner = os._exit, os.getpid()
-
-    @functools.wraps(stock)
-    def exit_(status: int) -> NoReturn:
-        if status == 0 and os.getpid() == owner:
-            mpi.finalize(_EXIT_PATIENCE, "waiting in os._exit(0) for the other ranks to exit")
-            _C.exit_if_calls_differed()
-            _finalize_pmi()
-        stock(status)
-
-    os._exit = exit_
-
-
-def _finalize_pmi() -> None:
-    """MPICH tells its launcher of MPI_Finalize only in an exit handler, which os._exit skips."""
-    with contextlib.suppress(OSError), _pmi.inherited_socket() as launcher:
-        if launcher:
-            launcher.settimeout(_EXIT_PATIENCE.total_seconds())
-            launcher.sendall(b"cmd=finalize\n")
-            launcher.recv(64)
 
 
 def _yield_if_crowded() -> None:
@@ -220,16 +166,16 @@ def start_together(members: Members, settings: dict[str, Any]) -> list[dict[str,
     if not all(report["running"] for report in reports):
         _check_launch(members, [report["place"] for report in reports])
         try:
-            members.attempt(lambda: _load(settings["libmpi"]).path)
+            with members.attempt():
+                _load(settings["libmpi"])
         except Unavailable as why:
             raise Unavailable(str(why), expected=bool(is_optional)) from None
-
-    def join() -> dict[str, Any]:
+    with members.attempt() as entries:
         mpi = start(settings["libmpi"], members.timeout)
         places = {parent.name: parent.rank for parent in parents}
-        return {"rank": mpi.rank, "size": mpi.size, "threaded": mpi.threaded, "parents": places}
-
-    return members.attempt(join)
+        entry = {"rank": mpi.rank, "size": mpi.size, "threaded": mpi.threaded, "parents": places}
+        entries[members.rank] = entry
+    return entries
 
 
 _NOT_LAUNCHED = (

@@ -2,21 +2,18 @@
 
 import functools
 import os
-import threading
 import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import Store
-from torch.distributed import distributed_c10d as c10d
 
-from _densecoll_torch_versions import nccl2_factory
+from collectives import _torch
 from collectives._bootstrap._members import Members
 from collectives._monitor import _flight_recorder
 
 _has_made_one = False
-_dumping = threading.Lock()
 
 
 def is_available() -> bool:
@@ -35,8 +32,7 @@ def gpu_in_use() -> torch.device | None:
     # A thread that has chosen no GPU reports the first, and stray contexts land there too.
     if current := torch.cuda.current_device():
         return torch.device("cuda", current)
-    has_context = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined, unused-ignore]
-    used = filter(has_context, reversed(range(torch.cuda.device_count())))
+    used = filter(_torch.has_cuda_context, reversed(range(torch.cuda.device_count())))
     return next((torch.device("cuda", index) for index in used), None)
 
 
@@ -64,8 +60,8 @@ def create_lazy(members: Members, store: Store, options: Any) -> Any:
     _has_made_one = True
     nccl: Any = dist.ProcessGroupNCCL
     options = options or nccl.Options()
-    options._timeout, options.group_name = members.timeout, members.label.id
-    options.global_ranks_in_group = _global_ranks(members)
+    _torch.set_timeout(options, members.timeout)
+    options.group_name, options.global_ranks_in_group = members.label.id, _global_ranks(members)
     return nccl(store, members.rank, members.size, options)
 
 
@@ -85,7 +81,7 @@ def _register_global_rank(store: Store) -> None:
 
 def create_bound(members: Members, store: Store, options: Any, device: torch.device) -> Any:
     """Makes a ProcessGroupNCCL2, which has one GPU and one communicator. Collective."""
-    group: Any = c10d._DistributedBackendOptions()
+    group = _torch.FactoryArguments()
     group.store, group.timeout, group.group_id = store, members.timeout, members.label.id
     group.group_rank, group.group_size = members.rank, members.size
     group.global_ranks_in_group = _global_ranks(members)
@@ -93,16 +89,9 @@ def create_bound(members: Members, store: Store, options: Any, device: torch.dev
     owner = dist.ProcessGroup(store, members.rank, members.size)
     owner.bound_device_id = device
     group.process_group = owner
-    factory: Any = nccl2_factory()
+    factory: Any = _torch.nccl2_factory()
     backend = factory(group, options)
-    backend.register_abort_hook(0, functools.partial(_dump_once, members.label.global_rank))
+    # That class keeps no flight record, and runs this hook when a call fails or times out.
+    dump = functools.partial(_flight_recorder.write_dump_of_failure, members.label.global_rank)
+    backend.register_abort_hook(0, dump)
     return backend
-
-
-def _dump_once(rank: int) -> None:
-    """That class keeps no flight record, and runs this when a call fails or times out.
-
-    Its thread then ends the process, so a second caller must wait until the dump is written.
-    """
-    with _dumping:
-        _flight_recorder.write_dump_of_failure(rank)

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
-import _densecoll_replace
 from collectives import __version__
+from collectives._bootstrap import _replace
 from collectives.doctor.report import Finding, problem
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -51,8 +51,8 @@ def _registration() -> Finding:
         obstacle = "the package is on Python's path but not installed"
     else:
         return Finding("backend", "registered by `import torch`")
-    if os.environ.get(_densecoll_replace.VARIABLE):
-        what = f"`import torch` ignores {_densecoll_replace.VARIABLE}, since {obstacle}."
+    if os.environ.get(_replace.VARIABLE):
+        what = f"`import torch` ignores {_replace.VARIABLE}, since {obstacle}."
         return problem("backend", what, "Change that, or `import collectives` in the program.")
     return Finding("backend", f"programs must `import collectives` first, since {obstacle}")
 

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from collectives._bootstrap import _launchers, _rendezvous, _siblings
+from collectives._bootstrap import _launchers, _rendezvous, _shutdown
 from collectives.doctor.report import Finding, Report, counted
 
 _LINGER_SECONDS = 1.5
@@ -60,4 +60,4 @@ def give_up(report: Report) -> NoReturn:
     report.conclude_apart()
     # Launchers end the job when one rank fails, and the others may not have printed yet.
     time.sleep(_LINGER_SECONDS)
-    _siblings.end_job()
+    _shutdown.end_job()

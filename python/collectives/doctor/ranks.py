@@ -13,7 +13,7 @@ from collectives.doctor.report import Finding, problem
 
 
 def meet(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Members:
-    members = Members.of(dist.PrefixStore("doctor", store), rank, size, "doctor", timeout)
+    members = Members(dist.PrefixStore("doctor", store), rank, size, "doctor", timeout)
     members.doing = "checking"
     members.introduce(None, os.environ.get(variable("host_id"), "").strip())
     members.timeout = 2 * timeout  # From here on, a peer may first wait out a timeout of its own.

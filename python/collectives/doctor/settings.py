@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import _densecoll_replace
 from collectives import _settings, replace
+from collectives._bootstrap import _replace
 from collectives.doctor.report import Finding, problem
 
 
@@ -21,7 +21,7 @@ def without_mistakes() -> Iterator[tuple[dict[str, Any], list[Finding]]]:
         _settings.variable(name): functools.partial(_settings._parse, name)
         for name in _settings._DECLARED
     }
-    parsers[_densecoll_replace.VARIABLE] = _densecoll_replace.parse
+    parsers[_replace.VARIABLE] = _replace.parse
     replace([])  # The doctor asks for densecoll by name.
     for variable, parse in parsers.items():
         if value := os.environ.get(variable, "").strip():

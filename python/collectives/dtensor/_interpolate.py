@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from _densecoll_torch_versions import to_local
+from collectives._torch import to_local
 from collectives.dtensor import _shards
 from collectives.dtensor._checks import checked
 from collectives.dtensor._redistribute import redistributed

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from _densecoll_torch_versions import tracing_a_checkpoint
+from collectives._torch import tracing_a_checkpoint
 from collectives.dtensor._attention_kernels import choose, with_heads
 from collectives.dtensor._attention_ops import Call
 from collectives.dtensor._dropout import Dropout

@@ -19,9 +19,9 @@ from torch.distributed.distributed_c10d import _resolve_process_group
 
 from collectives._api import _calls, _shapes
 from collectives._api._functional import all_gather, all_reduce, all_to_all, reduce_scatter
-from collectives._api._groups import subgroup
 from collectives._api._info import backend_of
 from collectives._api._ops import define_ordered
+from collectives._torch import subgroup
 from collectives.dtensor import _plan
 from collectives.dtensor._plan import PARTIAL, REPLICATED, State
 from collectives.dtensor._shards import split

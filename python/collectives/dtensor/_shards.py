@@ -12,8 +12,8 @@ from torch.autograd.function import once_differentiable
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from _densecoll_torch_versions import to_local
 from collectives._api._functional import all_gather
+from collectives._torch import to_local
 
 
 def split(span: range, parts: int) -> list[range]:

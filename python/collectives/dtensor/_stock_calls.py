@@ -11,8 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
-from _densecoll_torch_versions import redispatch_function
 from collectives._api._shapes import surely
+from collectives._torch import redispatch_function
 from collectives.dtensor import _redistribute, _shards
 from collectives.dtensor._attention import Strategy, scaled_dot_product_attention
 from collectives.dtensor._attention_arguments import UnsupportedMask

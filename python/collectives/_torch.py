@@ -1,6 +1,7 @@
-"""What differs between torch 2.11 and 2.15 in Python. For C++, see csrc/base/torch_versions.h.
+"""The private names of torch that the package uses, and what differs between torch 2.11 and 2.15.
 
-It stands outside the `collectives` package, since _densecoll_autoload needs it.
+For C++, see csrc/base/torch_versions.h. tests/torch/test_footprint.py lists the names here that a
+version of torch lacks.
 """
 
 import functools
@@ -13,33 +14,88 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._library.effects import EffectType
+from torch.utils import _pytree
 
 _MINOR = int(torch.__version__.split(".")[1])
+c10d: Any = dist.distributed_c10d
+_native: Any = torch._C._distributed_c10d
+
+world = c10d._world
+default_group: Callable[[], dist.ProcessGroup] = c10d._get_default_group
+default_store: Callable[[], dist.Store] = c10d._get_default_store
+group_named: Callable[[str], dist.ProcessGroup] = c10d._resolve_process_group
+BackendOptions = _native.Backend.Options
+FactoryArguments = c10d._DistributedBackendOptions
+assume: Callable[[Any], None] = torch._check
+tree_map_only = _pytree.tree_map_only
 
 
-class _Plugins(dict[str, Any]):
-    """torch's table of plugins, with ours left out of keys().
-
-    Before 2.14, any plugin in keys() leaves a group such as "cpu:gloo" with no default backend.
-    Installing densecoll must not change programs that never ask for it.
-    """
-
-    def keys(self) -> Any:
-        return {name: None for name in self if name != "DENSECOLL"}.keys()
+def backends_of(group: Any, device: torch.device | None = None) -> list[Any]:
+    """The group's backend for that device, if it has one, or those for all devices."""
+    kinds = [kind for kind in group._device_types if device is None or kind.type == device.type]
+    return [group._get_backend(kind) for kind in kinds]
 
 
-def hide_from_other_groups() -> None:
-    if _MINOR < 14:
-        dist.Backend._plugins = _Plugins(dist.Backend._plugins)
+def subgroup(
+    name: str, members: list[int], timeout: timedelta, options: object = None
+) -> dist.ProcessGroup:
+    """Makes a densecoll group directly. new_group() needs all ranks, or a count that may differ."""
+    default = default_group()
+    place = len(members), members.index(default.rank()), members
+    how = {"backend_options": options, "timeout": timeout, "device_id": default.bound_device_id}
+    made = c10d._new_process_group_helper(*place, "densecoll", default_store(), name, **how)
+    group: dist.ProcessGroup = made[0]
+    world.pg_group_ranks[group] = {member: rank for rank, member in enumerate(members)}
+    return group
+
+
+def set_backend_type(group: Any, kind: Any, devices: list[str], as_default: bool) -> None:
+    """Files the group's backends for these types of device under another BackendType."""
+    for device in group._device_types:
+        if device.type in devices:
+            group._register_backend(device, kind, group._get_backend(device))
+    if as_default:
+        group._set_default_backend(kind)
+
+
+def gloo_options(devices: list[Any], threads: int, timeout: timedelta) -> Any:
+    options = _native.ProcessGroupGloo._Options()
+    options._devices, options._threads, options._timeout = devices, threads, timeout
+    return options
+
+
+def set_timeout(options: Any, timeout: timedelta) -> None:
+    options._timeout = timeout
+
+
+def has_cuda_context(index: int) -> bool:
+    return bool(torch._C._cuda_hasPrimaryContext(index))  # type: ignore[attr-defined, unused-ignore]
+
+
+def is_traced_by_proxy() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def all_gather_base_function() -> Any:
+    from torch.distributed.nn.functional import _AllGatherBase
+
+    return _AllGatherBase
+
+
+def fsdp_parameters(module: Any) -> Any:
+    return module._get_fsdp_state()._fsdp_param_group
+
+
+def flight_recorder_dump() -> bytes:
+    return bytes(_native._dump_fr_trace())
 
 
 def join_flight_recorder(dump: Callable[..., bytes], dump_json: Callable[..., bytes]) -> None:
     """libtorch does not export its flight recorder, so these two add our entries to its dumps."""
-    native: Any = torch._C._distributed_c10d
-    native._dump_fr_trace = functools.partial(dump, native._dump_fr_trace)
-    native._dump_fr_trace_json = functools.partial(dump_json, native._dump_fr_trace_json)
-    if _MINOR >= 15:  # torch would record our calls as well as we do.
-        c10d: Any = dist.distributed_c10d
+    _native._dump_fr_trace = functools.partial(dump, _native._dump_fr_trace)
+    _native._dump_fr_trace_json = functools.partial(dump_json, _native._dump_fr_trace_json)
+    if _MINOR >= 15:  # torch's own hook would record most calls again, and misses direct ones.
         getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add("densecoll")
 
 
@@ -48,7 +104,6 @@ def hide_from_new_group(backend_class: type) -> None:
     from, and NCCL raises unless it is its own. 2.15 first compares the groups' names, but a
     replaced group is named "nccl" too.
     """
-    c10d: Any = dist.distributed_c10d
     stock = c10d._get_split_source
 
     def unless_ours(*arguments: Any) -> Any:
@@ -58,44 +113,46 @@ def hide_from_new_group(backend_class: type) -> None:
     c10d._get_split_source = unless_ours
 
 
-def wrap_group_maker(wrap: Callable[[Any], Any]) -> None:
-    """Wraps the function that makes process groups, or raises if this torch may make them in some
-    other way. Its callers look it up at each call, so it does not matter who has imported them.
+def wrap_group_maker(make: Callable[[Callable[..., Any], dict[str, Any]], Any]) -> None:
+    """Wraps the function that makes process groups. `make` gets that function and its arguments.
+
+    Its callers look it up at each call, so it does not matter who has imported them.
     """
-    c10d: Any = dist.distributed_c10d
-    maker = getattr(c10d, "_new_process_group_helper", None)
-    needed = {"group_size", "group_rank", "backend", "store", "group_name", "timeout", "device_id"}
-    if not (
-        str(torch.__version__).startswith(tuple(f"2.{minor}." for minor in range(11, 16)))
-        and maker is not None
-        and needed <= inspect.signature(maker).parameters.keys()
-        and all(hasattr(c10d._world, table) for table in ("pg_map", "pg_backend_config"))
-    ):
+    stock = c10d._new_process_group_helper
+    signature = inspect.signature(stock)
+
+    @functools.wraps(stock)
+    def make_group(*positional: Any, **keywords: Any) -> Any:
+        return make(stock, signature.bind(*positional, **keywords).arguments)
+
+    c10d._new_process_group_helper = make_group
+
+
+def check_replaceable() -> None:
+    if not str(torch.__version__).startswith(tuple(f"2.{minor}." for minor in range(11, 16))):
         raise RuntimeError(
             f"densecoll: cannot replace a backend in torch {torch.__version__}, since it knows "
             "only how releases 2.11 to 2.15 make their groups. Install one of those, or do without "
             'DENSECOLL_REPLACE and collectives.replace, and ask for "densecoll" by name.'
         )
-    c10d._new_process_group_helper = wrap(maker)
 
 
 def pass_timeouts_on(is_ours: Callable[..., bool]) -> None:
     """Before 2.14, these two functions change only the instances of torch's own backends."""
     if _MINOR >= 14:
         return
-    c10d: Any = dist.distributed_c10d
     stock, stock_extend = c10d._set_pg_timeout, c10d._add_ephemeral_timeout_for_all_pgs
 
     def set_timeout(timeout: timedelta, group: Any = None) -> None:
         if is_ours(group):
-            (group or c10d._get_default_group()).set_timeout(timeout)
+            (group or default_group()).set_timeout(timeout)
         else:
             stock(timeout, group)
 
     def extend(timeout: timedelta) -> None:
         stock_extend(timeout)
         gpu = torch.device("cuda")
-        for group in c10d._world.pg_map:
+        for group in world.pg_map:
             if is_ours(group, gpu):
                 group._get_backend(gpu)._add_ephemeral_timeout(timeout)
 
@@ -106,7 +163,6 @@ def nccl2_factory() -> Callable[[Any, Any], Any] | None:
     """What makes "nccl", unless that is ProcessGroupNCCL. It is not by default from 2.15 on."""
     if _MINOR < 14:
         return None
-    c10d: Any = dist.distributed_c10d
     c10d.Backend._ensure_backend_registered("nccl")
     factory: Callable[[Any, Any], Any] = c10d.Backend._plugins["NCCL"].creator_fn
     return None if factory is c10d._create_nccl_process_group else factory
@@ -115,6 +171,10 @@ def nccl2_factory() -> Callable[[Any, Any], Any] | None:
 def nccl_connects_at_once() -> bool:
     """Whether "nccl" makes its communicator with the group, even without `device_id=`."""
     return _MINOR >= 15 and dist.is_nccl_available() and nccl2_factory() is not None
+
+
+def declare_ordered(library: torch.library.Library, name: str) -> None:
+    library._register_effectful_op(name, EffectType.ORDERED)
 
 
 def keep_compiled_order(operator: Any) -> None:
@@ -126,7 +186,6 @@ def keep_compiled_order(operator: Any) -> None:
     if _MINOR >= 15 or lowering is None or operator in lowering.lowerings:
         return
     from torch._inductor.virtualized import V
-    from torch._library.effects import EffectType
 
     fallback = lowering.fallback_handler(operator, add_to_fallback_set=False)
 
@@ -205,7 +264,7 @@ def argument_of_new_group(name: str) -> Any:
     """
     frame: FrameType | None = sys._getframe()
     while frame:
-        if frame.f_globals is vars(dist.distributed_c10d) and name in frame.f_code.co_varnames:
+        if frame.f_globals is vars(c10d) and name in frame.f_code.co_varnames:
             return frame.f_locals.get(name)
         frame = frame.f_back
     return None
