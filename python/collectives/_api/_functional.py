@@ -151,17 +151,17 @@ def _run(
     """`split` and `concat` each have a dimension and its sizes, as the caller passed them."""
     rank, ranks, group = members.rank(), members.size(), members.group_name
     of_split, of_concat = ("split_", "concat_") if name == "all_to_all" else ("", "")
-    split_dim, concat_dim, leaving, arriving = 0, 0, [], []
+    leaving, arriving = [], []
     will_ask = concat is not None and _arguments.is_auto(concat[1])
     try:
         _arguments.check_tensor(x)
         _arguments.check_conversion(x, dtype, "wire_dtype" if name == "all_reduce" else "dtype")
+        split_dim = 0 if split is None else _arguments.dimension(x, split[0], f"{of_split}dim")
+        concat_dim = 0 if concat is None else _arguments.dimension(x, concat[0], f"{of_concat}dim")
         if split is not None:
-            split_dim = _arguments.dimension(x, split[0], f"{of_split}dim")
             leaving = _arguments.cut(x, split_dim, split[1], ranks, of_split)
         if concat is not None:
-            concat_dim, sizes = _arguments.dimension(x, concat[0], f"{of_concat}dim"), concat[1]
-            is_cut = split is not None and split_dim == concat_dim
+            sizes, is_cut = concat[1], split is not None and split_dim == concat_dim
             own = leaving[rank] if is_cut else x.size(concat_dim)
             if will_ask:
                 sizes = _ops.extents_of_peers(x, leaving if is_cut else [own], group)
