@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-import _densecoll_replace
 from collectives import _settings
+from collectives._bootstrap import _replace
 from collectives._harness import launch
 from collectives.bench import arguments, job, noise
 from collectives.bench.arguments import STDOUT, Plan
@@ -20,7 +20,7 @@ from collectives.bench.measure import AVERAGES
 
 
 def main(words: Sequence[str]) -> int:
-    _densecoll_replace.turn_off()  # The benchmark compares with torch's own gloo and NCCL.
+    _replace.turn_off()  # The benchmark compares with torch's own gloo and NCCL.
     return run(arguments.read(words))
 
 

@@ -18,7 +18,7 @@ def meet(timeout: timedelta) -> Members:
     """Finds the other ranks in the way that init_process_group does."""
     # The caller's deadline must come before the rendezvous's, which aborts and names no remedy.
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout + _MUCH_LATER))
-    members = Members.of(dist.PrefixStore("doctor", store), rank, size, "doctor", timeout)
+    members = Members(dist.PrefixStore("doctor", store), rank, size, "doctor", timeout)
     members.doing = "checking"
     members.introduce(None, os.environ.get(variable("host_id"), "").strip())
     members.timeout = 2 * timeout  # From here on, a peer may first wait out a timeout of its own.

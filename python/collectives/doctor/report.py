@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NoReturn
 
-from collectives._bootstrap import _siblings
+from collectives._bootstrap import _shutdown
 
 _INDENT = 15
 _LINGER_SECONDS = 1.5
@@ -68,7 +68,7 @@ class Report:
         self.conclude()
         # Launchers end the job when one rank fails, and the others may not have printed yet.
         time.sleep(_LINGER_SECONDS)
-        _siblings.end_job()
+        _shutdown.end_job()
 
 
 def _say(text: str) -> None:
