@@ -54,8 +54,9 @@ FUNCTIONS = {
     ),
     "dtensor.scaled_dot_product_attention": (
         "(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, "
-        "enable_gqa=False, strategy='gather')"
+        "enable_gqa=False, documents=None, strategy='gather')"
     ),
+    "dtensor.shard_sequence": "(model, mesh, *, strategy='ring')",
 }
 
 # The first value is the default.

@@ -239,7 +239,7 @@ def test_ring_memory_does_not_grow_with_the_ranks(ranks):
 @contextlib.contextmanager
 def recording():
     """Yields what the ring does, in order: "post", "wait", or a tile's number of scores."""
-    from collectives.dtensor._attention_kernels import KERNELS
+    from collectives.dtensor._attention_kernels import Fused, Unfused
 
     events, post = [], dist.batch_isend_irecv
 
@@ -254,16 +254,16 @@ def recording():
         return [mock.Mock(wait=wait)]
 
     def counting(method):
-        def counted(self, tile, *rest):
+        def counted(tile, *rest):
             rows, keys = tile.query.size(2), tile.key.size(2)
             events.append(rows * (keys + 1) // 2 if tile.causal else rows * keys)
-            return method(self, tile, *rest)
+            return method(tile, *rest)
 
         return counted
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(dist, "batch_isend_irecv", posting))
-        for kind, name in itertools.product(KERNELS.values(), ("forward", "backward")):
+        for kind, name in itertools.product((Fused, Unfused), ("forward", "backward")):
             stack.enter_context(mock.patch.object(kind, name, counting(getattr(kind, name))))
         yield events
 

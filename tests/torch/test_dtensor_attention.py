@@ -38,7 +38,7 @@ def compare(mesh, wholes, placed, **options):
 
 def trusting_sizes():
     """Leaves out the one byte by which ranks check their shards, to show that no data moves."""
-    return mock.patch("collectives.dtensor._attention._check_sizes")
+    return mock.patch("collectives.dtensor._attention_arguments.check_sizes")
 
 
 def qkv(batch=3, heads=(3, 3, 3), rows=7, keys=7, features=(8, 8), dtype=torch.float64):
@@ -317,7 +317,7 @@ def refusing(rank, size):
     for changes, error, message in [
         ({"query": noise(1, 4, 5, 8)}, TypeError, "query must be a DTensor"),
         ({"value": noise(1, 4, 5, 8)}, TypeError, "value must be a DTensor"),
-        ({"attn_mask": noise(5, 5)}, TypeError, "attn_mask must be a DTensor"),
+        ({"attn_mask": [True] * 5}, TypeError, "attn_mask must be a DTensor"),
         ({"key": shard(1, 4, 5, 8, mesh=other)}, ValueError, "key is on"),
         ({"query": shard(8)}, ValueError, "query has 1 dimensions"),
         ({"key": shard(1, 4, 5, 8, dtype=torch.float32)}, ValueError, "key is torch.float32"),
@@ -327,8 +327,9 @@ def refusing(rank, size):
         ({"key": shard(1, 3, 5, 8), "enable_gqa": True}, ValueError, "key has 3 heads"),
         ({"attn_mask": shard(5, 4)}, ValueError, "attn_mask has shape"),
         ({"attn_mask": shard(5, 5, dtype=torch.int32)}, ValueError, "attn_mask is torch.int32"),
-        ({"attn_mask": shard(5, 5, dim=1)}, ValueError, "attn_mask has the placements"),
-        ({"attn_mask": shard(5, 5), "is_causal": True}, ValueError, "attn_mask or is_causal"),
+        ({"documents": noise(1, 5)}, TypeError, "documents must be .* not torch.float64"),
+        ({"documents": torch.arange(4)}, ValueError, r"documents has shape \[4], but"),
+        ({"documents": torch.eye(2, 5).long()}, ValueError, r"for a batch of \[1]"),
         ({"dropout_p": 1.5}, ValueError, "dropout_p is 1.5"),
         ({"strategy": "star"}, ValueError, "strategy is 'star', but must be .*ring"),
     ]:

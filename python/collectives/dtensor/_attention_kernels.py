@@ -1,21 +1,30 @@
 """Kernels for one tile of the scores, which also return the softmax's denominator.
 
 Operands are (batch, heads, positions, features), and key and value may have groups of heads. A
-causal tile is square, since torch's kernels disagree on where another's diagonal lies. Backward is
-given the result and the denominator of whole rows, so the gradients of the tiles add up.
+causal tile is square, since torch's kernels disagree on where another's diagonal lies, and has no
+mask. Backward is given the result and the denominator of whole rows, so the tiles' gradients add.
 """
 
+import contextlib
+import functools
 import math
-from abc import ABC, abstractmethod
+import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
+from torch.nn.attention import SDPBackend
+from torch.utils._python_dispatch import _disable_current_modes
 
-aten = torch.ops.aten
+from collectives.dtensor._ring import empty_as
+
+# torch's fused kernels are the operators aten::_scaled_dot_product_NAME.
+CPU, FLASH = "flash_attention_for_cpu", "flash_attention"
+CUDNN, EFFICIENT = "cudnn_attention", "efficient_attention"
+UNFUSED = "math"
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -30,35 +39,51 @@ def with_heads(x: Tensor, heads: int) -> Tensor:
     return x.unsqueeze(2).expand(-1, -1, heads // x.size(1), -1, -1).flatten(1, 2)
 
 
-def choose(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float) -> str:
-    """The name of the fastest kernel that takes these, of those that sdpa_kernel allows."""
+def is_learned(mask: Tensor | None, dropout: float) -> bool:
+    """Whether the mask may need a gradient.
+
+    The first pass of a reentrant checkpoint cannot tell, and must drop what the second does.
+    """
+    return mask is not None and mask.is_floating_point() and (mask.requires_grad or dropout > 0)
+
+
+def choose(operands: list[Tensor], mask: Tensor | None, dropout: float, varying: bool) -> list[str]:
+    """The kernels that torch would take for a tile with no mask, and for one with a mask.
+
+    cuDNN compiles a graph for each new shape, so it is passed over if the shapes are `varying`.
+    """
+    query, key, value = (x[:, :1] for x in operands)
+    refusing = [CPU, FLASH, CUDNN] if is_learned(mask, dropout) else [FLASH]
     if query.is_cpu:
-        fits = dropout == 0 and value.size(-1) == query.size(-1)
-        fits = fits and (mask is None or not mask.requires_grad)
-        return "cpu" if fits and cuda.flash_sdp_enabled() else "unfused"  # The CPU's switch too.
-    if query.is_cuda and dropout < 1 and (mask is None or mask.dtype in (torch.bool, query.dtype)):
-        one_head = cuda.SDPAParams(
-            query[:, :1], key[:, :1], value[:, :1], None, dropout, False, False
-        )
-        # torch pads other widths before it calls this kernel.
-        if mask is None and query.size(-1) % 8 == 0 and cuda.can_use_flash_attention(one_head):
-            return "flash"
-        if cuda.can_use_efficient_attention(one_head):
-            return "efficient"
-    return "unfused"
+        usable = {CPU: not dropout and value.size(3) == query.size(3) and cuda.flash_sdp_enabled()}
+    else:
+        params = cuda.SDPAParams(query, key, value, None, dropout, False, False)
+        # This setting gives cuDNN's log-sum-exp another layout.
+        varying = varying or os.environ.get("TORCH_CUDNN_SDPA_AVOID_RECOMPILE") == "1"
+        fits = {
+            CUDNN: not varying and cuda.can_use_cudnn_attention(params),
+            FLASH: query.size(3) % 8 == 0 and cuda.can_use_flash_attention(params),  # torch pads.
+            EFFICIENT: cuda.can_use_efficient_attention(params),
+            UNFUSED: cuda.math_sdp_enabled(),
+        }
+        _settle_priorities(query.device)
+        order = [SDPBackend(number).name.lower() for number in torch._C._get_sdp_priority_order()]
+        usable = {name: fits.get(name, False) and dropout < 1 for name in order}
+        if mask is not None and mask.dtype not in (torch.bool, query.dtype):
+            refusing = [FLASH, CUDNN, EFFICIENT]
+    names = [*filter(usable.get, usable), UNFUSED]
+    return [names[0], next(name for name in names if name not in refusing)]
 
 
-@dataclass(frozen=True)
-class Tile:
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    mask: Tensor | None
-    causal: bool
+@functools.cache
+def _settle_priorities(device: torch.device) -> None:
+    """torch puts cuDNN first, on the GPUs where it does, only as it first chooses a kernel."""
+    with _disable_current_modes(), contextlib.suppress(RuntimeError):  # None may be allowed.
+        x = torch.empty(1, 1, 64, 64, dtype=torch.half, device=device)
+        torch._fused_sdp_choice(x, x, x)
 
 
-@dataclass(frozen=True)
-class Softmax:
+class Softmax(NamedTuple):
     """Rows of attention, which are `weighted / total`. The denominator is `exp(shift) * total`.
 
     A single logarithm would lose `total` beside the huge negative numbers that masks may add.
@@ -68,93 +93,93 @@ class Softmax:
     shift: Tensor
     total: Tensor
 
+    @classmethod
+    def of_no_keys(cls, zeros: Tensor) -> "Softmax":
+        """The shift is finite, so that no difference of two is NaN."""
+        total = zeros.new_zeros(*zeros.shape[:-1], 1)
+        return cls(zeros, torch.full_like(total, torch.finfo(zeros.dtype).min), total)
+
+    def add(self, tile: "Softmax") -> None:
+        shift = torch.maximum(self.shift, tile.shift)
+        old, new = (self.shift - shift).exp_(), (tile.shift - shift).exp_()
+        self.weighted.mul_(old).addcmul_(tile.weighted, new)
+        self.total.mul_(old).addcmul_(tile.total, new)
+        self.shift.copy_(shift)
+
+    def divide(self) -> None:
+        """A row that has seen no key gives 0, as in torch."""
+        hidden = self.total == 0
+        self.shift.masked_fill_(hidden, 0)
+        self.weighted.div_(self.total.masked_fill_(hidden, 1))
+
 
 @dataclass(frozen=True)
-class Kernel(ABC):
+class Unfused:
+    """Builds the scores, in float32 or wider. It takes any arguments."""
+
+    name: str
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None
+    causal: bool
     scale: float
     dropout: float
 
-    @abstractmethod
-    def forward(self, tile: Tile) -> Softmax:
+    def forward(self) -> Softmax:
         """A row that the mask hides has `weighted` 0, and adds nothing to the denominator."""
-
-    @abstractmethod
-    def backward(self, tile: Tile, rows: Softmax, gradient: Tensor, of_mask: bool) -> list[Tensor]:
-        """The gradients of query, key and value, and with `of_mask` that of the scores.
-
-        `rows.weighted` is already divided. The generator is in the state that forward found.
-        """
-
-
-class _Unfused(Kernel):
-    """Builds the scores, in float32 or wider. It takes any arguments."""
-
-    def forward(self, tile: Tile) -> Softmax:
-        scores = self._scores(tile)
+        query, key, value = self._operands(wide(self.query.dtype))
+        scores = self._scores(query, key)
         shift = scores.amax(-1, keepdim=True).clamp_min_(torch.finfo(scores.dtype).min)
         weights = scores.sub_(shift).exp_()
         total = weights.sum(-1, keepdim=True)
         if self.dropout:
             weights *= self._kept(weights)
-        return Softmax(_product(weights, tile.value), shift, total)
+        return Softmax(weights @ value, shift, total)
 
-    def backward(self, tile: Tile, rows: Softmax, gradient: Tensor, of_mask: bool) -> list[Tensor]:
-        weights = self._scores(tile).sub_(rows.shift).exp_().div_(rows.total)
+    def backward(self, rows: Softmax, gradient: Tensor, of_mask: bool) -> list[Tensor]:
+        """The gradients of query, key and value, and with `of_mask` that of the scores.
+
+        `rows.weighted` is already divided. The generator is in the state that forward found. A
+        kernel that takes no groups of heads gives key and value a gradient for each head.
+        """
+        query, key, value = self._operands(wide(self.query.dtype))
+        weights = self._scores(query, key).sub_(rows.shift).exp_().div_(rows.total)
         gradient = gradient.to(weights.dtype)
-        of_scores, dropped = _product(gradient, tile.value.mT), weights
+        of_scores, dropped = gradient @ value.mT, weights
         if self.dropout:
             dropped = self._kept(weights)
             of_scores *= dropped
             dropped *= weights
         of_scores.sub_((gradient * rows.weighted).sum(-1, keepdim=True)).mul_(weights)
-        groups = tile.key.size(1)
-        found = [
-            _product(of_scores, tile.key).mul_(self.scale),
-            _grouped(of_scores, groups).mT @ _grouped(self._scaled_query(tile), groups),
-            _grouped(dropped, groups).mT @ _grouped(gradient, groups),
-        ]
-        return [*found, of_scores] if of_mask else found
+        of_query, of_key = (of_scores @ key).mul_(self.scale), of_scores.mT @ (query * self.scale)
+        return [of_query, of_key, dropped.mT @ gradient, of_scores][: 3 + of_mask]
 
-    def _scaled_query(self, tile: Tile) -> Tensor:
-        return tile.query.to(wide(tile.query.dtype)) * self.scale
+    def _operands(self, dtype: torch.dtype) -> list[Tensor]:
+        heads = self.query.size(1)
+        return [with_heads(x.to(dtype), heads) for x in (self.query, self.key, self.value)]
 
-    def _scores(self, tile: Tile) -> Tensor:
-        scores = _product(self._scaled_query(tile), tile.key.mT)
-        if tile.causal:
-            later = scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu_(1)
-            return scores.masked_fill_(later, -math.inf)
-        if tile.mask is None:
-            return scores
-        if tile.mask.dtype == torch.bool:
-            return scores.masked_fill_(~tile.mask, -math.inf)
-        return scores.add_(tile.mask)
+    def _scores(self, query: Tensor, key: Tensor) -> Tensor:
+        scores, mask = query * self.scale @ key.mT, self.mask
+        if self.causal:
+            mask = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril_()
+        return scores if mask is None else _masked(scores, mask)
 
     def _kept(self, weights: Tensor) -> Tensor:
         kept = weights.new_empty(weights.shape).bernoulli_(1 - self.dropout)
         return kept.div_(1 - self.dropout) if self.dropout < 1 else kept
 
 
-def _grouped(x: Tensor, groups: int) -> Tensor:
-    """The rows of a group's heads, one after another."""
-    return x.reshape(x.size(0), groups, x.size(1) // groups * x.size(2), x.size(3))
+def _masked(scores: Tensor, mask: Tensor) -> Tensor:
+    return scores.masked_fill_(~mask, -math.inf) if mask.dtype == torch.bool else scores.add_(mask)
 
 
-def _product(by_head: Tensor, by_group: Tensor) -> Tensor:
-    product = _grouped(by_head, by_group.size(1)) @ by_group.to(by_head.dtype)
-    return product.view(*by_head.shape[:-1], by_group.size(-1))
+class Fused(Unfused):
+    """The same by one of torch's kernels, which give the denominator as its logarithm."""
 
-
-class _Fused(Kernel):
-    """One of torch's kernels, which give the denominator as its logarithm."""
-
-    @abstractmethod
-    def _call(self, tile: Tile, bias: Tensor | None) -> Any:
-        """torch's results: the rows, their log-sum-exp, and what is particular to the kernel."""
-
-    def forward(self, tile: Tile) -> Softmax:
-        bias = self._bias(tile)
-        weighted, logarithm, *_ = self._call(tile, bias)
-        shift = logarithm[:, :, : tile.query.size(2), None]
+    def forward(self) -> Softmax:
+        weighted, logarithm, *_ = self._call()
+        shift, bias = logarithm.flatten(2)[:, :, : self.query.size(2), None], self._bias
         if bias is None:
             return Softmax(weighted, shift, shift.new_ones(()))
         most = bias.amax(-1, keepdim=True)
@@ -163,95 +188,49 @@ class _Fused(Kernel):
         is_absorbed = (shift == most) & (shift.abs() * torch.finfo(shift.dtype).eps > 32)
         total = torch.where(is_absorbed, (bias == most).sum(-1, keepdim=True, dtype=shift.dtype), 1)
         # For a hidden row the kernels give 0, which would count as a key with that score.
-        return Softmax(weighted * total, shift.masked_fill(most == -math.inf, -math.inf), total)
+        hidden = most == -math.inf
+        weighted = (weighted * total).masked_fill_(hidden, 0)
+        return Softmax(weighted, shift.masked_fill(hidden, -math.inf), total)
 
-    @staticmethod
-    def _logarithm(rows: Softmax) -> Tensor:
-        return (rows.shift + rows.total.log()).squeeze(-1).contiguous()
+    def backward(self, rows: Softmax, gradient: Tensor, of_mask: bool) -> list[Tensor]:
+        result, logarithm = rows.weighted, (rows.shift + rows.total.log())[..., 0].contiguous()
+        state = [gradient.new_empty(shape, dtype=torch.uint64) for shape in [(2,), ()]]
+        # These kernels assume the layouts that their own forward gives. Some versions of torch
+        # look up cuDNN's compiled graph by the strides of query, key and value alone.
+        if self.name == EFFICIENT:
+            result = result.transpose(1, 2).contiguous().transpose(1, 2)
+            logarithm = F.pad(logarithm, (0, -result.size(2) % 32), value=math.inf)
+            state = [torch.empty((), dtype=torch.int64, device="cpu")] * 2
+        elif self.name == CUDNN:
+            result, gradient = (empty_as(self.query, x.shape).copy_(x) for x in (result, gradient))
+            logarithm, state = logarithm[..., None], [gradient.new_empty((), dtype=torch.int64)] * 2
+        if self.dropout:  # The random state has the kernel's own format, so forward runs again.
+            state = self._call()[slice(2, 4) if self.name == EFFICIENT else slice(6, 8)]
+        saved = {"out": result, "logsumexp": logarithm, "cum_seq_q": None, "cum_seq_k": None}
+        saved |= {"philox_seed": state[0], "philox_offset": state[1]}
+        found = self._call(gradient, **saved, grad_input_mask=[True, True, True, of_mask])
+        return list(found[: 3 + of_mask])
 
-    @staticmethod
-    def _bias(tile: Tile) -> Tensor | None:
-        """The mask as an addend, with rows that are aligned as the GPU's kernel needs them."""
-        mask, keys = tile.mask, tile.key.size(2)
+    def _call(self, *gradient: Tensor, **named: Any) -> Any:
+        """Runs forward, or backward on a gradient. Each kernel takes some of the same names."""
+        query, key, value, bias = self.query, self.key, self.value, self._bias
+        if self.name == EFFICIENT:  # This kernel neither takes groups of heads nor broadcasts.
+            query, key, value = self._operands(query.dtype)
+            bias = None if bias is None else bias.expand(*query.shape[:-1], -1)
+        named |= {"attn_mask": bias, "attn_bias": bias, "is_causal": self.causal}
+        named |= {"dropout_p": self.dropout, "scale": self.scale, "compute_log_sumexp": True}
+        named |= {"max_q": query.size(2), "max_k": key.size(2)}
+        name = f"_scaled_dot_product_{self.name}{'_backward' if gradient else ''}"
+        operator = getattr(torch.ops.aten, name).default
+        taken = named.keys() & {argument.name for argument in operator._schema.arguments}
+        return operator(*gradient, query, key, value, **{name: named[name] for name in taken})
+
+    @functools.cached_property
+    def _bias(self) -> Tensor | None:
+        """The mask as an addend, with rows that are aligned as the GPU's kernels need them."""
+        mask, keys = self.mask, self.key.size(2)
         if mask is None:
             return None
-        dtype = torch.promote_types(mask.dtype, tile.query.dtype)
-        bias = mask.new_zeros(*mask.shape[:-1], keys + -keys % 16, dtype=dtype)[..., :keys]
-        return bias.masked_fill_(~mask, -math.inf) if mask.dtype == torch.bool else bias.copy_(mask)
-
-
-class _CpuFlash(_Fused):
-    def _call(self, tile: Tile, bias: Tensor | None) -> Any:
-        return aten._scaled_dot_product_flash_attention_for_cpu(
-            tile.query, tile.key, tile.value, 0.0, tile.causal, attn_mask=bias, scale=self.scale
-        )
-
-    def backward(self, tile: Tile, rows: Softmax, gradient: Tensor, of_mask: bool) -> list[Tensor]:
-        found = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *(gradient, tile.query, tile.key, tile.value, rows.weighted, self._logarithm(rows)),
-            *(0.0, tile.causal),
-            attn_mask=self._bias(tile),
-            scale=self.scale,
-        )
-        return list(found)
-
-
-# With dropout, the two GPU kernels run forward again for their random state. Its format is theirs.
-
-
-class _CudaFlash(_Fused):
-    def _call(self, tile: Tile, bias: Tensor | None) -> Any:
-        return aten._scaled_dot_product_flash_attention(
-            tile.query, tile.key, tile.value, self.dropout, tile.causal, scale=self.scale
-        )
-
-    def backward(self, tile: Tile, rows: Softmax, gradient: Tensor, of_mask: bool) -> list[Tensor]:
-        unused = [gradient.new_empty(shape, dtype=torch.uint64) for shape in [(2,), ()]]
-        state = self._call(tile, None)[6:8] if self.dropout else unused
-        found = aten._scaled_dot_product_flash_attention_backward(
-            *(gradient, tile.query, tile.key, tile.value, rows.weighted, self._logarithm(rows)),
-            *(None, None, tile.query.size(2), tile.key.size(2), self.dropout, tile.causal, *state),
-            scale=self.scale,
-        )
-        return list(found)
-
-
-class _CudaEfficient(_Fused):
-    def _call(self, tile: Tile, bias: Tensor | None) -> Any:
-        return aten._scaled_dot_product_efficient_attention(
-            *self._operands(tile, bias), True, self.dropout, tile.causal, scale=self.scale
-        )
-
-    def backward(self, tile: Tile, rows: Softmax, gradient: Tensor, of_mask: bool) -> list[Tensor]:
-        bias = self._bias(tile)
-        unused = [torch.empty((), dtype=torch.int64, device="cpu")] * 2
-        state = self._call(tile, bias)[2:] if self.dropout else unused
-        # The kernel assumes the layouts that its own forward gives these two.
-        result = rows.weighted.transpose(1, 2).contiguous().transpose(1, 2)
-        logarithm = F.pad(self._logarithm(rows), (0, -result.size(2) % 32), value=math.inf)
-        found = aten._scaled_dot_product_efficient_attention_backward(
-            *(gradient, *self._operands(tile, bias), result, logarithm, *state),
-            *(self.dropout, [True, True, True, of_mask], tile.causal),
-            scale=self.scale,
-        )
-        found = list(found[: 3 + of_mask])
-        if tile.key.size(1) != tile.query.size(1):
-            groups, dtype = (tile.key.size(1), -1), wide(result.dtype)
-            found[1:3] = [x.unflatten(1, groups).sum(2, dtype=dtype) for x in found[1:3]]
-        return found
-
-    @staticmethod
-    def _operands(tile: Tile, bias: Tensor | None) -> list[Tensor | None]:
-        """This kernel neither takes groups of heads nor broadcasts."""
-        key, value = (with_heads(x, tile.query.size(1)) for x in (tile.key, tile.value))
-        if bias is not None:
-            bias = bias.expand(*tile.query.shape[:-1], -1)
-        return [tile.query, key, value, bias]
-
-
-KERNELS: dict[str, type[Kernel]] = {
-    "unfused": _Unfused,
-    "cpu": _CpuFlash,
-    "flash": _CudaFlash,
-    "efficient": _CudaEfficient,
-}
+        dtype = torch.promote_types(mask.dtype, self.query.dtype)
+        zeros = mask.new_zeros(*mask.shape[:-1], keys + -keys % 16, dtype=dtype)
+        return _masked(zeros[..., :keys], mask)

@@ -1,181 +1,165 @@
-"""Attention in tiles, as operators that autograd and the compiler do not look into.
+"""Attention on one rank's plain tensors, in memory that is linear in the sequence.
 
-`densecoll::ring_attention` passes the keys and values round a ring, and computes on each block
-while the next one travels. `tiled_attention` is the same on one rank, and does not communicate.
-Each keeps only its operands, its result and two numbers a row for backward.
+Every strategy ends here. The operator `densecoll::attention` adds up tiles, while the keys go round
+a ring if there is one. Autograd and the compiler do not look into it, and it keeps only its
+operands, its result and two numbers a row for backward.
 """
 
-import contextlib
-import dataclasses
-import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from _densecoll_torch_versions import tracing_a_checkpoint
 from collectives._api._ops import define_ordered
-from collectives.dtensor import _tiles
-from collectives.dtensor._attention_kernels import KERNELS, Softmax, wide
-from collectives.dtensor._dropout import Dropout
-from collectives.dtensor._ring import Block, Ring, empty_as, joined
+from collectives.dtensor import _attention_kernels as kernels
+from collectives.dtensor._attention_kernels import Softmax, wide, with_heads
+from collectives.dtensor._dropout import drawing
+from collectives.dtensor._ring import Piece, Ring, empty_as
+from collectives.dtensor._tiles import Call, Tile, Tiling, is_padding, part_of
 
 
-class Call(NamedTuple):
-    """The operators' arguments. `rows` and `keys` are lengths over all the ranks of `groups`.
-
-    The caller chooses the kernel, since backward must draw the same dropout under any sdpa_kernel.
-    """
-
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    mask: Tensor | None
-    seed: Tensor | None
-    batch: Sequence[int]
-    rows: int
-    keys: int
-    diagonal: int | None
-    scale: float | None
-    dropout: float
-    kernel: str
-    groups: Sequence[str]
-
-
-_CALL = (
-    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? seed, SymInt[] batch, "
-    "SymInt rows, SymInt keys, SymInt? diagonal, float? scale, float dropout, str kernel, "
-    "str[] groups"
-)
-_TENSORS = 5
+def attend(call: Call, shape: Sequence[int]) -> Tensor:
+    """The result has `shape`. The call's tensors may have any dims that broadcast to it."""
+    *batch, heads, _, _ = [1] * (4 - len(shape)) + list(shape)
+    query, key, value = (_for_kernels(x, batch) for x in (call.query, call.key, call.value))
+    mask, documents = (x if x is None else _flat(x, batch) for x in (call.mask, call.documents))
+    query = query.expand(-1, heads, -1, -1)
+    if key.size(1) != value.size(1):
+        key, value = with_heads(key, heads), with_heads(value, heads)
+    varying = documents is not None or is_padding(mask)
+    names = kernels.choose([query, key, value], mask, call.dropout, varying)
+    call = Call(query, key, value, mask, documents, *call[5:])._replace(kernels=names)
+    kernel = names[mask is not None]
+    result: Tensor
+    if kernel == kernels.UNFUSED or not _is_one_tile(call):
+        result, _ = torch.ops.densecoll.attention(*call)
+        return result.reshape(shape)
+    if kernel == kernels.EFFICIENT:  # That kernel takes no groups of heads.
+        key, value = with_heads(key, heads), with_heads(value, heads)
+    causal, grouped = call.diagonal is not None, bool(key.size(1) != heads)
+    mask = None if mask is None else mask.contiguous()
+    with torch.autocast(query.device.type, enabled=False), drawing(call.seed, query):
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, call.dropout, causal, scale=call.scale, enable_gqa=grouped
+        ).reshape(shape)
 
 
-@contextlib.contextmanager
-def _running(call: Call, of_mask: bool = False) -> Iterator[tuple[Ring, _tiles.Tiling]]:
-    device = call.query.device
-    scale = max(call.query.size(3), 1) ** -0.5 if call.scale is None else call.scale
-    kernel = KERNELS[call.kernel](scale, call.dropout)
-    # A mask's gradient comes as large as the scores. With dropout, both passes need the same tiles.
-    builds_scores = call.kernel == "unfused" or of_mask or (call.mask is not None and call.dropout)
-    tiling = _tiles.Tiling(kernel, bool(builds_scores), call.diagonal, call.mask, call.batch)
-    with (
-        torch.autocast(device.type, enabled=False),
-        Dropout(call.dropout, call.seed).drawing(device),
-    ):
-        yield Ring(call.groups, zigzag=call.diagonal is not None), tiling
+def _flat(x: Tensor, batch: Sequence[int]) -> Tensor:
+    """With one batch dim, which stays 1 if `x` is the same for the whole batch."""
+    x = x[(None,) * (4 - x.dim())]
+    return (x if math.prod(x.shape[:-3]) == 1 else x.expand(*batch, -1, -1, -1)).flatten(0, -4)
 
 
-def _zeros_as(x: Tensor, shape: Sequence[int]) -> Tensor:
-    return empty_as(x, shape, wide(x.dtype)).zero_()
+def _for_kernels(x: Tensor, batch: Sequence[int]) -> Tensor:
+    """Fused kernels want one batch size, and features that are adjacent."""
+    if x.stride(-1) != 1:
+        x = x.clone(memory_format=torch.contiguous_format)
+    return _flat(x, batch).expand(math.prod(batch), -1, -1, -1)
 
 
-def _pairs(rows: Sequence[range], block: Block) -> Iterator[tuple[int, tuple[int, range]]]:
-    """The index of each piece of rows, with the index and positions of each piece of keys."""
-    return itertools.product(range(len(rows)), enumerate(block.positions()))
+def _is_one_tile(call: Call) -> bool:
+    """Whether one call of torch's attention does it all, in linear memory."""
+    mask, traced = call.mask, type(call.query) is not Tensor
+    # The operator saves tensors even if they are empty, so a checkpoint repeats the gathers there.
+    if call.groups or call.documents is not None or not all(x.numel() for x in call[:3]):
+        return False
+    # A graph cannot seed a generator. And torch's kernels count as random even without dropout.
+    if traced and (call.dropout or tracing_a_checkpoint()):
+        return False
+    if mask is None:
+        return call.diagonal is None or (call.diagonal == 0 and call.rows == call.keys)
+    # torch would convert a mask with rows, and give any mask a gradient as large as the scores.
+    return (
+        call.diagonal is None and mask.size(2) == 1 and not kernels.is_learned(mask, call.dropout)
+    )
+
+
+def _zeros_as(x: Tensor, features: int) -> Tensor:
+    return empty_as(x, (*x.shape[:-1], features), dtype=wide(x.dtype)).zero_()
+
+
+def _kernel(call: Call, tile: Tile, query: Tensor, key: Tensor, value: Tensor) -> kernels.Unfused:
+    kind = kernels.Unfused if tile.kernel == kernels.UNFUSED else kernels.Fused
+    return kind(tile.kernel, query, key, value, tile.mask, tile.causal, call.scale, call.dropout)
+
+
+def _circulate(call: Call, visit: Callable[[Piece], list[Tensor]]) -> list[Tensor]:
+    with torch.autocast(call.query.device.type, enabled=False), drawing(call.seed, call.query):
+        return Ring(call.groups, call.zigzag, call.keys).circulate([call.key, call.value], visit)
 
 
 def _forward(call: Call) -> tuple[Tensor, Tensor]:
     """The result, and the softmax's shift and total for the rows of this rank's pieces."""
-    with _running(call) as (ring, tiling):
-        rows = ring.pieces(call.rows, ring.place)
-        queries = ring.to_pieces([call.query], call.rows)
-        sums = [
-            _tiles.started(_zeros_as(call.query, [*query.shape[:-1], call.value.size(3)]))
-            for (query,) in queries
-        ]
-        pieces = ring.to_pieces([call.key, call.value], call.keys)
-        for lap in range(ring.laps):
-            block = Block.first(ring, call.keys, lap, pieces)
-            for axis in ring.steps():
-                block.send_on(axis)
-                for i, (j, keys) in _pairs(rows, block):
-                    tiling.forward(rows[i], keys, queries[i] + block.pieces[j], sums[i])
-                block.wait()
-        del block, pieces, queries
-        for running in sums:
-            _tiles.finish(running)
-        (result,) = ring.to_shards([[each.weighted] for each in sums], call.rows, [call.query])
-        return result, torch.cat([torch.cat([each.shift, each.total], 3) for each in sums], 2)
+    ring, tiling = Ring(call.groups, call.zigzag, call.rows), Tiling(call)
+    pieces = ring.to_pieces([call.query])
+    sums = [
+        Piece(at, [*Softmax.of_no_keys(_zeros_as(x, call.value.size(3)))]) for at, (x,) in pieces
+    ]
+
+    def visit(keys: Piece) -> list[Tensor]:
+        for rows, running in zip(pieces, sums, strict=True):
+            for tile in tiling.tiles(rows.positions, keys.positions):
+                operands = rows.at(tile.rows, tile.batch) + keys.at(tile.keys, tile.batch)
+                found = _kernel(call, tile, *operands).forward()
+                Softmax(*running.at(tile.rows, tile.batch)).add(found)
+        return []
+
+    _circulate(call, visit)
+    for running in sums:
+        Softmax(*running.tensors).divide()
+    (result,) = ring.to_shards(sums, [call.query])
+    return result, torch.cat([torch.cat(running.tensors[1:], 3) for running in sums], 2)
 
 
 def _backward(
     call: Call, of_mask: bool, gradient: Tensor, result: Tensor, denominators: Tensor
 ) -> list[Tensor]:
+    ring, tiling = Ring(call.groups, call.zigzag, call.rows), Tiling(call, of_mask)
+    pieces = ring.to_pieces([call.query, gradient, result])
+    parts = denominators.split_with_sizes([len(at) for at, _ in pieces], 2)
+    for piece, part in zip(pieces, parts, strict=True):
+        piece.tensors.extend(part.split(1, 3))
+    of_queries = [Piece(at, [_zeros_as(query, query.size(3))]) for at, (query, *_) in pieces]
     masks = [call.mask] if of_mask and call.mask is not None else []
-    with _running(call, of_mask) as (ring, tiling):
-        rows = ring.pieces(call.rows, ring.place)
-        queries, results, gradients = zip(
-            *ring.to_pieces([call.query, result, gradient], call.rows), strict=True
-        )
-        parts = denominators.split_with_sizes([len(piece) for piece in rows], 2)
-        softmaxes = [Softmax(x, *part.split(1, 3)) for x, part in zip(results, parts, strict=True)]
-        of_queries = [_zeros_as(call.query, query.shape) for query in queries]
-        of_masks = [_zeros_as(mask, mask.shape) for mask in masks]
+    of_masks = [_zeros_as(mask, mask.size(3)) for mask in masks]
 
-        def gradients_of(block: Block) -> Block:
-            found = [[_zeros_as(x, x.shape) for x in piece] for piece in block.pieces]
-            for i, (j, keys) in _pairs(rows, block):
-                operands = [queries[i], *block.pieces[j]]
-                totals = [of_queries[i], *found[j], *of_masks]
-                tiling.backward(rows[i], keys, operands, softmaxes[i], gradients[i], totals)
-            return dataclasses.replace(block, pieces=found)
+    def visit(keys: Piece) -> list[Tensor]:
+        of_keys = Piece(keys.positions, [_zeros_as(x, x.size(3)) for x in keys.tensors])
+        for rows, of_rows in zip(pieces, of_queries, strict=True):
+            for tile in tiling.tiles(rows.positions, keys.positions):
+                query, of_result, *softmax = rows.at(tile.rows, tile.batch)
+                kernel = _kernel(call, tile, query, *keys.at(tile.keys, tile.batch))
+                found = kernel.backward(Softmax(*softmax), of_result, of_mask)
+                totals = of_rows.at(tile.rows, tile.batch) + of_keys.at(tile.keys, tile.batch)
+                for total in totals + [part_of(x, tile, rows.positions) for x in of_masks]:
+                    _accumulate(total, found.pop(0))
+        return of_keys.tensors
 
-        pieces = ring.to_pieces([call.key, call.value], call.keys)
-        laps = [
-            _lap_of_gradients(Block.first(ring, call.keys, lap, pieces), gradients_of)
-            for lap in range(ring.laps)
-        ]
-        pieces = [
-            [
-                joined([lap[j][k] for lap in laps], like)
-                for k, like in enumerate([call.key, call.value])
-            ]
-            for j in range(len(pieces))
-        ]
-        del laps
-        return [
-            *ring.to_shards([[x] for x in of_queries], call.rows, [call.query]),
-            *ring.to_shards(pieces, call.keys, [call.key, call.value]),
-            *(total.to(mask.dtype) for total, mask in zip(of_masks, masks, strict=True)),
-        ]
+    found = _circulate(call, visit)
+    rounded = [total.to(mask.dtype) for total, mask in zip(of_masks, masks, strict=True)]
+    return [*ring.to_shards(of_queries, [call.query]), *found, *rounded]
 
 
-def _lap_of_gradients(block: Block, gradients_of: Callable[[Block], Block]) -> list[list[Tensor]]:
-    """The sum over all ranks for `block`. It follows the block one step behind, in float32."""
-    behind = None
-    for axis in block.ring.steps():
-        block.send_on(axis)
-        behind = _accumulated(gradients_of(block), behind)
-        block.wait()
-        behind.send_on(axis)
-    assert behind is not None
-    # The sums are complete, so the last hop can carry them rounded.
-    dtype = block.pieces[0][0].dtype
-    behind.pieces = [[x.to(dtype) for x in piece] for piece in behind.pieces]
-    behind.return_to_origin()
-    return behind.pieces
-
-
-def _accumulated(own: Block, earlier: Block | None) -> Block:
-    if earlier is not None:
-        earlier.wait()
-        pairs = zip(itertools.chain(*own.pieces), itertools.chain(*earlier.pieces), strict=True)
-        for total, addend in pairs:
-            total += addend
-    return own
+def _accumulate(total: Tensor, addend: Tensor) -> None:
+    """Sums over each group of heads, and over the dims that a mask broadcasts."""
+    if addend.shape != total.shape:
+        addend = addend.unflatten(1, (total.size(1), -1)).sum(2, dtype=total.dtype)
+    total += addend.sum_to_size(total.shape)
 
 
 def _traced_forward(call: Call) -> tuple[Tensor, Tensor]:
-    query = call.query
-    ring = Ring(call.groups, zigzag=call.diagonal is not None)
-    rows = sum(map(len, ring.pieces(call.rows, ring.place))) if ring.zigzag else query.size(2)
-    result = empty_as(query, [*query.shape[:-1], call.value.size(3)], query.dtype)
+    query, ring = call.query, Ring(call.groups, call.zigzag, call.rows)
+    rows = sum(map(len, ring.positions(ring.place))) if call.zigzag else query.size(2)
+    result = empty_as(query, [*query.shape[:-1], call.value.size(3)])
     return result, query.new_empty(*query.shape[:2], rows, 2, dtype=wide(query.dtype))
 
 
 def _traced_backward(call: Call, of_mask: bool) -> list[Tensor]:
-    return [empty_as(x, x.shape, x.dtype) for x in call[: 3 + of_mask] if isinstance(x, Tensor)]
+    return [empty_as(x, x.shape) for x in call[: 3 + of_mask] if isinstance(x, Tensor)]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -184,45 +168,35 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.rest = inputs[_TENSORS:]
 
 
+def _gradients(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    found = torch.ops.densecoll.attention_backward(
+        ctx.needs_input_grad[3], gradient, *ctx.saved_tensors, *ctx.rest
+    )
+    return *found, *[None] * (len(Call._fields) - len(found))
+
+
 def _refuse(ctx: Any, *gradients: Tensor) -> None:
     raise RuntimeError("densecoll: attention on DTensors has no second derivative.")
 
 
-_library = torch.library.Library("densecoll", "FRAGMENT")
-
-
-def _define_local(
-    schema: str, run: Callable[..., Any], traced: Callable[..., Any], tags: tuple[Any, ...]
-) -> None:
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"densecoll::{name}", traced, lib=_library)
-
-
-def _define_pair(name: str, define: Callable[..., None]) -> None:
-    def gradients(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        operator = getattr(torch.ops.densecoll, f"{name}_backward")
-        found = operator(ctx.needs_input_grad[3], gradient, *ctx.saved_tensors, *ctx.rest)
-        return *found, *[None] * (len(Call._fields) - len(found))
-
-    tags = (torch.Tag.needs_exact_strides,)
-    define(
-        f"{name}({_CALL}) -> (Tensor, Tensor)",
-        lambda *args: _forward(Call(*args)),
-        lambda *args: _traced_forward(Call(*args)),
-        tags,
-    )
-    before = "bool of_mask, Tensor gradient, Tensor result, Tensor denominators"
-    define(
-        f"{name}_backward({before}, {_CALL}) -> Tensor[]",
-        lambda *args: _backward(Call(*args[4:]), *args[:4]),
-        lambda *args: _traced_backward(Call(*args[4:]), args[0]),
-        tags,
-    )
-    register = functools.partial(torch.library.register_autograd, lib=_library)
-    register(f"densecoll::{name}", gradients, setup_context=_save)
-    register(f"densecoll::{name}_backward", _refuse)
-
-
-_define_pair("tiled_attention", _define_local)
-_define_pair("ring_attention", define_ordered)
+_TENSORS = 6
+_CALL = (
+    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? documents, Tensor? seed, "
+    "SymInt rows, SymInt keys, SymInt start, SymInt? diagonal, float scale, float dropout, "
+    "str[] kernels, str[] groups, bool zigzag"
+)
+define_ordered(
+    f"attention({_CALL}) -> (Tensor, Tensor)",
+    lambda *args: _forward(Call(*args)),
+    lambda *args: _traced_forward(Call(*args)),
+    (torch.Tag.needs_exact_strides,),
+)
+define_ordered(
+    "attention_backward(bool of_mask, Tensor gradient, Tensor result, Tensor denominators, "
+    f"{_CALL}) -> Tensor[]",
+    lambda *args: _backward(Call(*args[4:]), *args[:4]),
+    lambda *args: _traced_backward(Call(*args[4:]), args[0]),
+    (torch.Tag.needs_exact_strides,),
+)
+torch.library.register_autograd("densecoll::attention", _gradients, setup_context=_save)
+torch.library.register_autograd("densecoll::attention_backward", _refuse)

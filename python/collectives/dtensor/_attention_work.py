@@ -80,6 +80,14 @@ class Work:
             local = in_equal_groups(local, dim, span, self.shape[dim], size)
         return local
 
+    def batch_of(self, whole: Tensor) -> Tensor:
+        """This rank's sequences, of a plain tensor."""
+        for dim in range(-whole.dim(), -3):
+            if whole.size(dim) > 1:
+                span = self.span(len(self.shape) + dim)
+                whole = whole.narrow(dim, span.start, len(span))
+        return whole
+
     def _aligned(self, size: int, axes: list[int], dim: int) -> int:
         """How many of an operand's `axes`, from the first, leave every rank what it needs."""
         pairs = [(range(self.shape[dim]), range(size))]

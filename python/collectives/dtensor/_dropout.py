@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -21,46 +20,29 @@ define_ordered(
 )
 
 
-@dataclass(frozen=True)
-class Dropout:
-    """A probability, and the seed of this rank's draws for one call, which a graph can compute."""
+def agreed_seed(mesh: DeviceMesh, placements: Sequence[Placement], like: Tensor) -> Tensor:
+    """Takes one number from the CPU's generator, which activation checkpointing restores."""
+    seed: Tensor = torch.ops.densecoll.draw_seed()
+    shard = 0
+    for axis, placement in enumerate(placements):
+        if placement.is_replicate():
+            seed = all_gather(seed.to(like.device), group=mesh.get_group(axis))[:1]
+        else:
+            shard = shard * mesh.size(axis) + mesh.get_local_rank(axis)
+    return seed + shard
 
-    probability: float
-    seed: Tensor | None = None
 
-    @classmethod
-    def agreed(
-        cls,
-        probability: float,
-        mesh: DeviceMesh,
-        placements: Sequence[Placement],
-        device: torch.device,
-    ) -> "Dropout":
-        """Takes one number from the CPU's generator, which activation checkpointing restores."""
-        if probability == 0:
-            return cls(0.0)
-        seed = torch.ops.densecoll.draw_seed()
-        shard = 0
-        for axis, placement in enumerate(placements):
-            if placement.is_replicate():
-                seed = all_gather(seed.to(device), group=mesh.get_group(axis))[:1]
-            else:
-                shard = shard * mesh.size(axis) + mesh.get_local_rank(axis)
-        return cls(probability, seed + shard)
-
-    @contextlib.contextmanager
-    def drawing(self, device: torch.device) -> Iterator[None]:
-        """Inside, the device's generator starts from the seed. Afterwards it is as it was."""
-        if self.seed is None:
-            yield
-            return
-        on_cpu = device.type == "cpu"
-        generator = (
-            torch.default_generator if on_cpu else torch.cuda.default_generators[device.index]
-        )
-        before = generator.get_state()
-        generator.manual_seed(int(self.seed))
-        try:
-            yield
-        finally:
-            generator.set_state(before)
+@contextlib.contextmanager
+def drawing(seed: Tensor | None, like: Tensor) -> Iterator[None]:
+    """Inside, the device's generator starts from the seed. Afterwards it is as it was."""
+    if seed is None:
+        yield
+        return
+    gpus = torch.cuda.default_generators
+    generator = torch.default_generator if like.is_cpu else gpus[like.device.index]
+    before = generator.get_state()
+    generator.manual_seed(int(seed))
+    try:
+        yield
+    finally:
+        generator.set_state(before)

@@ -6,15 +6,15 @@ and a late piece, and the same work in each step. That order is known as zigzag.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 
-from collectives.dtensor import _shards
+from collectives.dtensor._shards import memory_order, split
 
 # The keys go round in this many slices, one after another. More would save more memory for blocks
 # and their gradients, and cost more messages and smaller tiles.
@@ -23,172 +23,166 @@ LAPS = 2
 _TAG = 0x52494E47
 
 
-def empty_as(x: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A dense tensor with adjacent features, whose other dims lie in memory as those of `x` do."""
-    return torch.empty_permuted(shape, _order(x), dtype=dtype, device=x.device)
+class Piece(NamedTuple):
+    """Tensors of shape (batch, heads, positions, features), for these positions of the sequence."""
+
+    positions: range
+    tensors: list[Tensor]
+
+    def at(self, positions: range, batch: slice = slice(None)) -> list[Tensor]:
+        start = positions.start - self.positions.start
+        return [x[batch, :, start : start + len(positions)] for x in self.tensors]
 
 
-def _order(x: Tensor) -> list[int]:
-    return [*_shards.memory_order(x.stride()[:-1]), x.dim() - 1]
+Visit = Callable[[Piece], list[Tensor]]
 
 
 class Ring:
-    """The ranks that shard a sequence. Each group splits what the one before it leaves.
+    """The ranks that shard a sequence of `length`. Each group splits what the one before it leaves.
 
     A place is a rank in each group. With no group, this rank is alone.
     """
 
-    def __init__(self, groups: Sequence[str], zigzag: bool) -> None:
+    def __init__(self, groups: Sequence[str], zigzag: bool, length: int) -> None:
         self.groups = [_resolve_process_group(name) for name in groups]  # type: ignore[arg-type]
         self.sizes = [group.size() for group in self.groups]
         self.place = [group.rank() for group in self.groups]
-        self.zigzag = zigzag and bool(groups)
-        self.laps = LAPS if groups else 1
+        self.opposite = self._opposite(self.place)
+        self.zigzag, self.length, self.laps = zigzag, length, LAPS if groups else 1
 
-    def steps(self) -> list[int | None]:
-        """For each step, the axis along which blocks then move on. None is for the last step."""
-        strides = [math.prod(self.sizes[axis + 1 :]) for axis in range(len(self.sizes))]
-        moves = [
-            next(axis for axis, stride in enumerate(strides) if step % stride == 0)
-            for step in range(1, math.prod(self.sizes))
-        ]
-        return [*moves, None]
+    def positions(self, place: Sequence[int]) -> list[range]:
+        """Those of the pieces that the rank at `place` works on."""
+        if not self.zigzag:
+            return [self._shard(place)]
+        return [split(self._shard(place), 2)[0], split(self._shard(self._opposite(place)), 2)[1]]
 
-    def pieces(self, length: int, place: Sequence[int]) -> list[range]:
-        """The positions that the rank at `place` works on."""
-        own = self._shard(length, place)
+    def to_pieces(self, shards: Sequence[Tensor]) -> list[Piece]:
+        own = Piece(self._shard(self.place), list(shards))
         if not self.zigzag:
             return [own]
-        opposite = [size - 1 - rank for size, rank in zip(self.sizes, place, strict=True)]
-        return [_halves(own)[0], _halves(self._shard(length, opposite))[1]]
+        early, late = (Piece(half, own.at(half)) for half in split(own.positions, 2))
+        return [early, self._swapped(late, self.place, self.opposite)]
 
-    def to_pieces(self, shards: Sequence[Tensor], length: int) -> list[list[Tensor]]:
-        """For each of this rank's pieces, that part of every tensor."""
-        if not self.zigzag:
-            return [list(shards)]
-        half = len(self.pieces(length, self.place)[0])
-        leaving = [x[:, :, half:] for x in shards]
-        return [[x[:, :, :half] for x in shards], self._swapped(leaving, length, back=False)]
-
-    def to_shards(
-        self, pieces: Sequence[Sequence[Tensor]], length: int, layouts: Sequence[Tensor]
-    ) -> list[Tensor]:
-        """The inverse. Each result is like one of `layouts`."""
+    def to_shards(self, pieces: Sequence[Piece], layouts: Sequence[Tensor]) -> list[Tensor]:
+        """The inverse, for as many tensors as there are `layouts`. Each result is like its own."""
         if self.zigzag:
-            leaving = [x.to(like.dtype) for x, like in zip(pieces[1], layouts, strict=True)]
-            pieces = [pieces[0], self._swapped(leaving, length, back=True)]
-        return [joined(parts, like) for like, *parts in zip(layouts, *pieces, strict=True)]
+            late = Piece(pieces[1].positions, _joined(pieces[1:], layouts))
+            pieces = [pieces[0], self._swapped(late, self.opposite, self.place)]
+        return _joined(pieces, layouts)
 
-    def _shard(self, length: int, place: Sequence[int]) -> range:
-        span = range(length)
+    def circulate(self, shards: Sequence[Tensor], visit: Visit) -> list[Tensor]:
+        """Shows every rank's shards to `visit`, piece by piece, while the next pieces travel.
+
+        `visit` returns a piece's gradients, or none. The result is their sum over the ranks.
+        """
+        pieces = self.to_pieces(shards)
+        laps = [self._lap(pieces, lap, visit) for lap in range(self.laps)]
+        layouts = shards[: len(laps[0][0].tensors)]
+        pieces = [
+            Piece(piece.positions, _joined(slices, layouts))
+            for piece, *slices in zip(pieces, *laps, strict=True)
+        ]
+        del laps
+        return self.to_shards(pieces, layouts)
+
+    def _lap(self, pieces: Sequence[Piece], lap: int, visit: Visit) -> list[Piece]:
+        """A block is a slice of each piece of one rank. Its sums follow it, one step behind."""
+        origin = list(self.place)
+
+        def slices() -> list[range]:
+            return [split(positions, self.laps)[lap] for positions in self.positions(origin)]
+
+        def passed_on(leaving: list[Piece], axis: int, distance: int = 1) -> _Transfer:
+            to, source = ((self.place[axis] + d) % self.sizes[axis] for d in (distance, -distance))
+            return _Transfer(self.groups[axis], to, source, leaving, slices())
+
+        def visited(block: list[Piece], behind: _Transfer | None) -> list[Piece]:
+            sums = [Piece(piece.positions, visit(piece)) for piece in block]
+            for own, earlier in zip(sums, behind.wait() if behind else [], strict=False):
+                for total, addend in zip(own.tensors, earlier.tensors, strict=True):
+                    total += addend
+            return sums
+
+        block = [Piece(at, piece.at(at)) for piece, at in zip(pieces, slices(), strict=True)]
+        behind = None
+        strides = [math.prod(self.sizes[axis + 1 :]) for axis in range(len(self.sizes))]
+        for step in range(1, math.prod(self.sizes)):
+            axis = next(axis for axis, stride in enumerate(strides) if step % stride == 0)
+            origin[axis] = (origin[axis] - 1) % self.sizes[axis]
+            ahead = passed_on(block, axis)
+            sums, block = visited(block, behind), ahead.wait()
+            behind = passed_on(sums, axis)
+            del sums
+        # The sums are complete, so the hops to their origin can carry them rounded.
+        dtype = pieces[0].tensors[0].dtype
+        block = [Piece(at, [x.to(dtype) for x in sums]) for at, sums in visited(block, behind)]
+        for axis, rank in enumerate(self.place):
+            distance, origin[axis] = origin[axis] - rank, rank
+            if distance:
+                block = passed_on(block, axis, distance).wait()
+        return block
+
+    def _opposite(self, place: Sequence[int]) -> list[int]:
+        return [size - 1 - rank for size, rank in zip(self.sizes, place, strict=True)]
+
+    def _shard(self, place: Sequence[int]) -> range:
+        span = range(self.length)
         for size, rank in zip(self.sizes, place, strict=True):
-            span = _shards.split(span, size)[rank]
+            span = split(span, size)[rank]
         return span
 
-    def _swapped(self, halves: list[Tensor], length: int, back: bool) -> list[Tensor]:
-        """The second halves of the opposite rank. They take one hop along each axis."""
-        opposite = [size - 1 - rank for size, rank in zip(self.sizes, self.place, strict=True)]
-        start, end = (opposite, self.place) if back else (self.place, opposite)
-        for axis, (group, peer) in enumerate(zip(self.groups, opposite, strict=True)):
+    def _swapped(self, half: Piece, start: list[int], end: list[int]) -> Piece:
+        """Trades the second half of the shard at `start` for that at `end`, a hop for each axis."""
+        for axis, (group, peer) in enumerate(zip(self.groups, self.opposite, strict=True)):
             if peer != group.rank():
-                owner = end[: axis + 1] + start[axis + 1 :]
-                arriving = len(_halves(self._shard(length, owner))[1])
-                (halves,) = _Transfer(group, peer, peer, [halves], [arriving]).wait()
-        return halves
-
-
-@dataclass
-class Block:
-    """Tensors that go round the ring. They are for one lap's slice of the pieces at `origin`."""
-
-    ring: Ring
-    length: int
-    lap: int
-    origin: list[int]
-    pieces: list[list[Tensor]]
-    _pending: "tuple[list[int], _Transfer] | None" = field(default=None, init=False)
-
-    @classmethod
-    def first(cls, ring: Ring, length: int, lap: int, pieces: list[list[Tensor]]) -> "Block":
-        """The one that starts here, given this rank's whole pieces."""
-        cuts = [_shards.split(range(piece[0].size(2)), ring.laps)[lap] for piece in pieces]
-        slices = [
-            [x[:, :, cut.start : cut.stop] for x in piece]
-            for cut, piece in zip(cuts, pieces, strict=True)
-        ]
-        return cls(ring, length, lap, ring.place, slices)
-
-    def positions(self, origin: Sequence[int] | None = None) -> list[range]:
-        pieces = self.ring.pieces(self.length, origin or self.origin)
-        return [_shards.split(piece, self.ring.laps)[self.lap] for piece in pieces]
-
-    def send_on(self, axis: int | None, distance: int = 1) -> None:
-        """Starts to trade the block for an earlier rank's. It may be read until wait()."""
-        if axis is None:
-            return
-        ring = self.ring
-        rank, size = ring.place[axis], ring.sizes[axis]
-        origin = list(self.origin)
-        origin[axis] = (origin[axis] - distance) % size
-        lengths = [len(piece) for piece in self.positions(origin)]
-        to, source = (rank + distance) % size, (rank - distance) % size
-        self._pending = origin, _Transfer(ring.groups[axis], to, source, self.pieces, lengths)
-
-    def wait(self) -> None:
-        if self._pending:
-            self.origin, self.pieces = self._pending[0], self._pending[1].wait()
-            self._pending = None
-
-    def return_to_origin(self) -> None:
-        for axis, (rank, size) in enumerate(zip(self.ring.place, self.ring.sizes, strict=True)):
-            if distance := (self.origin[axis] - rank) % size:
-                self.send_on(axis, distance)
-                self.wait()
+                arriving = split(self._shard(end[: axis + 1] + start[axis + 1 :]), 2)[1]
+                (half,) = _Transfer(group, peer, peer, [half], [arriving]).wait()
+        return half
 
 
 class _Transfer:
-    """Sends pieces, and receives as many of the given lengths. Both ends skip the empty ones."""
+    """Sends pieces, and receives as many `at` other positions. Empty ones are skipped."""
 
     def __init__(
-        self,
-        group: dist.ProcessGroup,
-        to: int,
-        source: int,
-        leaving: Sequence[Sequence[Tensor]],
-        lengths: Sequence[int],
+        self, group: dist.ProcessGroup, to: int, source: int, leaving: list[Piece], at: list[range]
     ) -> None:
         self._arriving = [
-            [x.new_empty(*x.shape[:2], length, x.size(3)) for x in piece]
-            for piece, length in zip(leaving, lengths, strict=True)
+            Piece(span, [x.new_empty(*x.shape[:2], len(span), x.size(3)) for x in piece.tensors])
+            for piece, span in zip(leaving, at, strict=True)
         ]
         directions = (dist.irecv, source, self._arriving), (dist.isend, to, leaving)
         self._messages = [
             dist.P2POp(call, x.detach(), group=group, tag=_TAG, group_peer=peer)
             for call, peer, pieces in directions
             for piece in pieces
-            for x in piece
+            for x in piece.tensors
             if x.numel()
         ]
         self._works = dist.batch_isend_irecv(self._messages) if self._messages else []
 
-    def wait(self) -> list[list[Tensor]]:
+    def wait(self) -> list[Piece]:
+        """What has arrived. The transfer then holds no memory."""
         for work in self._works:
             work.wait()
-        return self._arriving
+        arrived, self._arriving, self._messages, self._works = self._arriving, [], [], []
+        return arrived
 
 
-def _halves(span: range) -> list[range]:
-    return _shards.split(span, 2)
+def empty_as(x: Tensor, shape: Sequence[int], **options: Any) -> Tensor:
+    """A dense tensor with adjacent features, whose other dims lie in memory as those of `x` do."""
+    options = {"dtype": x.dtype, "device": x.device} | options
+    return torch.empty_permuted(shape, [*memory_order(x.stride()[:-1]), x.dim() - 1], **options)
 
 
-def joined(parts: Sequence[Tensor], like: Tensor) -> Tensor:
-    """The parts, one after another. The result has the dtype and the order in memory of `like`."""
-    lengths = [part.size(2) for part in parts]
-    shape = *parts[0].shape[:2], sum(lengths), parts[0].size(3)
-    strides = torch.empty_permuted(shape, _order(like), device="meta").stride()
-    if len(parts) == 1 and (parts[0].dtype, parts[0].stride()) == (like.dtype, strides):
-        return parts[0]
-    whole = empty_as(like, shape, like.dtype)
-    for target, part in zip(whole.split_with_sizes(lengths, 2), parts, strict=True):
-        target.copy_(part)
-    return whole
+def _joined(pieces: Sequence[Piece], layouts: Sequence[Tensor]) -> list[Tensor]:
+    """The pieces, one after another. Each result has the dtype and memory order of its layout."""
+    lengths, wholes = [len(piece.positions) for piece in pieces], []
+    for like, *parts in zip(layouts, *(piece.tensors for piece in pieces), strict=False):
+        shape, whole = (*parts[0].shape[:2], sum(lengths), parts[0].size(3)), parts[0]
+        wanted = 1, like.dtype, empty_as(like, shape, device="meta").stride()
+        if (len(parts), whole.dtype, whole.stride()) != wanted:
+            whole = empty_as(like, shape)
+            for target, part in zip(whole.split_with_sizes(lengths, 2), parts, strict=True):
+                target.copy_(part)
+        wholes.append(whole)
+    return wholes

@@ -15,7 +15,6 @@ from _densecoll_torch_versions import redispatch_function
 from collectives._api._shapes import surely
 from collectives.dtensor import _redistribute, _shards
 from collectives.dtensor._attention import Strategy, scaled_dot_product_attention
-from collectives.dtensor._attention_arguments import UnsupportedMask
 from collectives.dtensor._checks import runs_on_densecoll
 from collectives.dtensor._interpolate import interpolate
 from collectives.dtensor._squeeze import squeeze
@@ -63,12 +62,9 @@ def _attention(
     reordered = torch.ops.aten._scaled_dot_product_flash_attention.default in handlers
     if reordered or not all(map(_is_supported, operands)):
         return NotImplemented
-    try:
-        return scaled_dot_product_attention(
-            query, key, value, attn_mask, *args, **kwargs, strategy=strategy
-        )
-    except UnsupportedMask:
-        return NotImplemented
+    return scaled_dot_product_attention(
+        query, key, value, attn_mask, *args, **kwargs, strategy=strategy
+    )
 
 
 _SQUEEZES = (torch.squeeze, Tensor.squeeze)

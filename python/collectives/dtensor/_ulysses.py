@@ -12,54 +12,30 @@ from torch.distributed.tensor import DTensor
 
 from collectives._api._functional import all_to_all
 from collectives.dtensor import _shards
+from collectives.dtensor._attention_ops import attend
 from collectives.dtensor._attention_work import Work, in_equal_groups, sources
-from collectives.dtensor._dropout import Dropout
-from collectives.dtensor._local_attention import attend
+from collectives.dtensor._tiles import Call
 
 _HEADS, _POSITIONS = -3, -2
 
 
 def attention(
-    work: Work,
-    order: Sequence[int],
-    query: DTensor,
-    key: DTensor,
-    value: DTensor,
-    mask: DTensor | None,
-    diagonal: int | None,
-    scale: float | None,
-    dropout: Dropout,
+    call: Call, work: Work, shard: list[int], order: list[int], mask_travels: bool
 ) -> Tensor:
-    """This rank's shard of the result, with its dims in memory in that order."""
-    rows = len(work.shape) - 2
-    shard = [len(work.span(dim)) for dim in range(rows + 2)]
-    of_keys = work.with_rows(key.size(-2))
-    fetched = [
-        work.fetch(query, rows + 1).expand(*shard[:-1], -1),
-        of_keys.fetch(key, rows + 1),
-        of_keys.fetch(value, rows + 1),
-    ]
-    # A mask for each head travels as the query does. Any other needs all its rows on every rank.
-    travels = mask is not None and _has_heads_and_sharded_rows(mask)
-    if mask is not None:
-        fetched.append(work.fetch(mask, rows + 1 if travels else rows))
-    operands = [x if rows else x[None] for x in fetched]
-    order = list(order) if rows else [0, 1, 2]
-
+    """This rank's `shard` of the result, with its dims in memory in that order."""
+    fetched = [call.query.expand(*shard[:-1], -1), call.key, call.value, call.mask]
+    operands, of_keys = [x for x in fetched if x is not None], work.with_rows(call.keys)
     mesh, trades = work.mesh, []
     for axis in reversed(work.sequence_axes()):
         group = mesh.get_group(axis)
         heads = _shares(operands[0].size(_HEADS), operands[1].size(_HEADS), group.size())
         of_query, of_key = _lengths(work, axis), _lengths(of_keys, axis)
-        lengths = [of_query, of_key, of_key, of_query if travels else None]
+        lengths = [of_query, of_key, of_key, of_query if mask_travels else None]
         operands = [_by_heads(x, heads, lengths[i], group) for i, x in enumerate(operands)]
         trades.append((group, of_query, [len(share) for share in heads]))
 
-    shape = [*operands[0].shape[:-1], shard[-1]]
-    local_mask = None if mask is None else operands[3]
-    result = attend(
-        operands[0], operands[1], operands[2], local_mask, shape, diagonal, scale, dropout
-    )
+    traded = dict(zip(Call._fields, operands, strict=False))
+    result = attend(call._replace(**traded), [*operands[0].shape[:-1], shard[-1]])  # type: ignore[arg-type]
     # The strides of a result with one head or none do not tell the order, so it is stated.
     result = result.permute(order)
     for group, leaving, arriving in reversed(trades):
@@ -72,12 +48,12 @@ def attention(
             concat_sizes=arriving,
             memory_format=torch.contiguous_format,
         )
-    result = result.permute([order.index(dim) for dim in range(len(order))])
-    return result if rows else result.squeeze(0)
+    return result.permute([order.index(dim) for dim in range(len(order))])
 
 
-def _has_heads_and_sharded_rows(mask: DTensor) -> bool:
-    if mask.dim() < 3 or 1 in mask.shape[_HEADS:-1]:
+def travels(mask: DTensor | None) -> bool:
+    """Whether the mask has heads, and rows that are sharded."""
+    if mask is None or mask.dim() < 3 or 1 in mask.shape[_HEADS:-1]:
         return False
     return bool(_shards.axes_of(mask.placements, mask.dim() + _POSITIONS))
 
@@ -112,11 +88,7 @@ def _by_heads(
         x = x.narrow(_HEADS, needed[rank].start, len(needed[rank]))
     else:
         counts = [len(heads) for heads in needed]
-        if size == 1:
-            x = x.expand(*x.shape[:_HEADS], sum(counts), -1, -1)
-        elif (
-            sum(counts) != size
-        ):  # A head of key or value goes to each rank with some of its group.
+        if sum(counts) != size:  # A head of keys goes to each rank with some of its group.
             x = torch.cat([x.narrow(_HEADS, heads.start, len(heads)) for heads in needed], _HEADS)
         x = all_to_all(x, _HEADS, _POSITIONS, group=group, split_sizes=counts, concat_sizes=lengths)
     return in_equal_groups(x, _HEADS, shares[rank], total, size)
