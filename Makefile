@@ -36,11 +36,13 @@ soak: build
 
 # The tests of a name are in tests/frameworks/test_NAME.py, but torch's are part of `make test`.
 # The versions are those of docs/frameworks.md.
-FRAMEWORKS ?= torch trainer accelerate lightning deepspeed tensor_parallel torchtitan
+FRAMEWORKS ?= torch trainer accelerate lightning deepspeed tensor_parallel sequence resnet torchtitan
 TESTS_torch := tests/launch/test_replace.py::test_ddp_and_fsdp_give_gloos_losses
 NEEDS_accelerate := accelerate==1.16.0
 NEEDS_trainer := transformers==5.27.1 $(NEEDS_accelerate)
 NEEDS_tensor_parallel := $(NEEDS_trainer)
+NEEDS_sequence := $(NEEDS_trainer)
+NEEDS_resnet := $(NEEDS_trainer)
 NEEDS_lightning := lightning==2.6.6
 NEEDS_deepspeed := deepspeed==0.20.4
 NEEDS_torchtitan := torchtitan==0.2.2 triton

@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
+import collectives
 from support import dtensors, models
 from support.dtensors import every_placement, noise, spread
 from support.models import here
@@ -43,7 +44,9 @@ def meshes():
     """Four ranks also make a line of three, whose middle rank is its own opposite."""
     if dist.get_world_size() != 4:
         return dtensors.meshes()
-    three = DeviceMesh(here().type, [0, 1, 2], mesh_dim_names=("three",))
+    slow = collectives.info().cpu.transport == "gloo"
+    quick = (("densecoll", collectives.Options(cpu="shm")),) if slow else None
+    three = DeviceMesh(here().type, [0, 1, 2], mesh_dim_names=("three",), backend_override=quick)
     return dtensors.meshes() + [three] * (three.get_coordinate() is not None)
 
 
@@ -207,10 +210,10 @@ def test_ring_rounds_a_gradient_once(ranks):
 
 
 @models.computing()
-def peaks_by_ranks(rank, size):
+def peaks_by_ranks(rank, size, strategies=STRATEGIES):
     """In shards, which have the same size however many ranks there are."""
     rows, found = 128, {}
-    for mesh, strategy, causal in itertools.product(meshes(), STRATEGIES, (False, True)):
+    for mesh, strategy, causal in itertools.product(meshes(), strategies, (False, True)):
         length = rows * mesh.size()
         shards = by_sequence(qkv(4, (8, 8, 8), length, length, (16, 16), torch.float32), mesh)
         call = functools.partial(attention, *shards, is_causal=causal, strategy=strategy)
@@ -219,14 +222,18 @@ def peaks_by_ranks(rank, size):
             result = call()
             torch.autograd.grad(result, shards, result.detach())
 
-        peaks = [peak_memory(action) / shards[0].to_local().nbytes for action in (call, step)]
-        found[strategy, causal, tuple(mesh.shape)] = peaks
+        # The profiler misses a message's release if the backend's thread lets go of it last.
+        tries = range(2 if strategy == "ring" else 1)
+        peaks = [min(peak_memory(action) for _ in tries) for action in (call, step)]
+        found[strategy, causal, tuple(mesh.shape)] = [
+            x / shards[0].to_local().nbytes for x in peaks
+        ]
     return found
 
 
 @on_four_ranks
 def test_ring_memory_does_not_grow_with_the_ranks(ranks):
-    peaks = ranks.run(peaks_by_ranks)[0]
+    peaks = ranks.run(peaks_by_ranks, ["ring", "gather"])[0]
     for causal, with_backward in itertools.product((False, True), repeat=2):
         ring, gather = (
             [peaks[strategy, causal, shape][with_backward] for shape in [(3,), (4,), (2, 2)]]
@@ -355,7 +362,7 @@ def test_ring_refuses_a_second_derivative(ranks):
 
 
 @models.computing()
-def compiled(rank, size, strategy, recomputed):
+def compiled(rank, size, strategy):
     """With an identity for the values, the result is the weights, so it shows what was dropped."""
     mesh, length = dtensors.meshes()[-1], 7
     query, key, _ = qkv(2, (3, 1, 1), length, length, (length, length), torch.float32)
@@ -366,28 +373,37 @@ def compiled(rank, size, strategy, recomputed):
         noise(length).float(),
     ]
 
-    def block(query, key, value, bias, attention=attention, dropout_p=0.5):
-        common = {"enable_gqa": True, "strategy": strategy}
+    documents = torch.tensor([0] * 5 + [1] * 2)
+    common = {"enable_gqa": True, "strategy": strategy}
+
+    def block(query, key, value, bias):
         return (
-            attention(query.sin(), key, value, is_causal=True, **common).cos(),
-            attention(query, key, value, bias, dropout_p, **common),
+            attention(query, key, value, is_causal=True, **common),
+            attention(query, key, value, bias, 0.5, documents=documents, **common),
         )
 
+    def both_ways(query, *rest):
+        def recomputed(query, *rest):
+            causal, dropped = block(query.sin(), *rest)
+            return causal.cos(), dropped
+
+        return *block(query, *rest), *checkpoint(recomputed, query, *rest, use_reentrant=False)
+
     torch.compiler.reset()
-    function = torch.compile(
-        (lambda *x: checkpoint(block, *x, use_reentrant=False)) if recomputed else block,
-        backend="aot_eager",
-        fullgraph=True,
-    )
+    function = torch.compile(both_ways, backend="aot_eager", fullgraph=True)
     shards = by_sequence(wholes[:3], mesh)
     shards.append(spread(wholes[3], mesh, ["R"] * mesh.ndim).requires_grad_())
     got = function(*shards)
-    kept = got[1].detach().full_tensor() != 0
-    assert 0.3 < kept.float().mean() < 0.7
-    leaves = [x.clone().requires_grad_() for x in wholes]
-    causal, _ = block(*leaves, reference, 0.0)
-    weights = reference(*leaves[:2], wholes[2], leaves[3], enable_gqa=True)
-    want = causal, (weights * kept * 2) @ leaves[2]
+    leaves, want = [x.clone().requires_grad_() for x in wholes], []
+    for query, after, dropped in [
+        (leaves[0], torch.clone, got[1]),
+        (leaves[0].sin(), torch.cos, got[3]),
+    ]:
+        weights = reference(query, leaves[1], wholes[2], leaves[3], documents=documents, **common)
+        kept = dropped.detach().full_tensor() != 0
+        assert 0.3 < kept[weights != 0].float().mean() < 0.7
+        causal = reference(query, *leaves[1:3], is_causal=True, **common)
+        want += [after(causal), (weights * kept * 2) @ leaves[2]]
     got, want = (
         [*results, *torch.autograd.grad(results, inputs, [x.detach() for x in results])]
         for results, inputs in [(got, shards), (want, leaves)]
@@ -397,9 +413,8 @@ def compiled(rank, size, strategy, recomputed):
 
 @on_two_ranks
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("recomputed", [False, True])
-def test_compiles_to_one_graph(ranks, strategy, recomputed):
-    ranks.run(compiled, strategy, recomputed)
+def test_compiles_to_one_graph_in_and_out_of_a_checkpoint(ranks, strategy):
+    ranks.run(compiled, strategy)
 
 
 @models.computing()

@@ -1,6 +1,7 @@
 """collectives.dtensor's attention, beside torch's on whole tensors."""
 
 import itertools
+import math
 from unittest import mock
 
 import pytest
@@ -26,9 +27,20 @@ def attention(*arguments, **options):
     return collectives.dtensor.scaled_dot_product_attention(*arguments, **options)
 
 
-def reference(*arguments, strategy=None, **options):
+def reference(query, key, value, attn_mask=None, *rest, strategy=None, documents=None, **options):
+    """torch's attention, with one square mask where it would not take the arguments."""
+    if documents is not None or (options.get("is_causal") and attn_mask is not None):
+        seen = torch.ones(query.size(-2), key.size(-2), dtype=torch.bool, device=here())
+        seen = seen.tril() if options.pop("is_causal", False) else seen
+        if documents is not None:
+            seen = seen & (documents[..., None, :, None] == documents[..., None, None, :]).to(
+                here()
+            )
+        floating = attn_mask is not None and attn_mask.is_floating_point()
+        mask = seen if attn_mask is None else attn_mask
+        attn_mask = mask.where(seen, -math.inf) if floating else mask & seen
     with sdpa_kernel(SDPBackend.MATH):
-        return F.scaled_dot_product_attention(*arguments, **options)
+        return F.scaled_dot_product_attention(query, key, value, attn_mask, *rest, **options)
 
 
 def compare(mesh, wholes, placed, **options):
@@ -159,6 +171,7 @@ def masked(rank, size):
             ((3, 1, 1, 6), placed),
             ((3, 3, 9, 6), placed),
             ((3, 9, 6), [0] * mesh.ndim),
+            ((9, 6), [1] * mesh.ndim),
         ]:
             bias = noise(*shape, seed=5)
             for mask in (bias, bias > -0.5):
@@ -173,6 +186,52 @@ def test_masks(ranks):
 
 
 @models.computing()
+def packed(rank, size, strategy):
+    # Documents that span ranks, that have one position, and that come in two parts.
+    documents = torch.tensor([[0] * 8 + [1, 2, 2], [5] * 3 + [4] * 5 + [5] * 3, [7] * 11])
+    keys = (torch.arange(11) >= torch.tensor([[0], [4], [11]]))[:, None, None].to(here())
+    causal = {"is_causal": True}
+    cases = [
+        (None, {"documents": documents, **causal}),
+        (None, {"documents": documents[1]}),
+        (None, {"documents": documents, "attn_mask": keys, **causal}),
+        (None, {"attn_mask": keys, **causal}),
+        (None, {"attn_mask": noise(11, 11) > 0, **causal}),
+        (noise(3, 4, 1, 11), {"documents": documents, **causal}),
+        (noise(11, 11), causal),
+    ]
+    mesh, wholes = dtensors.meshes()[-1], qkv(heads=(4, 2, 2), rows=11, keys=11)
+    options = {"strategy": strategy, "enable_gqa": True}
+    for placed in [[SEQUENCE] * mesh.ndim, [BATCH, SEQUENCE][: mesh.ndim]]:
+        for bias, masks in cases:
+            operands = wholes if bias is None else [*wholes, bias]
+            placements = [placed] * 3 + [["R"] * mesh.ndim] * (bias is not None)
+            with in_blocks_of(8):
+                compare(mesh, operands, placements, **masks, **options)
+
+    # The last rank has no positions, and under the ring's zigzag it is given some.
+    mesh, length = dtensors.meshes()[0], (size - 1) ** 2
+    short = {"documents": documents[:, :length], "attn_mask": keys[..., :length], **causal}
+    compare(mesh, qkv(rows=length, keys=length), [[SEQUENCE]] * 3, **short, **options)
+
+    # Documents may be sharded, and a plain mask gets its whole gradient.
+    shards = [spread(x, mesh, [SEQUENCE]) for x in wholes]
+    biases = [noise(11).requires_grad_() for _ in range(2)]
+    got = attention(
+        *shards, biases[0], documents=spread(documents.to(here()), mesh, [1]), **options
+    )
+    want = reference(*wholes, biases[1], documents=documents, **options)
+    for result in (got, want):
+        result.backward(result.detach())
+    torch.testing.assert_close([got.full_tensor(), biases[0].grad], [want, biases[1].grad])
+
+
+@every_strategy
+def test_documents_plain_masks_and_masks_with_is_causal(ranks, strategy):
+    ranks.run(packed, strategy)
+
+
+@models.computing()
 def in_lower_precision(rank, size, strategy):
     """A GPU has fused kernels only for these."""
     mesh = dtensors.meshes()[0]
@@ -180,6 +239,8 @@ def in_lower_precision(rank, size, strategy):
         for dim, rows in [(HEADS, 20), (SEQUENCE, 20), (SEQUENCE, 27)]:
             wholes = qkv(heads=(4, 2, 2), rows=rows, keys=20, dtype=dtype)
             options = {"is_causal": True, "enable_gqa": True, "tolerance": tolerance}
+            if (dim, rows) == (SEQUENCE, 20):
+                options["documents"] = torch.tensor([0] * 13 + [1] * 7)
             with in_blocks_of(4):
                 compare(mesh, wholes, [[dim]] * 3, strategy=strategy, **options)
     with torch.autocast(here().type, torch.bfloat16), in_blocks_of(2):
@@ -270,8 +331,6 @@ def peak_memory(action):
 
 @models.computing()
 def long_sequence(rank, size, length):
-    from torch.distributed.tensor import DTensor
-
     mesh = dtensors.meshes()[0]
 
     def peak(features=(8, 8), mask=None, **options):
@@ -282,7 +341,7 @@ def long_sequence(rank, size, length):
             result = attention(*shards, mask, **options)
             result.backward(result.detach())
 
-        with in_blocks_of(64):
+        with in_blocks_of(32):
             return peak_memory(step)
 
     # It has rows, and takes no memory until something converts it.
@@ -290,7 +349,9 @@ def long_sequence(rank, size, length):
     return {
         "plain": peak(),
         "causal": peak(is_causal=True),
-        "masked": peak(mask=DTensor.from_local(expanded, mesh)),
+        "masked": peak(mask=expanded),
+        "keys": peak(mask=expanded[0], is_causal=True),
+        "documents": peak(documents=torch.arange(length) // 300 % 2, is_causal=True),
         "unfused": peak(features=(8, 4), is_causal=True),
         "dropout": peak(dropout_p=0.1),
     }
@@ -298,7 +359,7 @@ def long_sequence(rank, size, length):
 
 @pytest.mark.models(usually="shm-2", size=2)
 def test_memory_is_far_below_a_ranks_share_of_the_scores(ranks):
-    length = 4096
+    length = 2048
     share = length // ranks.size * length * 4
     for peaks in ranks.run(long_sequence, length):
         for case, peak in peaks.items():
