@@ -8,7 +8,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from datetime import timedelta
-from types import FrameType, FunctionType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -184,19 +184,6 @@ def tracing_a_checkpoint() -> bool:
     modes = _get_current_dispatch_mode_stack()
     tagging = any(isinstance(mode, _CachingTorchDispatchMode) for mode in modes)
     return tagging or "recompute" in traceback.current_meta
-
-
-def _call_a_copy(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    checks = ["has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"]
-    names = function.__globals__ | dict.fromkeys(checks, lambda *_: False)
-    copy = FunctionType(function.__code__, names, None, function.__defaults__)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy(*args, **kwargs)
-
-
-# This calls a Python function of torch's past its own check for `__torch_function__`. torch 2.11
-# has no way to do that, so there a copy of the function runs, whose checks find nothing.
-redispatch_function = getattr(torch.overrides, "redispatch_function", _call_a_copy)
 
 
 def argument_of_new_group(name: str) -> Any:

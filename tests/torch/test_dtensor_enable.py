@@ -146,7 +146,6 @@ def test_an_asynchronous_gather_of_nested_uneven_shards_is_ours(ranks):
 
 @models.computing()
 def switching(rank, size):
-    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheDetails
     from torch.distributed.tensor import DTensor, _api, _dispatch, _redistribute
 
     from collectives.dtensor import _stock_calls
@@ -154,10 +153,10 @@ def switching(rank, size):
     enable, x = collectives.dtensor.enable, spread(noise(1, 4, 3), dtensors.meshes()[0], [1])
     module = torch.utils.checkpoint
     owners = [DTensor, _api, _dispatch, _redistribute, module._CheckpointFrame]
-    owners += [module.CheckpointFunction, AOTAutogradCacheDetails]
+    owners += [module.CheckpointFunction]
 
     def state():
-        return [dict(vars(owner)) for owner in owners]
+        return [dict(vars(owner)) for owner in owners], torch.compiler.config.cache_key_tag
 
     def strategy():
         with mock.patch.object(_stock_calls, "scaled_dot_product_attention") as ours:
@@ -197,9 +196,7 @@ def going_backward(rank, size):
 
     with collectives.dtensor.enable():
         got = x.redistribute(placements=placements([1]))
-    with counting() as ours:
-        torch.autograd.grad(got, x, got.detach())
-    assert ours.call_count == 1
+    assert_close(torch.autograd.grad(got, x, got.detach())[0].full_tensor(), whole)
 
     # Hooks, and other libraries' checkpoints, run inside a DTensor's own backward().
     seen, thin = [], spread(noise(1, 3), mesh, [0])
@@ -208,7 +205,8 @@ def going_backward(rank, size):
         x.sum().backward()
         torch.autograd.backward(x.sum())
         torch.autograd.grad(x.sum(), x)
-    assert_close(seen, [noise(3)] * 3)
+        (2 * x).backward(x.detach(), inputs=[x])
+    assert_close(seen, [noise(3)] * 4)
 
 
 def test_backward_and_recomputation_take_the_same_paths(peers):
@@ -233,7 +231,7 @@ def bystanders(rank, size):
         from torch.distributed.tensor.experimental import context_parallel
 
         with context_parallel(x.device_mesh, buffers=[noise(4 * size)], buffer_seq_dims=[0]):
-            assert _stock_calls._attention("gather", x, x, x) is NotImplemented
+            assert _stock_calls.attention(None, x, x, x, strategy="gather") is NotImplemented
 
 
 def test_other_subclasses_and_context_parallel_are_left_alone(ranks):
@@ -288,10 +286,14 @@ def compiling_in_turn(rank, size, cache):
 
     torch.compiler.reset()
     compiled = torch.compile(causal, fullgraph=True, options=models.QUICK_INDUCTOR)
-    with collectives.dtensor.enable(), mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache):
+    with (
+        collectives.dtensor.enable(),
+        mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache),
+        concurrent.futures.ThreadPoolExecutor(1) as thread,  # It has a cache_key_tag of its own.
+    ):
         for turn in range(size):
             if turn == rank:
-                got = compiled(query, keys)
+                got = thread.submit(models.computing()(compiled), query, keys).result()
             dist.barrier()
     assert_close(got.full_tensor(), causal(whole, whole))
 

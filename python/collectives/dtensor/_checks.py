@@ -1,11 +1,11 @@
 """What every operation asks of a DTensor. Nothing here communicates."""
 
 import torch
-from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from collectives._api._info import backend_of
+from collectives.dtensor._shards import in_mesh_order
 
 
 def checked(x: object, name: str) -> DTensor:
@@ -29,16 +29,23 @@ def checked(x: object, name: str) -> DTensor:
     return x
 
 
-def is_ours(group: ProcessGroup, device: torch.device) -> bool:
+def runs_on_densecoll(mesh: DeviceMesh, device: torch.device) -> bool:
+    """Whether the mesh has this rank, and densecoll's groups for tensors on that device."""
+    if mesh.get_coordinate() is None:
+        return False
     try:
-        backend_of(group, device)
+        for axis in range(mesh.ndim):
+            backend_of(mesh.get_group(axis), device)
     except ValueError:
         return False
     return True
 
 
-def runs_on_densecoll(mesh: DeviceMesh, device: torch.device) -> bool:
-    """Whether the mesh has this rank, and densecoll's groups for tensors on that device."""
-    return mesh.get_coordinate() is not None and all(
-        is_ours(mesh.get_group(axis), device) for axis in range(mesh.ndim)
+def is_supported(x: object) -> bool:
+    """Whether enable() may take a call on `x`."""
+    return (
+        type(x) is DTensor
+        and x._local_tensor.device.type == x.device_mesh.device_type
+        and runs_on_densecoll(x.device_mesh, x._local_tensor.device)
+        and in_mesh_order(x._spec)
     )

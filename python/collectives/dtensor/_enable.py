@@ -1,16 +1,24 @@
-"""enable(): installs the replacements of _stock_calls.py in torch, and takes them out again."""
+"""enable(): gives DTensor a `__torch_function__`, which looks each call up in _stock_calls.py.
+
+Two things that torch does never reach that hook: it moves shards, and it runs a checkpoint again
+after the `with` has ended. The functions that do those are wrapped for as long as the hook is in.
+"""
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor, _api, _dispatch, _redistribute
-from torch.utils import checkpoint
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.tensor import DTensor
 
-from collectives.dtensor import _stock_calls
+from collectives.dtensor import _private, _stock_calls
 from collectives.dtensor._attention import STRATEGIES, Strategy
+
+_Function = Callable[..., Any]
 
 # The state is the process's and not a thread's, since autograd runs backward on threads of its own.
 _lock = threading.Lock()
@@ -41,10 +49,11 @@ class Enabled:
                 _active.remove(self)
             if not _active:
                 _undo.close()
+                _tag_compiled_graphs()
 
 
 def enable(*, attention: Strategy = "gather") -> Enabled:
-    """Makes torch's interpolate, attention, squeeze and redistribute take our paths on DTensors.
+    """Makes torch's own functions take our paths on DTensors, so that a model runs unchanged.
 
     It acts at once, on all threads, and until its `with` ends, if it has one. Calls nest.
     `attention` is the `strategy` of scaled_dot_product_attention(), and the latest call's counts.
@@ -61,59 +70,73 @@ def _strategy() -> Strategy:
     return latest[0].attention if latest else STRATEGIES[0]
 
 
-def _replace(owner: Any, name: str, value: Any) -> None:
-    _undo.callback(setattr, owner, name, vars(owner)[name])
-    setattr(owner, name, value)
-
-
 def _install() -> None:
-    _replace(DTensor, "__torch_function__", _stock_calls.torch_function(_strategy))
-    _replace(DTensor, "redistribute", _stock_calls.redistribute_method(DTensor.redistribute))
-    name = "redistribute_local_tensor"
-    for module in (_api, _dispatch, _redistribute):
-        _replace(module, name, _stock_calls.redistribute_local_tensor(getattr(module, name)))
-    _follow_checkpoints()
-    _extend_cache_keys()
+    def replace(owner: Any, name: str, value: Any) -> None:
+        _undo.callback(setattr, owner, name, vars(owner)[name])
+        setattr(owner, name, value)
+
+    # Dynamo would otherwise compile the hook, wherever a graph break leaves a DTensor to Python.
+    replace(DTensor, "__torch_function__", classmethod(torch.compiler.disable(_dispatch)))
+    for module, name in _private.MOVES_SHARDS:
+        replace(module, name, _stock_calls.moving_shards(getattr(module, name)))
+    for kind, name in _private.STARTS_A_CHECKPOINT:
+        replace(kind, name, _recomputing_as_now(getattr(kind, name)))
 
 
-def _extend_cache_keys() -> None:
-    """AOTAutograd's cache knows a graph by the stock calls in it, and the ranks share that cache.
+# These run the program's own code, or call a function that we take, so the hook has to stay on
+# inside them. Otherwise it would be off in every hook and recomputation of a backward.
+_OUTER = {
+    Tensor.backward,
+    torch.autograd.backward,
+    torch.autograd.grad,
+    F.multi_head_attention_forward,
+}
 
-    What we trace for such a call depends on the rank and on the strategy. torch's `cache_key_tag`
-    cannot hold those: it is one thread's own, and enable() may come before there is a rank.
+
+def _dispatch(
+    cls: type, func: _Function, kinds: Sequence[Any], args: Any = (), kwargs: Any = None
+) -> Any:
+    kwargs = kwargs or {}
+    if rule := _stock_calls.RULES.get(func):
+        if any(map(_private.is_fake, (*args, *kwargs.values()))):
+            _tag_compiled_graphs()
+        options = {"strategy": _strategy()} if rule is _stock_calls.attention else {}
+        with _private.DisableTorchFunctionSubclass():
+            result = rule(func, *args, **kwargs, **options)
+        if result is not NotImplemented:
+            return result
+    if len(kinds) > 1:  # Another subclass gets the call as if DTensor had no say.
+        others = tuple(kind for kind in kinds if not issubclass(kind, cls))
+        for kind in others:
+            if kind is not Tensor:
+                return kind.__torch_function__(func, others, args, kwargs)
+    if func in _OUTER:
+        return _private.redispatch(func, kinds, args, kwargs)
+    with _private.DisableTorchFunctionSubclass():
+        return func(*args, **kwargs)
+
+
+def _tag_compiled_graphs() -> None:
+    """The compiler's cache knows a graph by the stock calls in it, and the ranks share that cache.
+
+    What a rule traces depends on the rank and the strategy. The tag is set while a call is traced,
+    since it is one thread's own, and enable() may come before there is a rank.
     """
-    # This loads part of inductor, which a program that never calls enable() does not need.
-    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheDetails
-
-    start = AOTAutogradCacheDetails.__init__
-
-    def start_extended(details: Any, *args: Any, **kwargs: Any) -> None:
-        start(details, *args, **kwargs)
-        details.densecoll = (dist.get_rank() if dist.is_initialized() else 0), _strategy()
-
-    _replace(AOTAutogradCacheDetails, "__init__", start_extended)
+    config, mark = torch.compiler.config, " densecoll:"
+    ours = f"{mark}{dist.get_rank()}:{_strategy()}" if _active else ""
+    config.cache_key_tag = config.cache_key_tag.partition(mark)[0] + ours
 
 
-def _as_now(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, with enable() in force as it is now, whenever it is called."""
-    attention = _strategy()
-
-    def enabled(*args: Any, **kwargs: Any) -> Any:
-        with enable(attention=attention):
-            return function(*args, **kwargs)
-
-    return enabled
-
-
-def _follow_checkpoints() -> None:
+def _recomputing_as_now(start: _Function) -> _Function:
     """A checkpoint's recomputation must take the paths that forward took, even after the `with`."""
-    start, forward = checkpoint._CheckpointFrame.__init__, checkpoint.CheckpointFunction.forward
 
-    def start_enabled(frame: Any, recompute: Any, *args: Any, **kwargs: Any) -> None:
-        start(frame, _as_now(recompute), *args, **kwargs)
+    def start_enabled(state: Any, function: _Function, *args: Any, **kwargs: Any) -> Any:
+        attention = _strategy()
 
-    def forward_enabled(ctx: Any, function: Any, *args: Any) -> Any:
-        return forward(ctx, _as_now(function), *args)  # type: ignore[no-untyped-call]
+        def enabled(*inputs: Any) -> Any:
+            with enable(attention=attention):
+                return function(*inputs)
 
-    _replace(checkpoint._CheckpointFrame, "__init__", start_enabled)
-    _replace(checkpoint.CheckpointFunction, "forward", staticmethod(forward_enabled))
+        return start(state, enabled, *args, **kwargs)
+
+    return start_enabled

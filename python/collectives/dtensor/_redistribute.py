@@ -7,23 +7,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-from torch.utils._python_dispatch import _disable_current_modes
 
 from collectives._api import _shapes
 from collectives._api._ops import _opaque
-from collectives.dtensor import _reshard, _shards  # noqa: F401 (_reshard defines the operator.)
+from collectives.dtensor import _private, _reshard, _shards  # noqa: F401 (_reshard defines the operator.)
 from collectives.dtensor._checks import checked, runs_on_densecoll
 from collectives.dtensor._plan import PARTIAL, REPLICATED
+from collectives.dtensor._private import DTensorSpec, TensorMeta
 
 _OPS = ("sum", "avg", "min", "max", "product")
-_PLAIN = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
-_stock = DTensor.redistribute
 _numberings: weakref.WeakKeyDictionary[DeviceMesh, tuple[bool, bool]] = weakref.WeakKeyDictionary()
 
 
@@ -72,28 +66,22 @@ def _in_one_node(x: DTensor, words: Sequence[int | str | None]) -> DTensor:
 torch.compiler.allow_in_graph(_in_one_node)
 
 
-def redistributed(x: DTensor, target: tuple[Placement, ...], contiguous: bool = False) -> DTensor:
-    """redistribute() without its checks. `contiguous` gives collectives' results torch's layout."""
+def redistributed(x: DTensor, target: tuple[Placement, ...]) -> DTensor:
+    """redistribute() without its checks."""
     if not can_move(x._local_tensor, x._spec, target):
-        return _stock(x, placements=target)
-    keeps_order = not contiguous or not communicates(x.placements, target)
-    order = _order_of(x) if keeps_order else range(x.dim())
-    return _Redistribute.apply(x, target, order, range(x.dim()) if contiguous else order)  # type: ignore[no-untyped-call, no-any-return]
+        return x.redistribute(placements=target)
+    return _Redistribute.apply(x, target, _order_of(x))  # type: ignore[no-untyped-call, no-any-return]
 
 
 class _Redistribute(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        x: DTensor,
-        target: tuple[Placement, ...],
-        order: Sequence[int],
-        gradient_order: Sequence[int],
+        ctx: Any, x: DTensor, target: tuple[Placement, ...], order: Sequence[int]
     ) -> DTensor:
         spec, shape = x._spec, x.shape
-        ctx.source, ctx.orders = spec.placements, (gradient_order, order)
+        ctx.source, ctx.order = spec.placements, order
         local = moved(x._local_tensor, spec, target, order)
-        strides = x.stride() if local is x._local_tensor else _dense_strides(shape, order)
+        strides = x.stride() if local is x._local_tensor else _shards.dense_strides(shape, order)
         # from_local() would move a shard that is offloaded to the CPU back to the mesh's device.
         placed = DTensorSpec(spec.mesh, target, TensorMeta(shape, strides, local.dtype))
         return DTensor(local, placed, requires_grad=x.requires_grad)
@@ -106,8 +94,8 @@ class _Redistribute(torch.autograd.Function):
             for has, wanted in zip(gradient.placements, ctx.source, strict=True)
         )
         if can_move(gradient._local_tensor, gradient._spec, target):
-            return _Redistribute.apply(gradient, target, *ctx.orders), None, None, None  # type: ignore[no-untyped-call]
-        return _stock(gradient, placements=target), None, None, None
+            return _Redistribute.apply(gradient, target, ctx.order), None, None  # type: ignore[no-untyped-call]
+        return gradient.redistribute(placements=target), None, None
 
 
 def _order_of(x: DTensor) -> Sequence[int]:
@@ -117,24 +105,10 @@ def _order_of(x: DTensor) -> Sequence[int]:
     return _shapes.memory_order(x)
 
 
-def _dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
-    strides, step = [0] * len(shape), 1
-    for dim in reversed(order):
-        strides[dim] = step
-        step *= 1 if _shapes.surely(shape[dim] == 0) else shape[dim]
-    return tuple(strides)
-
-
-def communicates(source: Sequence[Placement], target: Sequence[Placement]) -> bool:
-    """Whether an axis stops being partial, or stops sharding its dim."""
-    pairs = zip(source, target, strict=True)
-    return any(before != after and not before.is_replicate() for before, after in pairs)
-
-
 def _numbering(mesh: DeviceMesh) -> tuple[bool, bool]:
     """Whether the ranks ascend along every axis, and whether they are 0, 1, 2... row-major."""
     if mesh not in _numberings:
-        with _disable_current_modes():  # A compiler must not trace this.
+        with _private.untraced():  # A compiler must not trace this.
             ranks = mesh.mesh
             ascend = all(bool((ranks.diff(dim=axis) > 0).all()) for axis in range(ranks.dim()))
             _numberings[mesh] = ascend, ranks.flatten().tolist() == list(range(ranks.numel()))
@@ -157,19 +131,12 @@ def can_move(local: Tensor, spec: DTensorSpec, target: Sequence[Placement]) -> b
     ops = {p.reduce_op for p in source if isinstance(p, Partial)}
     if len(ops) > 1 or not ops.issubset(_OPS):
         return False
-    if isinstance(local, AsyncCollectiveTensor):
-        local = local.elem
     return (
-        type(local) in _PLAIN
-        and local.layout == torch.strided
-        and shards_in_mesh_order(spec)
+        _private.is_plain(local)
+        and _shards.in_mesh_order(spec)
         and runs_on_densecoll(mesh, local.device)
         and _numbering(mesh)[0]  # Otherwise a rank's index in a group is not its coordinate.
     )
-
-
-def shards_in_mesh_order(spec: DTensorSpec) -> bool:
-    return all(list(entry.mesh_dims) == sorted(entry.mesh_dims) for entry in spec.shard_order or ())
 
 
 def moved(

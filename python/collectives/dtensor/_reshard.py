@@ -15,7 +15,6 @@ from typing import Any, TypeAlias
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.distributed_c10d import _resolve_process_group
 
 from collectives._api import _calls, _shapes
 from collectives._api._functional import all_gather, all_reduce, all_to_all, reduce_scatter
@@ -24,6 +23,7 @@ from collectives._api._info import backend_of
 from collectives._api._ops import define_ordered
 from collectives.dtensor import _plan
 from collectives.dtensor._plan import PARTIAL, REPLICATED, State
+from collectives.dtensor._private import group_named
 from collectives.dtensor._shards import split
 
 _Block: TypeAlias = list[range]  # The global indices that a shard holds, for each dim.
@@ -74,7 +74,7 @@ class _Call:
 
 
 def _step(call: _Call, x: Tensor, out: Tensor, axis: int, before: int, after: int) -> None:
-    group = _resolve_process_group(call.groups[axis])  # type: ignore[arg-type]
+    group = group_named(call.groups[axis])
 
     def parts(whole: Tensor, dim: int) -> list[int] | None:
         """None for equal parts, which allow a direct call."""
@@ -126,10 +126,10 @@ def _spanning_group(call: _Call, x: Tensor) -> dist.ProcessGroup:
         digest = int.from_bytes(hashlib.sha256(repr(axes).encode()).digest()[:7], "little")
         for axis in axes:
             digest = max(_calls.exchange_extents(x, [digest], axis).tolist())
-        timeout = backend_of(_resolve_process_group(axes[0]), x.device).options._timeout  # type: ignore[attr-defined]
+        timeout = backend_of(group_named(axes[0]), x.device).options._timeout  # type: ignore[attr-defined]
         ranks = list(range(dist.get_world_size()))
         made[axes] = subgroup(f"redistribute-{digest:x}", ranks, timeout).group_name
-    return _resolve_process_group(made[axes])  # type: ignore[arg-type]
+    return group_named(made[axes])
 
 
 def _at_once(call: _Call, x: Tensor, result: Tensor, held: _Block, wanted: _Block) -> None:
@@ -168,7 +168,7 @@ def _refuse(call: _Call, x: Tensor, held: _Block) -> None:
     if _goes_at_once(call):
         _calls.tell_peers(_spanning_group(call, x), "all_to_all", x)
     elif axes:
-        _calls.tell_peers(_resolve_process_group(call.groups[axes[0]]), "all_to_all", x)  # type: ignore[arg-type]
+        _calls.tell_peers(group_named(call.groups[axes[0]]), "all_to_all", x)
     raise ValueError(
         f"densecoll: cannot redistribute a DTensor whose shard on this rank has shape "
         f"{list(x.shape)}, where its global shape and placements give {_extents(held)}. Cut shards "

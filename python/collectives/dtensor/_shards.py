@@ -14,6 +14,8 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from _densecoll_torch_versions import to_local
 from collectives._api._functional import all_gather
+from collectives._api._shapes import surely
+from collectives.dtensor._private import DTensorSpec
 
 
 def split(span: range, parts: int) -> list[range]:
@@ -25,6 +27,11 @@ def split(span: range, parts: int) -> list[range]:
 def axes_of(placements: Sequence[Placement], dim: int) -> list[int]:
     """The axes that shard `dim`. Each splits what the one before it leaves."""
     return [axis for axis, p in enumerate(placements) if isinstance(p, Shard) and p.dim == dim]
+
+
+def in_mesh_order(spec: DTensorSpec) -> bool:
+    """Whether the axes split each dim in that order, as is usual."""
+    return all(list(entry.mesh_dims) == sorted(entry.mesh_dims) for entry in spec.shard_order or ())
 
 
 def span_of(size: int, mesh: DeviceMesh, axes: Iterable[int]) -> range:
@@ -40,6 +47,11 @@ def shape_if_wrong(x: DTensor) -> list[int] | None:
     mesh, local = x.device_mesh, x._local_tensor
     shape = [len(span_of(size, mesh, axes_of(x.placements, d))) for d, size in enumerate(x.shape)]
     return None if list(local.shape) == shape or (0 in shape and not local.numel()) else shape
+
+
+def distributed(x: Tensor, mesh: DeviceMesh) -> DTensor:
+    """`x` as a DTensor. A plain tensor counts as replicated."""
+    return x if isinstance(x, DTensor) else DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim)
 
 
 def settled(x: DTensor, *, keep_partial: bool = False) -> DTensor:
@@ -103,6 +115,14 @@ def memory_order(strides: Sequence[int]) -> list[int]:
     return sorted(range(len(strides)), key=lambda dim: (strides[dim] != 0, -strides[dim]))
 
 
+def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(order):
+        strides[dim] = step
+        step *= 1 if surely(shape[dim] == 0) else shape[dim]
+    return tuple(strides)
+
+
 def assembled(
     local: Tensor,
     mesh: DeviceMesh,
@@ -117,5 +137,5 @@ def assembled(
     """
     back = [order.index(dim) for dim in range(len(order))]
     local = local.permute(order).contiguous().permute(back)
-    strides = torch.empty_permuted(shape, order, device="meta").stride()
+    strides = dense_strides(shape, order)
     return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides)
