@@ -10,6 +10,7 @@ from types import ModuleType
 
 from _densecoll_autoload import register as _register
 from collectives._api._functional import all_gather, all_reduce, all_to_all, reduce_scatter
+from collectives._api._halo import halo_exchange
 from collectives._api._info import Info, Route, info
 from collectives._api._mpi4py import from_mpi4py
 from collectives._api._mpi4py import share_library as _share_library
@@ -28,6 +29,7 @@ __all__ = [
     "all_reduce",
     "all_to_all",
     "from_mpi4py",
+    "halo_exchange",
     "info",
     "pack",
     "reduce_scatter",

@@ -73,7 +73,7 @@ def collectives_on(mesh):
     return sum(backend._get_sequence_number_for_group() for backend in backends)
 
 
-def _assert_same(got, want, **tolerance):
+def assert_same(got, want, **tolerance):
     """Compares each rank's own shard, so that replicas which differ cannot hide."""
     assert got.shape == want.shape
     placed = [p.dim if p.is_shard() else "R" for p in got.placements]
@@ -104,10 +104,10 @@ def compare(name, reference, mesh, operands, *arguments, silent=None, tolerance=
         gradients = torch.autograd.grad(got, leaves, spread(gradient, mesh, placed))
         if silent is not None and (silent or min(mesh.shape) > 1):
             assert (collectives_on(mesh) == before) == silent
-        _assert_same(got.detach(), want.detach(), **tolerances)
+        assert_same(got.detach(), want.detach(), **tolerances)
         wanted = [whole.grad for whole in wholes if whole.requires_grad]
         for pair in zip(gradients, wanted, strict=True):
-            _assert_same(*pair, **tolerances)
+            assert_same(*pair, **tolerances)
     except Exception as error:
         case = [(tuple(whole.shape), placed) for whole, placed in operands]
         raise AssertionError(f"{name} of {case}, {arguments}, {options} on {mesh}") from error

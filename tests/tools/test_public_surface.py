@@ -38,6 +38,7 @@ FUNCTIONS = {
         f"(x, split_dim, concat_dim, *, group=None, out=None, {_FORMAT}, split_sizes=None, "
         "concat_sizes=None, async_op=False)"
     ),
+    "halo_exchange": "(x, dim, width, *, group=None, sizes=None, periodic=False)",
     "ddp.bf16_hook": "(group, bucket)",
     "fsdp.enable": "(model)",
     "pack": "(x, out=None)",

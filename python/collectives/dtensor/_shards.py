@@ -51,7 +51,11 @@ def shape_if_wrong(x: DTensor) -> list[int] | None:
 
 def distributed(x: Tensor, mesh: DeviceMesh) -> DTensor:
     """`x` as a DTensor. A plain tensor counts as replicated."""
-    return x if isinstance(x, DTensor) else DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim)
+    if not isinstance(x, DTensor):
+        return DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim)
+    if x.device_mesh != mesh:
+        raise ValueError(f"densecoll: one operand is on {mesh}, and another on {x.device_mesh}.")
+    return x
 
 
 def settled(x: DTensor, *, keep_partial: bool = False) -> DTensor:

@@ -5,7 +5,7 @@ on to torch.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from collectives._api._shapes import surely
-from collectives.dtensor import _private, _redistribute, _shards
+from collectives.dtensor import _private, _redistribute, _shards, _sliding, _statistics
 from collectives.dtensor._attention import Strategy, scaled_dot_product_attention
 from collectives.dtensor._attention_arguments import UnsupportedMask
 from collectives.dtensor._checks import is_supported
@@ -25,14 +25,39 @@ from collectives.dtensor._squeeze import squeeze
 _Function = Callable[..., Any]
 
 
+def _if_supported(rule: _Function, *first: Any) -> _Function:
+    """`rule`, for an input that we can take. It gets the arguments `first` before all others."""
+
+    def guarded(stock: _Function, input: Any, *args: Any, **kwargs: Any) -> Any:
+        return (
+            rule(*first, stock, input, *args, **kwargs) if is_supported(input) else NotImplemented
+        )
+
+    return guarded
+
+
+def _convolution(names: str) -> _Function:
+    def rule(stock: _Function, input: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_supported(input):
+            return _sliding.convolution(names.split(), stock, input, weight, *args, **kwargs)
+        # torch's own rule is right only for shards of the batch.
+        placements = [p for p in getattr(input, "placements", ()) if p != Shard(0)]
+        if all(p.is_replicate() for p in (*placements, *getattr(weight, "placements", ()))):
+            return NotImplemented
+        raise ValueError(
+            "densecoll: torch's convolution would be wrong for these placements, and ours needs an "
+            "input that is a DTensor, on the device of a mesh whose groups are densecoll's."
+        )
+
+    return rule
+
+
 def _interpolate(stock: _Function, input: Any, *args: Any, **kwargs: Any) -> Any:
-    if not is_supported(input) or not 3 <= input.dim() <= 5:
-        return NotImplemented
-    return interpolate(input, *args, **kwargs)
+    return interpolate(input, *args, **kwargs) if 3 <= input.dim() <= 5 else NotImplemented
 
 
 def _squeeze(stock: _Function, input: Any, *dims: Any, **kwargs: Any) -> Any:
-    if not is_supported(input) or not kwargs.keys() <= {"dim", "axis"}:
+    if not kwargs.keys() <= {"dim", "axis"}:
         return NotImplemented
     if not all(type(p) in (Shard, Replicate, Partial) for p in input.placements):
         return NotImplemented  # Ours would replicate, where torch gives a view.
@@ -64,12 +89,34 @@ def attention(
         return NotImplemented
 
 
-RULES: dict[_Function, _Function] = {
-    torch.squeeze: _squeeze,
-    Tensor.squeeze: _squeeze,
-    F.interpolate: _interpolate,
-    torch._C._nn.scaled_dot_product_attention: attention,
-}
+def _spellings(name: str) -> list[_Function]:
+    """The functions of that name, which take the same arguments. Exported models call aten's."""
+    packet = getattr(torch.ops.aten, name)
+    overloads = [getattr(packet, each) for each in packet.overloads() if each != "out"]
+    return [packet, *overloads, *(getattr(m, name, packet) for m in (torch, F, torch._C._nn))]
+
+
+def _rules() -> Iterator[tuple[list[Any], _Function]]:
+    yield [torch.squeeze, Tensor.squeeze], _if_supported(_squeeze)
+    yield [torch._C._nn.scaled_dot_product_attention], attention
+    yield [F.interpolate], _if_supported(_interpolate)
+    yield [F.batch_norm, F.instance_norm], _if_supported(_statistics.batch_norm)
+    yield [F.group_norm], _if_supported(_statistics.group_norm)
+    yield [F.cross_entropy, F.nll_loss], _if_supported(_statistics.classification_loss)
+    yield _spellings("pad"), _if_supported(_sliding.pad)
+    general = _spellings("convolution") + _spellings("_convolution")
+    yield general, _convolution("stride padding dilation transposed")
+    window, transposed = ["kernel_size", "stride", "padding"], "stride padding _ groups dilation"
+    for n in 1, 2, 3:
+        yield _spellings(f"conv{n}d"), _convolution("stride padding dilation")
+        yield _spellings(f"conv_transpose{n}d"), _convolution(transposed)
+        yield _spellings(f"max_pool{n}d"), _if_supported(_sliding.pool, [*window, "dilation"], n)
+        yield _spellings(f"avg_pool{n}d"), _if_supported(_sliding.pool, window, n)
+        adaptive = [getattr(F, f"adaptive_{kind}_pool{n}d") for kind in ("avg", "max")]
+        yield adaptive, _if_supported(_statistics.adaptive_pool, n)
+
+
+RULES = {function: rule for functions, rule in _rules() for function in functions}
 
 
 def moving_shards(stock: _Function) -> _Function:
