@@ -309,6 +309,27 @@ def test_ring_balances_causal_work_and_overlaps_it_with_transfers(peers):
     peers.run(causal_steps)
 
 
+@models.computing()
+def short_documents(rank, size):
+    for mesh in meshes():
+        length = 5 * mesh.size()
+        wholes, placed = qkv(rows=length, keys=length), [[SEQUENCE] * mesh.ndim] * 3
+        options = {"is_causal": True, "strategy": "ring"}
+        for longest in (5, 7):
+            documents = (torch.arange(length) + 1) // longest
+            with in_blocks_of(4), recording() as events:
+                compare(mesh, wholes, placed, documents=documents, **options)
+            if mesh.ndim == 1:
+                # In each of two laps: the keys in either pass, and their sums going and returning.
+                hops = 1 if longest == 5 else mesh.size() - 1
+                swaps = 7 * (longest == 7 and 2 * mesh.get_local_rank() + 1 != mesh.size())
+                assert events.count("post") == 2 * (3 * hops + 1) + swaps
+
+
+def test_ring_passes_short_documents_only_to_the_next_rank(peers):
+    peers.run(short_documents)
+
+
 class Allocations(TorchDispatchMode):
     """Lists the operators that return new memory."""
 

@@ -341,5 +341,5 @@ def masking(rank, size):
     assert_close(got.full_tensor(), F.scaled_dot_product_attention(whole, whole, whole, whole))
 
 
-def test_torch_keeps_attention_whose_mask_has_to_be_gathered(peers):
+def test_attention_whose_mask_has_to_be_gathered(peers):
     peers.run(masking)

@@ -31,6 +31,7 @@ OWNERS = [
     "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState",
     "torch.library:Library",
     "torch:ops.aten",
+    "torch:ops.aten.add.Tensor",
 ]
 
 

@@ -92,7 +92,7 @@ def _attention(
     # Ulysses gives every rank all rows. A mask that differs by head trades its own as query does.
     mask_has_rows = mask is not None and mask.dim() > 1 and mask.size(-2) > 1
     cuts_mask = _ulysses.travels(mask) if strategy == "ulysses" else mask_has_rows
-    own = work.span(rows) if strategy == "gather" else range(shape[rows])
+    own = work.spans[rows] if strategy == "gather" else range(shape[rows])
     of_keys = work if strategy == "gather" else work.with_rows(scores[-1])
     call = Call(
         work.fetch(query, rows + 1),
@@ -112,7 +112,7 @@ def _attention(
         # The rows of a mask would have to move with those of the query.
         zigzag=strategy == "ring" and diagonal is not None and not mask_has_rows,
     )
-    shard = [len(work.span(dim)) for dim in range(len(shape))]
+    shard = [len(span) for span in work.spans]
     if strategy == "ulysses":
         local = _ulysses.attention(call, work, shard, order, cuts_mask)
     else:

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 from torch.distributed.tensor import DTensor
 
 from collectives.dtensor import _shards
 from collectives.dtensor._attention_work import Work
 from collectives.dtensor._checks import checked
+from collectives.dtensor._private import is_fake
 
 
 def operand(x: object, name: str, query: DTensor) -> DTensor:
@@ -50,7 +50,7 @@ def result_shape(query: DTensor, key: DTensor, value: DTensor, enable_gqa: bool)
                 )
             leading[-1] = 1
         try:
-            batch = torch.broadcast_shapes(batch, leading)
+            batch = batch if leading == [*batch] else torch.broadcast_shapes(batch, leading)
         except RuntimeError:
             raise ValueError(
                 f"densecoll: {name} has shape {list(x.shape)}, whose batch and heads do not "

@@ -5,7 +5,6 @@ causal tile is square, since torch's kernels disagree on where another's diagona
 mask. Backward is given the result and the denominator of whole rows, so the tiles' gradients add.
 """
 
-import contextlib
 import functools
 import math
 import os
@@ -16,9 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
-from torch.nn.attention import SDPBackend
-from torch.utils._python_dispatch import _disable_current_modes
 
+from collectives.dtensor._private import attention_kernels
 from collectives.dtensor._ring import empty_as
 
 # torch's fused kernels are the operators aten::_scaled_dot_product_NAME.
@@ -66,21 +64,12 @@ def choose(operands: list[Tensor], mask: Tensor | None, dropout: float, varying:
             EFFICIENT: cuda.can_use_efficient_attention(params),
             UNFUSED: cuda.math_sdp_enabled(),
         }
-        _settle_priorities(query.device)
-        order = [SDPBackend(number).name.lower() for number in torch._C._get_sdp_priority_order()]
+        order = attention_kernels(query.device)
         usable = {name: fits.get(name, False) and dropout < 1 for name in order}
         if mask is not None and mask.dtype not in (torch.bool, query.dtype):
             refusing = [FLASH, CUDNN, EFFICIENT]
     names = [*filter(usable.get, usable), UNFUSED]
     return [names[0], next(name for name in names if name not in refusing)]
-
-
-@functools.cache
-def _settle_priorities(device: torch.device) -> None:
-    """torch puts cuDNN first, on the GPUs where it does, only as it first chooses a kernel."""
-    with _disable_current_modes(), contextlib.suppress(RuntimeError):  # None may be allowed.
-        x = torch.empty(1, 1, 64, 64, dtype=torch.half, device=device)
-        torch._fused_sdp_choice(x, x, x)
 
 
 class Softmax(NamedTuple):
@@ -99,21 +88,25 @@ class Softmax(NamedTuple):
         total = zeros.new_zeros(*zeros.shape[:-1], 1)
         return cls(zeros, torch.full_like(total, torch.finfo(zeros.dtype).min), total)
 
-    def add(self, tile: "Softmax") -> None:
+    def add(self, tile: "Softmax", is_first: bool) -> None:
+        if is_first:
+            for own, found in zip(self, tile, strict=True):
+                own.copy_(found)
+            return
         shift = torch.maximum(self.shift, tile.shift)
         old, new = (self.shift - shift).exp_(), (tile.shift - shift).exp_()
         self.weighted.mul_(old).addcmul_(tile.weighted, new)
         self.total.mul_(old).addcmul_(tile.total, new)
         self.shift.copy_(shift)
 
-    def divide(self) -> None:
-        """A row that has seen no key gives 0, as in torch."""
+    def finished(self) -> list[Tensor]:
+        """The rows, and their shift beside their total. A row that saw no key is 0, as in torch."""
         hidden = self.total == 0
-        self.shift.masked_fill_(hidden, 0)
-        self.weighted.div_(self.total.masked_fill_(hidden, 1))
+        pair = [self.shift.masked_fill_(hidden, 0), self.total.masked_fill_(hidden, 1)]
+        return [self.weighted.div_(self.total), torch.cat(pair, 3)]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Unfused:
     """Builds the scores, in float32 or wider. It takes any arguments."""
 
@@ -127,7 +120,7 @@ class Unfused:
     dropout: float
 
     def forward(self) -> Softmax:
-        """A row that the mask hides has `weighted` 0, and adds nothing to the denominator."""
+        """A row that the mask hides has `weighted` and `total` 0, and the lowest shift."""
         query, key, value = self._operands(wide(self.query.dtype))
         scores = self._scores(query, key)
         shift = scores.amax(-1, keepdim=True).clamp_min_(torch.finfo(scores.dtype).min)
@@ -174,12 +167,20 @@ def _masked(scores: Tensor, mask: Tensor) -> Tensor:
     return scores.masked_fill_(~mask, -math.inf) if mask.dtype == torch.bool else scores.add_(mask)
 
 
+@functools.cache
+def _operator(name: str) -> tuple[Any, set[str]]:
+    """A fused kernel, and the names of its arguments."""
+    operator = getattr(torch.ops.aten, f"_scaled_dot_product_{name}").default
+    return operator, {argument.name for argument in operator._schema.arguments}
+
+
 class Fused(Unfused):
     """The same by one of torch's kernels, which give the denominator as its logarithm."""
 
     def forward(self) -> Softmax:
         weighted, logarithm, *_ = self._call()
-        shift, bias = logarithm.flatten(2)[:, :, : self.query.size(2), None], self._bias
+        shift, bias = logarithm.narrow(2, 0, weighted.size(2)), self._bias
+        shift = shift if self.name == CUDNN else shift.unsqueeze(3)
         if bias is None:
             return Softmax(weighted, shift, shift.new_ones(()))
         most = bias.amax(-1, keepdim=True)
@@ -187,10 +188,11 @@ class Fused(Unfused):
         # also absorbs the logarithm of their number.
         is_absorbed = (shift == most) & (shift.abs() * torch.finfo(shift.dtype).eps > 32)
         total = torch.where(is_absorbed, (bias == most).sum(-1, keepdim=True, dtype=shift.dtype), 1)
-        # For a hidden row the kernels give 0, which would count as a key with that score.
+        # For a hidden row the kernels' logarithm is 0, which would count as a key with that score.
         hidden = most == -math.inf
         weighted = (weighted * total).masked_fill_(hidden, 0)
-        return Softmax(weighted, shift.masked_fill(hidden, -math.inf), total)
+        lowest = torch.finfo(shift.dtype).min
+        return Softmax(weighted, shift.masked_fill(hidden, lowest), total.masked_fill_(hidden, 0))
 
     def backward(self, rows: Softmax, gradient: Tensor, of_mask: bool) -> list[Tensor]:
         result, logarithm = rows.weighted, (rows.shift + rows.total.log())[..., 0].contiguous()
@@ -220,10 +222,8 @@ class Fused(Unfused):
         named |= {"attn_mask": bias, "attn_bias": bias, "is_causal": self.causal}
         named |= {"dropout_p": self.dropout, "scale": self.scale, "compute_log_sumexp": True}
         named |= {"max_q": query.size(2), "max_k": key.size(2)}
-        name = f"_scaled_dot_product_{self.name}{'_backward' if gradient else ''}"
-        operator = getattr(torch.ops.aten, name).default
-        taken = named.keys() & {argument.name for argument in operator._schema.arguments}
-        return operator(*gradient, query, key, value, **{name: named[name] for name in taken})
+        operator, takes = _operator(self.name + "_backward" * bool(gradient))
+        return operator(*gradient, query, key, value, **{k: named[k] for k in takes & named.keys()})
 
     @functools.cached_property
     def _bias(self) -> Tensor | None:

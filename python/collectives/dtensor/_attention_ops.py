@@ -6,7 +6,7 @@ operands, its result and two numbers a row for backward.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from collectives._api._ops import define_ordered
 from collectives.dtensor import _attention_kernels as kernels
 from collectives.dtensor._attention_kernels import Softmax, wide, with_heads
 from collectives.dtensor._dropout import drawing
-from collectives.dtensor._ring import Piece, Ring, empty_as
+from collectives.dtensor._ring import Piece, Ring, Visit, empty_as
 from collectives.dtensor._tiles import Call, Tile, Tiling, is_padding, part_of
 
 
@@ -34,9 +34,8 @@ def attend(call: Call, shape: Sequence[int]) -> Tensor:
     names = kernels.choose([query, key, value], mask, call.dropout, varying)
     call = Call(query, key, value, mask, documents, *call[5:])._replace(kernels=names)
     kernel = names[mask is not None]
-    result: Tensor
     if kernel == kernels.UNFUSED or not _is_one_tile(call):
-        result, _ = torch.ops.densecoll.attention(*call)
+        result: Tensor = torch.ops.densecoll.attention(*call)[0]
         return result.reshape(shape)
     if kernel == kernels.EFFICIENT:  # That kernel takes no groups of heads.
         key, value = with_heads(key, heads), with_heads(value, heads)
@@ -73,13 +72,12 @@ def _is_one_tile(call: Call) -> bool:
     if mask is None:
         return call.diagonal is None or (call.diagonal == 0 and call.rows == call.keys)
     # torch would convert a mask with rows, and give any mask a gradient as large as the scores.
-    return (
-        call.diagonal is None and mask.size(2) == 1 and not kernels.is_learned(mask, call.dropout)
-    )
+    learned = kernels.is_learned(mask, call.dropout)
+    return call.diagonal is None and mask.size(2) == 1 and not learned
 
 
 def _zeros_as(x: Tensor, features: int) -> Tensor:
-    return empty_as(x, (*x.shape[:-1], features), dtype=wide(x.dtype)).zero_()
+    return empty_as(x, (*x.shape[:-1], features), wide(x.dtype)).zero_()
 
 
 def _kernel(call: Call, tile: Tile, query: Tensor, key: Tensor, value: Tensor) -> kernels.Unfused:
@@ -87,42 +85,42 @@ def _kernel(call: Call, tile: Tile, query: Tensor, key: Tensor, value: Tensor) -
     return kind(tile.kernel, query, key, value, tile.mask, tile.causal, call.scale, call.dropout)
 
 
-def _circulate(call: Call, visit: Callable[[Piece], list[Tensor]]) -> list[Tensor]:
+def _circulate(call: Call, reach: float, visit: Visit) -> list[Tensor]:
+    ring = Ring(call.groups, call.zigzag, reach, call.keys)
     with torch.autocast(call.query.device.type, enabled=False), drawing(call.seed, call.query):
-        return Ring(call.groups, call.zigzag, call.keys).circulate([call.key, call.value], visit)
+        return ring.circulate([call.key, call.value], visit)
 
 
 def _forward(call: Call) -> tuple[Tensor, Tensor]:
-    """The result, and the softmax's shift and total for the rows of this rank's pieces."""
-    ring, tiling = Ring(call.groups, call.zigzag, call.rows), Tiling(call)
+    """The result, and the softmax's shift and total for each of its rows."""
+    tiling, features = Tiling(call), call.value.size(3)
+    ring = Ring(call.groups, call.zigzag, tiling.reach, call.rows)
     pieces = ring.to_pieces([call.query])
-    sums = [
-        Piece(at, [*Softmax.of_no_keys(_zeros_as(x, call.value.size(3)))]) for at, (x,) in pieces
-    ]
+    sums = [Piece(at, [*Softmax.of_no_keys(_zeros_as(x, features))]) for at, (x,) in pieces]
+    reached: dict[int | None, int] = {}  # For each sequence, where the rows with no tile yet begin.
 
     def visit(keys: Piece) -> list[Tensor]:
         for rows, running in zip(pieces, sums, strict=True):
             for tile in tiling.tiles(rows.positions, keys.positions):
                 operands = rows.at(tile.rows, tile.batch) + keys.at(tile.keys, tile.batch)
                 found = _kernel(call, tile, *operands).forward()
-                Softmax(*running.at(tile.rows, tile.batch)).add(found)
+                end = reached.get(tile.batch.start, 0)
+                Softmax(*running.at(tile.rows, tile.batch)).add(found, tile.rows.start >= end)
+                reached[tile.batch.start] = max(end, tile.rows.stop)
         return []
 
-    _circulate(call, visit)
-    for running in sums:
-        Softmax(*running.tensors).divide()
-    (result,) = ring.to_shards(sums, [call.query])
-    return result, torch.cat([torch.cat(running.tensors[1:], 3) for running in sums], 2)
+    _circulate(call, tiling.reach, visit)
+    sums = [Piece(at, Softmax(*running).finished()) for at, running in sums]
+    result, denominators = ring.to_shards(sums, [call.query, _denominators(call.query)])
+    return result, denominators
 
 
 def _backward(
     call: Call, of_mask: bool, gradient: Tensor, result: Tensor, denominators: Tensor
 ) -> list[Tensor]:
-    ring, tiling = Ring(call.groups, call.zigzag, call.rows), Tiling(call, of_mask)
-    pieces = ring.to_pieces([call.query, gradient, result])
-    parts = denominators.split_with_sizes([len(at) for at, _ in pieces], 2)
-    for piece, part in zip(pieces, parts, strict=True):
-        piece.tensors.extend(part.split(1, 3))
+    tiling = Tiling(call, of_mask)
+    ring = Ring(call.groups, call.zigzag, tiling.reach, call.rows)
+    pieces = ring.to_pieces([call.query, gradient, result, denominators])
     of_queries = [Piece(at, [_zeros_as(query, query.size(3))]) for at, (query, *_) in pieces]
     masks = [call.mask] if of_mask and call.mask is not None else []
     of_masks = [_zeros_as(mask, mask.size(3)) for mask in masks]
@@ -131,15 +129,15 @@ def _backward(
         of_keys = Piece(keys.positions, [_zeros_as(x, x.size(3)) for x in keys.tensors])
         for rows, of_rows in zip(pieces, of_queries, strict=True):
             for tile in tiling.tiles(rows.positions, keys.positions):
-                query, of_result, *softmax = rows.at(tile.rows, tile.batch)
+                query, of_result, weighted, pair = rows.at(tile.rows, tile.batch)
                 kernel = _kernel(call, tile, query, *keys.at(tile.keys, tile.batch))
-                found = kernel.backward(Softmax(*softmax), of_result, of_mask)
+                found = kernel.backward(Softmax(weighted, *pair.split(1, 3)), of_result, of_mask)
                 totals = of_rows.at(tile.rows, tile.batch) + of_keys.at(tile.keys, tile.batch)
                 for total in totals + [part_of(x, tile, rows.positions) for x in of_masks]:
                     _accumulate(total, found.pop(0))
         return of_keys.tensors
 
-    found = _circulate(call, visit)
+    found = _circulate(call, tiling.reach, visit)
     rounded = [total.to(mask.dtype) for total, mask in zip(of_masks, masks, strict=True)]
     return [*ring.to_shards(of_queries, [call.query]), *found, *rounded]
 
@@ -151,11 +149,13 @@ def _accumulate(total: Tensor, addend: Tensor) -> None:
     total += addend.sum_to_size(total.shape)
 
 
+def _denominators(query: Tensor) -> Tensor:
+    return empty_as(query, (*query.shape[:-1], 2), wide(query.dtype))
+
+
 def _traced_forward(call: Call) -> tuple[Tensor, Tensor]:
-    query, ring = call.query, Ring(call.groups, call.zigzag, call.rows)
-    rows = sum(map(len, ring.positions(ring.place))) if call.zigzag else query.size(2)
-    result = empty_as(query, [*query.shape[:-1], call.value.size(3)])
-    return result, query.new_empty(*query.shape[:2], rows, 2, dtype=wide(query.dtype))
+    shape = *call.query.shape[:-1], call.value.size(3)
+    return empty_as(call.query, shape), _denominators(call.query)
 
 
 def _traced_backward(call: Call, of_mask: bool) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Which part of attention's result a rank computes, and what it needs of each operand."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -33,8 +34,11 @@ class Work:
         ]
         return cls(query.device_mesh, placements, shape)
 
-    def span(self, dim: int) -> range:
-        return _shards.span_of(self.shape[dim], self.mesh, _shards.axes_of(self.placements, dim))
+    @functools.cached_property
+    def spans(self) -> list[range]:
+        """This rank's indices along each dim."""
+        axes = [_shards.axes_of(self.placements, dim) for dim in range(len(self.shape))]
+        return [_shards.span_of(n, self.mesh, a) for n, a in zip(self.shape, axes, strict=True)]
 
     def with_rows(self, rows: int) -> "Work":
         return Work(self.mesh, self.placements, [*self.shape[:-2], rows, self.shape[-1]])
@@ -72,7 +76,7 @@ class Work:
         local = _shards.gathered(x, missing, divided)[(None,) * added]
         placements = _shards.replicated_along(x.placements, missing)
         for dim in range(added, follows):
-            size, span = x.size(dim - added), self.span(dim)
+            size, span = x.size(dim - added), self.spans[dim]
             held = _shards.span_of(size, self.mesh, _shards.axes_of(placements, dim - added))
             needed = sources(span, self.shape[dim], size)
             if needed != held:
@@ -84,7 +88,7 @@ class Work:
         """This rank's sequences, of a plain tensor."""
         for dim in range(-whole.dim(), -3):
             if whole.size(dim) > 1:
-                span = self.span(len(self.shape) + dim)
+                span = self.spans[dim]
                 whole = whole.narrow(dim, span.start, len(span))
         return whole
 

@@ -3,6 +3,8 @@
 A DTensor's `_local_tensor` and `_spec` are read where they are needed.
 """
 
+import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +17,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.distributed.tensor import DTensor, _api, _dispatch, _redistribute
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.nn.attention import SDPBackend
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import _disable_current_modes as untraced
 
@@ -39,6 +42,20 @@ def is_plain(local: Tensor) -> bool:
         local = local.elem
     kinds = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
     return type(local) in kinds and local.layout == torch.strided
+
+
+def attention_kernels(device: torch.device) -> list[str]:
+    """The names of the GPU's kernels, in the order in which torch tries them."""
+    _choose_a_kernel(device)
+    return [SDPBackend(number).name.lower() for number in torch._C._get_sdp_priority_order()]
+
+
+@functools.cache
+def _choose_a_kernel(device: torch.device) -> None:
+    """torch puts cuDNN first, on the GPUs where it does, only as it makes its first choice."""
+    with untraced(), contextlib.suppress(RuntimeError):  # sdpa_kernel may allow none.
+        x = torch.empty(1, 1, 64, 64, dtype=torch.half, device=device)
+        torch._fused_sdp_choice(x, x, x)
 
 
 def in_context_parallel() -> bool:

@@ -7,20 +7,22 @@ and a late piece, and the same work in each step. That order is known as zigzag.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.distributed_c10d import _resolve_process_group
 
-from collectives.dtensor._shards import memory_order, split
+from collectives.dtensor._private import group_named
+from collectives.dtensor._shards import dense_strides, memory_order, split
 
 # The keys go round in this many slices, one after another. More would save more memory for blocks
 # and their gradients, and cost more messages and smaller tiles.
 LAPS = 2
 # Keeps the ring's messages apart from those that the program has pending on the same group.
 _TAG = 0x52494E47
+
+Visit = Callable[["Piece"], list[Tensor]]
 
 
 class Piece(NamedTuple):
@@ -31,24 +33,26 @@ class Piece(NamedTuple):
 
     def at(self, positions: range, batch: slice = slice(None)) -> list[Tensor]:
         start = positions.start - self.positions.start
-        return [x[batch, :, start : start + len(positions)] for x in self.tensors]
-
-
-Visit = Callable[[Piece], list[Tensor]]
+        views = [x.narrow(2, start, len(positions)) for x in self.tensors]
+        return views if batch == slice(None) else [x[batch] for x in views]
 
 
 class Ring:
     """The ranks that shard a sequence of `length`. Each group splits what the one before it leaves.
 
-    A place is a rank in each group. With no group, this rank is alone.
+    A place is a rank in each group. With no group, this rank is alone. `zigzag` is for causal
+    attention, whose rows look back by at most `reach` positions. If that is no more than a shard,
+    the work is even without a swap, and keys need only go to the next rank.
     """
 
-    def __init__(self, groups: Sequence[str], zigzag: bool, length: int) -> None:
-        self.groups = [_resolve_process_group(name) for name in groups]  # type: ignore[arg-type]
+    def __init__(self, groups: Sequence[str], zigzag: bool, reach: float, length: int) -> None:
+        self.groups = [group_named(name) for name in groups]
         self.sizes = [group.size() for group in self.groups]
         self.place = [group.rank() for group in self.groups]
         self.opposite = self._opposite(self.place)
-        self.zigzag, self.length, self.laps = zigzag, length, LAPS if groups else 1
+        near = zigzag and reach <= length // math.prod(self.sizes)
+        self.steps = 2 if near and len(groups) == 1 else math.prod(self.sizes)
+        self.zigzag, self.length, self.laps = zigzag and not near, length, LAPS if groups else 1
 
     def positions(self, place: Sequence[int]) -> list[range]:
         """Those of the pieces that the rank at `place` works on."""
@@ -106,7 +110,7 @@ class Ring:
         block = [Piece(at, piece.at(at)) for piece, at in zip(pieces, slices(), strict=True)]
         behind = None
         strides = [math.prod(self.sizes[axis + 1 :]) for axis in range(len(self.sizes))]
-        for step in range(1, math.prod(self.sizes)):
+        for step in range(1, self.steps):
             axis = next(axis for axis, stride in enumerate(strides) if step % stride == 0)
             origin[axis] = (origin[axis] - 1) % self.sizes[axis]
             ahead = passed_on(block, axis)
@@ -168,10 +172,13 @@ class _Transfer:
         return arrived
 
 
-def empty_as(x: Tensor, shape: Sequence[int], **options: Any) -> Tensor:
+def empty_as(x: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     """A dense tensor with adjacent features, whose other dims lie in memory as those of `x` do."""
-    options = {"dtype": x.dtype, "device": x.device} | options
-    return torch.empty_permuted(shape, [*memory_order(x.stride()[:-1]), x.dim() - 1], **options)
+    return x.new_empty_strided(shape, _strides_as(x, shape), dtype=dtype)
+
+
+def _strides_as(x: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
+    return dense_strides(shape, [*memory_order(x.stride()[:-1]), x.dim() - 1])
 
 
 def _joined(pieces: Sequence[Piece], layouts: Sequence[Tensor]) -> list[Tensor]:
@@ -179,8 +186,7 @@ def _joined(pieces: Sequence[Piece], layouts: Sequence[Tensor]) -> list[Tensor]:
     lengths, wholes = [len(piece.positions) for piece in pieces], []
     for like, *parts in zip(layouts, *(piece.tensors for piece in pieces), strict=False):
         shape, whole = (*parts[0].shape[:2], sum(lengths), parts[0].size(3)), parts[0]
-        wanted = 1, like.dtype, empty_as(like, shape, device="meta").stride()
-        if (len(parts), whole.dtype, whole.stride()) != wanted:
+        if (len(parts), whole.dtype, whole.stride()) != (1, like.dtype, _strides_as(like, shape)):
             whole = empty_as(like, shape)
             for target, part in zip(whole.split_with_sizes(lengths, 2), parts, strict=True):
                 target.copy_(part)

@@ -85,6 +85,9 @@ class Tiling:
             count = len(self.of_keys)
             batches = [slice(b, b + 1) for b in range(count)] if count > 1 else [slice(None)]
             self.regions = [region for batch in batches for region in self._regions(batch)]
+        # With documents, how far before itself a row may look.
+        spans = [rows.stop - keys.start for _, rows, keys, _ in self.regions]
+        self.reach = math.inf if call.documents is None else max(spans, default=0)
 
     def tiles(self, rows: range, keys: range) -> Iterator[Tile]:
         """Those that cover the visible scores of these rows and keys."""
@@ -107,9 +110,11 @@ class Tiling:
                         yield tile._replace(mask=mask, causal=False)
 
     def _regions(self, batch: slice) -> Iterator[_Region]:
-        of_keys = self.of_keys[batch][0]
         spans: dict[int, range] = {}
-        for document, run in _runs(of_keys):
+        broken = set()  # The documents that have other keys among theirs.
+        for document, run in _runs(self.of_keys[batch][0]):
+            if document in spans:
+                broken.add(document)
             spans[document] = range(spans.get(document, run).start, run.stop)
         # Short documents share a tile and a mask, since a tile each would cost more.
         packs: list[list[tuple[int, range]]] = []
@@ -120,7 +125,7 @@ class Tiling:
         for pack in packs:
             if seen := [spans[document] for document, _ in pack if document in spans]:
                 keys = range(min(span.start for span in seen), max(span.stop for span in seen))
-                mixed = len(pack) > 1 or bool((of_keys[keys.start : keys.stop] != pack[0][0]).any())
+                mixed = len(pack) > 1 or pack[0][0] in broken
                 yield _Region(batch, range(pack[0][1].start, pack[-1][1].stop), keys, mixed)
 
     def _block_rows(self, region: _Region, kernel: str, keys: int) -> int:
