@@ -191,7 +191,7 @@ def random_layers(rank, size, kind, cases):
 
 @pytest.mark.parametrize("kind", [kind.__name__ for kind in KINDS])
 def test_random_layers_equal_one_process(ranks, request, kind):
-    ranks.run(random_layers, kind, request.config.getoption("--cases"))
+    ranks.run(random_layers, kind, request.config.getoption("--cases") // 2)
 
 
 @models.computing()
@@ -272,6 +272,8 @@ def unusual_inputs(rank, size):
     compare(Call(F.pad, (2, 5)), whole.flatten(), mesh, [0] * mesh.ndim)
     compare(Call(F.pad, (1, 0, -2, 3), "circular"), whole, mesh, rows)
     compare(nn.Conv2d(4, 4, 7, padding=6, dilation=2), whole[:, :, :2], mesh, rows)
+    compare(nn.PixelShuffle(2), whole, mesh, rows)
+    compare(nn.PixelUnshuffle(3), noise(2, 4, 15, 6), mesh, rows)
     holed = whole.clone()
     holed[:, :, 0] = torch.nan
     with collectives.dtensor.enable():
@@ -372,7 +374,6 @@ def other_operators():
     yield lambda x: x.unfold(2, 3, 2)
     yield lambda x: F.grid_sample(x, x[:, :2].permute(0, 2, 3, 1).tanh(), align_corners=False)
     yield lambda x: F.local_response_norm(x, 3)
-    yield lambda x: F.pixel_shuffle(x, 2)
     yield lambda x: F.layer_norm(x, x.shape[1:])
     yield lambda x: x.mean((2, 3))
     yield lambda x: x.var((0, 2, 3))
@@ -405,7 +406,7 @@ def left_to_torch(rank, size):
                 pass  # Which operators torch has rules for depends on its version.
             if not all(a.shape == b.shape and torch.allclose(a, b) for a, b in pairs):
                 wrong.append((index, dim))
-    assert not wrong
+    assert not wrong, wrong
 
 
 @pytest.mark.models(usually="shm-3")

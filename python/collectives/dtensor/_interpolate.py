@@ -106,9 +106,12 @@ def _weights(
     """
     inputs, combs = (torch.arange(count, device=like.device) for count in (size, taps))
     teeth = (inputs % taps == combs[:, None]).to(like.dtype)
-    shape = [2, taps, *(size if d == dim else 1 for d in range(2, like.dim()))]
-    found = along(torch.stack([teeth, teeth * (inputs // taps)]).view(shape), [dim])
-    weights, heights = found.flatten(2)[..., span.start : span.stop].mT
+    both = torch.stack([teeth, teeth * (inputs // taps)])
+    # The other dims have two places, since torch's antialiasing is wrong for a width of 1.
+    others = [2] * (like.dim() - 3)
+    both = both.view(*both.shape, *[1] * len(others)).expand(*both.shape, *others)
+    found = along(both.movedim(2, dim), [dim]).movedim(dim, 2)
+    weights, heights = found[..., None].flatten(3)[:, :, span.start : span.stop, 0].mT
     indices = (heights / weights).nan_to_num().round().long() * taps + combs
     # A weight of 0 must not bring in a distant NaN.
     return indices.where(weights != 0, indices.gather(1, weights.argmax(1, True))), weights

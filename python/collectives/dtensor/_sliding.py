@@ -77,6 +77,22 @@ def pool(
     )
 
 
+def pixel_shuffle(stock: _Function, input: DTensor, *args: Any, **kwargs: Any) -> DTensor:
+    """Also pixel_unshuffle. torch's rules for them are wrong for uneven shards."""
+    dims, (factor,) = range(input.dim() - 2, input.dim()), (*args, *kwargs.values())
+    grows = "unshuffle" not in stock.__name__
+
+    def whole(local: Tensor) -> Any:
+        result = stock(local, factor)
+        if grows or local.numel():
+            return result
+        channels, rows, columns = local.shape[-3:]  # torch leaves an empty tensor as it is.
+        return local.reshape(0, channels * factor**2, rows // factor, columns // factor)
+
+    given = {"kernel_size": factor, "stride": factor, "transposed": grows}
+    return Operand(input, [dims.start - 1]).apply(dims, whole, _window(input.shape, dims, given))
+
+
 def pad(
     stock: _Function, input: DTensor, pad: Sequence[int], mode: str = "constant", value: Any = None
 ) -> Any:

@@ -148,7 +148,10 @@ def group_norm(
 ) -> DTensor:
     if input.dim() < 2 or input.size(1) % groups:
         raise ValueError(f"densecoll: {groups} groups do not divide the channels of {input.shape}.")
-    return _normalized(Operand(input, whole=[1]), groups, weight, bias, eps)[0]
+    x = Operand(input, whole=[1])
+    if x.axes(range(2, input.dim())) or not x.local.numel():
+        return _normalized(x, groups, weight, bias, eps)[0]
+    return x.result(stock(x.local, groups, x.parameter(weight), x.parameter(bias), eps), x.shape)
 
 
 def adaptive_pool(

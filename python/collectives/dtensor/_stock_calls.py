@@ -104,6 +104,7 @@ def _rules() -> Iterator[tuple[list[Any], _Function]]:
     yield [F.group_norm], _if_supported(_statistics.group_norm)
     yield [F.cross_entropy, F.nll_loss], _if_supported(_statistics.classification_loss)
     yield _spellings("pad"), _if_supported(_sliding.pad)
+    yield [F.pixel_shuffle, F.pixel_unshuffle], _if_supported(_sliding.pixel_shuffle)
     general = _spellings("convolution") + _spellings("_convolution")
     yield general, _convolution("stride padding dilation transposed")
     window, transposed = ["kernel_size", "stride", "padding"], "stride padding _ groups dilation"
