@@ -16,4 +16,4 @@ def test_the_example_equals_one_process():
     assert found, output
     loss, want, error = map(float, found.groups())
     # A ReLU whose input is nearly 0 may round the other way, which only the gradients show.
-    assert loss == pytest.approx(want, rel=1e-4) and error < 2e-2, output
+    assert loss == pytest.approx(want, rel=1e-4) and error < 1e-2, output

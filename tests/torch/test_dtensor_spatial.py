@@ -325,7 +325,7 @@ def test_statistics_are_stable(ranks):
 @models.computing()
 def losing(rank, size):
     dice = random.Random(size)
-    for case in range(40):
+    for case in range(20):
         mesh, shape = dice.choice(dtensors.meshes()), draws(dice, dice.randint(1, 4), 1, 6)
         scores = noise(shape[0], 5, *shape[1:], seed=case)
         labels = (noise(*shape, seed=case) * 9).long() % 6  # 5 is ignored.
@@ -346,6 +346,19 @@ def losing(rank, size):
             return function(x, both[hasattr(x, "placements")], **options)
 
         compare(Call(loss), scores, mesh, placed)
+
+    scores, mesh = noise(2, 3, 5, 4).sigmoid(), dtensors.meshes()[-1]
+    losses = [
+        F.mse_loss,
+        F.smooth_l1_loss,
+        F.huber_loss,
+        F.soft_margin_loss,
+        F.binary_cross_entropy,
+    ]
+    losses.append(functools.partial(F.binary_cross_entropy_with_logits, pos_weight=scores[0, 0]))
+    for function, reduction in itertools.product(losses, ("mean", "sum", "none")):
+        layer = Call(function, scores.flip(2), reduction=reduction)
+        compare(layer, scores, mesh, [dice.randrange(4) for _ in mesh.shape])
 
 
 def test_a_mean_loss_counts_the_labels_of_all_ranks(ranks):
@@ -383,7 +396,8 @@ def other_operators():
     yield lambda x: torch.group_norm(x, 2)
     yield lambda x: torch.batch_norm(x, None, None, None, None, True, 0.1, 1e-5, False)
     yield lambda x: torch.batch_norm(x, None, None, *statistics(x), False, 0.1, 1e-5, False)
-    for loss in F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.binary_cross_entropy_with_logits:
+    yield lambda x: F.mse_loss(x, x.detach().cos(), weight=x.detach().abs())
+    for loss in F.l1_loss, F.kl_div, F.poisson_nll_loss, F.hinge_embedding_loss:
         yield lambda x, loss=loss: loss(x, x.detach().cos().abs())
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from collectives.dtensor._checks import checked
-from collectives.dtensor._operand import Operand, for_each
+from collectives.dtensor._operand import Operand, for_each, wide
 
 _RADII = {"linear": 1, "bilinear": 1, "trilinear": 1, "bicubic": 2, "lanczos": 3}
 _LARGEST_COMB = 1 << 24  # In elements. A dim that shrinks so much is gathered instead.
@@ -73,7 +73,7 @@ def interpolate(
         return range(max(0, start), min(x.size(dim), stop)), span.start
 
     def on_range(local: Tensor, spans: dict[int, range]) -> Tensor:
-        local = local.to(torch.promote_types(local.dtype, torch.float32))
+        local = local.to(wide(local))
         channels = -1 if operand.channels_last else 1  # index_select() gives a contiguous tensor.
         local = local.movedim(1, channels)
         for dim, span in spans.items():

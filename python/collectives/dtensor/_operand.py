@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
@@ -21,6 +22,11 @@ def for_each(value: Any, dims: Sequence[int]) -> dict[int, Any]:
     """An argument such as `stride`, by dim. torch takes one value for all."""
     values = list(value) if isinstance(value, Sequence) else [value]
     return dict(zip(dims, values * len(dims), strict=False))
+
+
+def wide(x: Tensor) -> torch.dtype:
+    """The dtype in which to sum `x`."""
+    return torch.promote_types(x.dtype, torch.float32)
 
 
 def is_channels_last(x: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Norms, adaptive pooling and mean losses. Only their statistics travel, in float32 or wider."""
+"""Norms and adaptive pooling. Only their statistics travel, in float32 or wider."""
 
 import math
 from collections.abc import Callable
@@ -7,18 +7,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor
 
 from collectives._api._functional import all_reduce
 from collectives.dtensor import _private, _shards
 from collectives.dtensor._interpolate import interpolate
-from collectives.dtensor._operand import Operand, for_each
+from collectives.dtensor._operand import Operand, for_each, wide
 
 _Function = Callable[..., Any]
-
-
-def _wide(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
 
 
 def _total(x: Operand, local: Tensor, dims: list[int]) -> Tensor:
@@ -101,9 +97,9 @@ def _normalized(
 def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and the variance for each index of dim 1."""
     if _private.is_fake(x):  # A compiler does not know the faster operator below.
-        return torch.var_mean(x.to(_wide(x)), [0, *range(2, x.dim())], correction=0)[::-1]
+        return torch.var_mean(x.to(wide(x)), [0, *range(2, x.dim())], correction=0)[::-1]
     # The dtype of the running statistics decides that of the results.
-    return torch.batch_norm_update_stats(x, *x.new_zeros(2, x.size(1), dtype=_wide(x)), 0)
+    return torch.batch_norm_update_stats(x, *x.new_zeros(2, x.size(1), dtype=wide(x)), 0)
 
 
 def batch_norm(
@@ -170,7 +166,7 @@ def adaptive_pool(
         for dim in ones:
             shape[dim] = math.prod(x.mesh.size(axis) for axis in x.axes([dim]))
         if averages:
-            local = local.sum(ones, True, dtype=_wide(local)) * (math.prod(shape) / input.numel())
+            local = local.sum(ones, True, dtype=wide(local)) * (math.prod(shape) / input.numel())
         for dim in [] if averages else reversed(ones):
             lowest = local.sum(dim, True) - math.inf if not local.size(dim) else None
             local = local.max(dim, True).values if lowest is None else lowest
@@ -180,41 +176,3 @@ def adaptive_pool(
     if x.axes(dims):
         return interpolate(x.result(x.local, x.shape), sizes, mode="area").to(dtype)
     return x.apply(dims, lambda local: stock(local, sizes).to(dtype), lambda _, s: (s, 0))
-
-
-def classification_loss(
-    stock: _Function,
-    input: DTensor,
-    target: Tensor,
-    weight: Tensor | None,
-    size_average: bool | None,
-    reduce: bool | None,
-    reduction: str,
-    **options: Any,
-) -> Any:
-    """For cross_entropy and nll_loss. torch's mean is that of the ranks' means."""
-    if size_average is not None or reduce is not None:
-        reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
-    sharded = {p.dim for p in input.placements if isinstance(p, Shard)}
-    shape, soft = input.shape[:1] + input.shape[2:], target.shape == input.shape
-    # Shards of the classes are for torch's loss_parallel, wherever that is right.
-    if input.dim() < 2 or sharded <= {1} or (1 in sharded and reduction != "mean"):
-        return NotImplemented
-    if reduction not in ("none", "sum", "mean") or not (soft or target.shape == shape):
-        return NotImplemented
-    x = Operand(input, whole=[1])
-    placements = tuple(
-        Shard(max(0, p.dim - 1)) if isinstance(p, Shard) else p for p in x.placements
-    )
-    labels, weight = x.shard_of(target, x.placements if soft else placements), x.parameter(weight)
-    losses = stock(x.local, labels, weight, reduction="none", **options)
-    if reduction == "none":
-        return x.result(losses, shape, placements)
-    counted = torch.ones_like(losses) if soft else labels != options["ignore_index"]
-    if weight is not None and not soft:
-        counted = weight[labels.long() * counted] * counted
-    sums = torch.stack([each.sum(dtype=_wide(losses)) for each in (losses, counted)])
-    everywhere = (Replicate(),) * x.mesh.ndim
-    total, count = x.shard_of(x.result(sums, [2], x.partial()), everywhere)
-    loss = total / count if reduction == "mean" else total
-    return x.result(loss.to(losses.dtype), [], everywhere)

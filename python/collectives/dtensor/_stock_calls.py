@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from collectives._api._shapes import surely
-from collectives.dtensor import _private, _redistribute, _shards, _sliding, _statistics
+from collectives.dtensor import _losses, _private, _redistribute, _shards, _sliding, _statistics
 from collectives.dtensor._attention import Strategy, scaled_dot_product_attention
 from collectives.dtensor._attention_arguments import UnsupportedMask
 from collectives.dtensor._checks import is_supported
@@ -102,7 +102,10 @@ def _rules() -> Iterator[tuple[list[Any], _Function]]:
     yield [F.interpolate], _if_supported(_interpolate)
     yield [F.batch_norm, F.instance_norm], _if_supported(_statistics.batch_norm)
     yield [F.group_norm], _if_supported(_statistics.group_norm)
-    yield [F.cross_entropy, F.nll_loss], _if_supported(_statistics.classification_loss)
+    yield [F.cross_entropy, F.nll_loss], _if_supported(_losses.of_classes)
+    regression = [F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.soft_margin_loss]
+    binary = [F.binary_cross_entropy, F.binary_cross_entropy_with_logits]
+    yield [*regression, *binary], _if_supported(_losses.of_elements)
     yield _spellings("pad"), _if_supported(_sliding.pad)
     yield [F.pixel_shuffle, F.pixel_unshuffle], _if_supported(_sliding.pixel_shuffle)
     general = _spellings("convolution") + _spellings("_convolution")
