@@ -16,7 +16,6 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from collectives._api._shapes import surely
 from collectives.dtensor import _losses, _private, _redistribute, _shards, _sliding, _statistics
 from collectives.dtensor._attention import Strategy, scaled_dot_product_attention
-from collectives.dtensor._attention_arguments import UnsupportedMask
 from collectives.dtensor._checks import is_supported
 from collectives.dtensor._interpolate import interpolate
 from collectives.dtensor._private import DTensorSpec
@@ -81,12 +80,9 @@ def attention(
     if any(isinstance(x, DTensor) and not is_supported(x) for x in (key, value, attn_mask)):
         return NotImplemented
     key, value = (_shards.distributed(x, query.device_mesh) for x in (key, value))
-    try:
-        return scaled_dot_product_attention(
-            query, key, value, attn_mask, *args, **kwargs, strategy=strategy
-        )
-    except UnsupportedMask:
-        return NotImplemented
+    return scaled_dot_product_attention(
+        query, key, value, attn_mask, *args, **kwargs, strategy=strategy
+    )
 
 
 def _spellings(name: str) -> list[_Function]:
