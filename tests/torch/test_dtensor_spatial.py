@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import json
 import random
 from unittest import mock
 
@@ -512,3 +513,18 @@ def compiling(rank, size):
 @pytest.mark.models(usually="shm-2")
 def test_a_network_compiles_into_one_graph(peers):
     peers.run(compiling)
+
+
+def benchmarking(rank, size, path):
+    from collectives.bench import arguments, ranks
+
+    assert ranks.measure(arguments.read(f"resnet50 --image 128 -n 1 -w 0 -J {path}".split())) == 0
+
+
+@pytest.mark.pools("shm")
+@pytest.mark.models(usually="shm-2", size=2)
+def test_a_rank_of_the_benchmark_keeps_little_more_than_its_share(peers, tmp_path):
+    peers.run(benchmarking, tmp_path / "results.json")
+    ours, alone = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert (ours["backend"], ours["wrong"], alone["backend"]) == ("densecoll", 0, "alone")
+    assert 1 < ours["kept_over_share"] < 1.25

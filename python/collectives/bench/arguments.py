@@ -52,6 +52,7 @@ _FAMILIES = [
     _COLLECTIVES,
     Family("dimension", ["redistribute"], "ranks layouts dims"),
     Family("training", _TRAINING, "ranks compare batches layers", 64 << 20),
+    Family("spatial", ["resnet50"], "ranks images"),
     Family("kernels", ["pack"], "layouts", 64 << 20),
 ]
 _TARGETS = "; or ".join(", ".join(family.targets) for family in _FAMILIES)
@@ -141,6 +142,9 @@ class Plan:
         "--batch", _COUNTS, "samples per rank in a step (default: 8,64; 8 for *_bf16)"
     )
     layers: int | None = _flag("--layers", _COUNT, "blocks in the trained model (default: 8)")
+    images: list[int] | None = _flag(
+        "--image", _COUNTS, "resnet50's rows, and columns (default: 1024)"
+    )
     dims: list[int] | None = _flag(
         "--dim",
         numbers(-4),
@@ -275,7 +279,8 @@ def _check(plan: Plan) -> None:
         raise Usage(f"the tensors have 4 dimensions, and no {max(plan.dims)}")
     if plan.targets == ["redistribute"] and len({dim % 4 for dim in plan.dims or []}) == 1:
         raise Usage("redistribute needs two or more dimensions, as in --dim=1,2")
-    if plan.module == "training" and not all(dtype.is_floating_point for dtype in plan.dtypes):
+    trains = plan.module in ("training", "spatial")
+    if trains and not all(dtype.is_floating_point for dtype in plan.dtypes):
         raise Usage("-d must name floating types for training")
     if plan.dtypes != [torch.float32] and any("bf16" in target for target in plan.targets):
         raise Usage("ddp_bf16 and fsdp2_bf16 keep their parameters in float32. Leave -d out")
