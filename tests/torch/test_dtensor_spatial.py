@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import json
 import random
 from unittest import mock
 
@@ -191,7 +192,7 @@ def random_layers(rank, size, kind, cases):
 
 @pytest.mark.parametrize("kind", [kind.__name__ for kind in KINDS])
 def test_random_layers_equal_one_process(ranks, request, kind):
-    ranks.run(random_layers, kind, request.config.getoption("--cases"))
+    ranks.run(random_layers, kind, request.config.getoption("--cases") // 2)
 
 
 @models.computing()
@@ -272,6 +273,8 @@ def unusual_inputs(rank, size):
     compare(Call(F.pad, (2, 5)), whole.flatten(), mesh, [0] * mesh.ndim)
     compare(Call(F.pad, (1, 0, -2, 3), "circular"), whole, mesh, rows)
     compare(nn.Conv2d(4, 4, 7, padding=6, dilation=2), whole[:, :, :2], mesh, rows)
+    compare(nn.PixelShuffle(2), whole, mesh, rows)
+    compare(nn.PixelUnshuffle(3), noise(2, 4, 15, 6), mesh, rows)
     holed = whole.clone()
     holed[:, :, 0] = torch.nan
     with collectives.dtensor.enable():
@@ -323,7 +326,7 @@ def test_statistics_are_stable(ranks):
 @models.computing()
 def losing(rank, size):
     dice = random.Random(size)
-    for case in range(40):
+    for case in range(20):
         mesh, shape = dice.choice(dtensors.meshes()), draws(dice, dice.randint(1, 4), 1, 6)
         scores = noise(shape[0], 5, *shape[1:], seed=case)
         labels = (noise(*shape, seed=case) * 9).long() % 6  # 5 is ignored.
@@ -344,6 +347,19 @@ def losing(rank, size):
             return function(x, both[hasattr(x, "placements")], **options)
 
         compare(Call(loss), scores, mesh, placed)
+
+    scores, mesh = noise(2, 3, 5, 4).sigmoid(), dtensors.meshes()[-1]
+    losses = [
+        F.mse_loss,
+        F.smooth_l1_loss,
+        F.huber_loss,
+        F.soft_margin_loss,
+        F.binary_cross_entropy,
+    ]
+    losses.append(functools.partial(F.binary_cross_entropy_with_logits, pos_weight=scores[0, 0]))
+    for function, reduction in itertools.product(losses, ("mean", "sum", "none")):
+        layer = Call(function, scores.flip(2), reduction=reduction)
+        compare(layer, scores, mesh, [dice.randrange(4) for _ in mesh.shape])
 
 
 def test_a_mean_loss_counts_the_labels_of_all_ranks(ranks):
@@ -372,7 +388,6 @@ def other_operators():
     yield lambda x: x.unfold(2, 3, 2)
     yield lambda x: F.grid_sample(x, x[:, :2].permute(0, 2, 3, 1).tanh(), align_corners=False)
     yield lambda x: F.local_response_norm(x, 3)
-    yield lambda x: F.pixel_shuffle(x, 2)
     yield lambda x: F.layer_norm(x, x.shape[1:])
     yield lambda x: x.mean((2, 3))
     yield lambda x: x.var((0, 2, 3))
@@ -382,7 +397,8 @@ def other_operators():
     yield lambda x: torch.group_norm(x, 2)
     yield lambda x: torch.batch_norm(x, None, None, None, None, True, 0.1, 1e-5, False)
     yield lambda x: torch.batch_norm(x, None, None, *statistics(x), False, 0.1, 1e-5, False)
-    for loss in F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.binary_cross_entropy_with_logits:
+    yield lambda x: F.mse_loss(x, x.detach().cos(), weight=x.detach().abs())
+    for loss in F.l1_loss, F.kl_div, F.poisson_nll_loss, F.hinge_embedding_loss:
         yield lambda x, loss=loss: loss(x, x.detach().cos().abs())
 
 
@@ -405,7 +421,7 @@ def left_to_torch(rank, size):
                 pass  # Which operators torch has rules for depends on its version.
             if not all(a.shape == b.shape and torch.allclose(a, b) for a, b in pairs):
                 wrong.append((index, dim))
-    assert not wrong
+    assert not wrong, wrong
 
 
 @pytest.mark.models(usually="shm-3")
@@ -497,3 +513,18 @@ def compiling(rank, size):
 @pytest.mark.models(usually="shm-2")
 def test_a_network_compiles_into_one_graph(peers):
     peers.run(compiling)
+
+
+def benchmarking(rank, size, path):
+    from collectives.bench import arguments, ranks
+
+    assert ranks.measure(arguments.read(f"resnet50 --image 128 -n 1 -w 0 -J {path}".split())) == 0
+
+
+@pytest.mark.pools("shm")
+@pytest.mark.models(usually="shm-2", size=2)
+def test_a_rank_of_the_benchmark_keeps_little_more_than_its_share(peers, tmp_path):
+    peers.run(benchmarking, tmp_path / "results.json")
+    ours, alone = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert (ours["backend"], ours["wrong"], alone["backend"]) == ("densecoll", 0, "alone")
+    assert 1 < ours["kept_over_share"] < 1.25

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from collectives.dtensor._checks import checked
-from collectives.dtensor._operand import Operand, for_each
+from collectives.dtensor._operand import Operand, for_each, wide
 
 _RADII = {"linear": 1, "bilinear": 1, "trilinear": 1, "bicubic": 2, "lanczos": 3}
 _LARGEST_COMB = 1 << 24  # In elements. A dim that shrinks so much is gathered instead.
@@ -73,7 +73,7 @@ def interpolate(
         return range(max(0, start), min(x.size(dim), stop)), span.start
 
     def on_range(local: Tensor, spans: dict[int, range]) -> Tensor:
-        local = local.to(torch.promote_types(local.dtype, torch.float32))
+        local = local.to(wide(local))
         channels = -1 if operand.channels_last else 1  # index_select() gives a contiguous tensor.
         local = local.movedim(1, channels)
         for dim, span in spans.items():
@@ -106,9 +106,12 @@ def _weights(
     """
     inputs, combs = (torch.arange(count, device=like.device) for count in (size, taps))
     teeth = (inputs % taps == combs[:, None]).to(like.dtype)
-    shape = [2, taps, *(size if d == dim else 1 for d in range(2, like.dim()))]
-    found = along(torch.stack([teeth, teeth * (inputs // taps)]).view(shape), [dim])
-    weights, heights = found.flatten(2)[..., span.start : span.stop].mT
+    both = torch.stack([teeth, teeth * (inputs // taps)])
+    # The other dims have two places, since torch's antialiasing is wrong for a width of 1.
+    others = [2] * (like.dim() - 3)
+    both = both.view(*both.shape, *[1] * len(others)).expand(*both.shape, *others)
+    found = along(both.movedim(2, dim), [dim]).movedim(dim, 2)
+    weights, heights = found[..., None].flatten(3)[:, :, span.start : span.stop, 0].mT
     indices = (heights / weights).nan_to_num().round().long() * taps + combs
     # A weight of 0 must not bring in a distant NaN.
     return indices.where(weights != 0, indices.gather(1, weights.argmax(1, True))), weights
