@@ -147,7 +147,7 @@ def test_the_example_trains_smollm2_as_one_process_does(tmp_path):
         for launcher in ([], launch.installed()["mpich"].command(2))
     )
     want, got = (
-        [float(loss) for loss in re.findall(r"^step \d: loss (\S+) on 4 documents", output, re.M)]
+        [float(loss) for loss in re.findall(r"^step \d: loss (\S+) on 5 documents", output, re.M)]
         for output in (alone, sharded)
     )
     assert len(want) == 2 and want[1] < 0.9 * want[0], alone
