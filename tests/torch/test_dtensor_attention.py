@@ -194,6 +194,8 @@ def packed(rank, size, strategy):
     cases = [
         (None, {"documents": documents, **causal}),
         (None, {"documents": documents[1]}),
+        (None, {"documents": documents[0], **causal}),
+        (None, {"documents": documents[:1]}),
         (None, {"documents": documents, "attn_mask": keys, **causal}),
         (None, {"attn_mask": keys, **causal}),
         (None, {"attn_mask": noise(11, 11) > 0, **causal}),

@@ -21,6 +21,7 @@ USED_HERE = {
     "_cuda_hasPrimaryContext": torch.version.cuda is not None,
 }
 NOT_TORCHS = {"_add_ephemeral_timeout", "_fields", "_handle", "_in_default_group"}
+NOT_TORCHS |= {"_attn_implementation", "_replace"}
 # The package takes private attributes from these, or from their instances.
 OWNERS = [
     "torch.distributed.tensor:DTensor",

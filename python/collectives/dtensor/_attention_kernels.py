@@ -88,11 +88,7 @@ class Softmax(NamedTuple):
         total = zeros.new_zeros(*zeros.shape[:-1], 1)
         return cls(zeros, torch.full_like(total, torch.finfo(zeros.dtype).min), total)
 
-    def add(self, tile: "Softmax", is_first: bool) -> None:
-        if is_first:
-            for own, found in zip(self, tile, strict=True):
-                own.copy_(found)
-            return
+    def add(self, tile: "Softmax") -> None:
         shift = torch.maximum(self.shift, tile.shift)
         old, new = (self.shift - shift).exp_(), (tile.shift - shift).exp_()
         self.weighted.mul_(old).addcmul_(tile.weighted, new)

@@ -19,7 +19,7 @@ from collectives.dtensor import _attention_kernels as kernels
 from collectives.dtensor._attention_kernels import Softmax, wide, with_heads
 from collectives.dtensor._dropout import drawing
 from collectives.dtensor._ring import Piece, Ring, Visit, empty_as
-from collectives.dtensor._tiles import Call, Tile, Tiling, is_padding, part_of
+from collectives.dtensor._tiles import Call, Tile, Tiling, is_padding, lengths_of, part_of
 
 
 def attend(call: Call, shape: Sequence[int]) -> Tensor:
@@ -34,17 +34,21 @@ def attend(call: Call, shape: Sequence[int]) -> Tensor:
     names = kernels.choose([query, key, value], mask, call.dropout, varying)
     call = Call(query, key, value, mask, documents, *call[5:])._replace(kernels=names)
     kernel = names[mask is not None]
-    if kernel == kernels.UNFUSED or not _is_one_tile(call):
+    if kernel == kernels.UNFUSED or not _needs_no_sums(call):
         result: Tensor = torch.ops.densecoll.attention(*call)[0]
         return result.reshape(shape)
     if kernel == kernels.EFFICIENT:  # That kernel takes no groups of heads.
         key, value = with_heads(key, heads), with_heads(value, heads)
-    causal, grouped = call.diagonal is not None, bool(key.size(1) != heads)
-    mask = None if mask is None else mask.contiguous()
+    rest = None if mask is None else mask.contiguous(), call.dropout, call.diagonal is not None
+    options: dict[str, Any] = {"scale": call.scale, "enable_gqa": bool(key.size(1) != heads)}
     with torch.autocast(query.device.type, enabled=False), drawing(call.seed, query):
-        return F.scaled_dot_product_attention(
-            query, key, value, mask, call.dropout, causal, scale=call.scale, enable_gqa=grouped
-        ).reshape(shape)
+        if documents is None:
+            return F.scaled_dot_product_attention(query, key, value, *rest, **options).reshape(
+                shape
+            )
+        parts = zip(*(x.split(lengths_of(documents), 2) for x in (query, key, value)), strict=True)
+        found = [F.scaled_dot_product_attention(q, k, v, *rest, **options) for q, k, v in parts]
+        return torch.cat(found, 2).reshape(shape)
 
 
 def _flat(x: Tensor, batch: Sequence[int]) -> Tensor:
@@ -60,12 +64,15 @@ def _for_kernels(x: Tensor, batch: Sequence[int]) -> Tensor:
     return _flat(x, batch).expand(math.prod(batch), -1, -1, -1)
 
 
-def _is_one_tile(call: Call) -> bool:
-    """Whether one call of torch's attention does it all, in linear memory."""
+def _needs_no_sums(call: Call) -> bool:
+    """Whether a call of torch's attention, or one for each document, does it in linear memory."""
     mask, traced = call.mask, type(call.query) is not Tensor
     # The operator saves tensors even if they are empty, so a checkpoint repeats the gathers there.
-    if call.groups or call.documents is not None or not all(x.numel() for x in call[:3]):
+    if call.groups or not all(x.numel() for x in call[:3]):
         return False
+    if call.documents is not None:  # On a GPU, torch might have cuDNN compile for each length.
+        whole = mask is None and call.rows == call.keys and call.query.is_cpu and not traced
+        return whole and bool(lengths_of(call.documents))
     # A graph cannot seed a generator. And torch's kernels count as random even without dropout.
     if traced and (call.dropout or tracing_a_checkpoint()):
         return False
@@ -97,16 +104,13 @@ def _forward(call: Call) -> tuple[Tensor, Tensor]:
     ring = Ring(call.groups, call.zigzag, tiling.reach, call.rows)
     pieces = ring.to_pieces([call.query])
     sums = [Piece(at, [*Softmax.of_no_keys(_zeros_as(x, features))]) for at, (x,) in pieces]
-    reached: dict[int | None, int] = {}  # For each sequence, where the rows with no tile yet begin.
 
     def visit(keys: Piece) -> list[Tensor]:
         for rows, running in zip(pieces, sums, strict=True):
             for tile in tiling.tiles(rows.positions, keys.positions):
                 operands = rows.at(tile.rows, tile.batch) + keys.at(tile.keys, tile.batch)
                 found = _kernel(call, tile, *operands).forward()
-                end = reached.get(tile.batch.start, 0)
-                Softmax(*running.at(tile.rows, tile.batch)).add(found, tile.rows.start >= end)
-                reached[tile.batch.start] = max(end, tile.rows.stop)
+                Softmax(*running.at(tile.rows, tile.batch)).add(found)
         return []
 
     _circulate(call, tiling.reach, visit)

@@ -69,6 +69,14 @@ def is_padding(mask: Tensor | None) -> bool:
     return mask is not None and mask.dtype == torch.bool and mask.shape[1:3] == (1, 1)
 
 
+def lengths_of(documents: Tensor) -> list[int]:
+    """Empty, unless all sequences have the same unbroken documents, too long to share tiles."""
+    found, lengths = documents.flatten().unique_consecutive(return_counts=True)
+    few = len(found) * BLOCK_LIMITS["cpu"][0] // 4 <= documents.size(3)
+    unbroken = len(documents) == 1 and len(found.unique()) == len(found)
+    return lengths.tolist() if few and unbroken else []
+
+
 class Tiling:
     """The tiles of a call. The host reads the documents and the padding to find them."""
 
