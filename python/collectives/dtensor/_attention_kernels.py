@@ -177,13 +177,14 @@ class Fused(Unfused):
         weighted, logarithm, *_ = self._call()
         shift, bias = logarithm.narrow(2, 0, weighted.size(2)), self._bias
         shift = shift if self.name == CUDNN else shift.unsqueeze(3)
-        if bias is None:
+        if bias is None or self.mask is None:
             return Softmax(weighted, shift, shift.new_ones(()))
-        most = bias.amax(-1, keepdim=True)
-        # A mask such as finfo.min absorbs the scores, so that a row weighs those keys alike. It
-        # also absorbs the logarithm of their number.
-        is_absorbed = (shift == most) & (shift.abs() * torch.finfo(shift.dtype).eps > 32)
-        total = torch.where(is_absorbed, (bias == most).sum(-1, keepdim=True, dtype=shift.dtype), 1)
+        most, total = bias.amax(-1, keepdim=True), torch.ones_like(shift)
+        if self.mask.is_floating_point():
+            # A mask such as finfo.min absorbs the scores, so that a row weighs those keys alike. It
+            # also absorbs the logarithm of their number.
+            is_absorbed = (shift == most) & (shift.abs() * torch.finfo(shift.dtype).eps > 32)
+            total = total.where(~is_absorbed, (bias == most).sum(-1, True, dtype=shift.dtype))
         # For a hidden row the kernels' logarithm is 0, which would count as a key with that score.
         hidden = most == -math.inf
         weighted = (weighted * total).masked_fill_(hidden, 0)
