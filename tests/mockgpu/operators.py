@@ -124,6 +124,12 @@ def _run(operator, name, arguments, options):
     written = {each.name: bool(each.alias_info and each.alias_info.is_write) for each in schema}
     arguments = list(map(operands.to_host, arguments, written.values()))
     options = {key: operands.to_host(value, written[key]) for key, value in options.items()}
+    if not torch._C._should_allow_numbers_as_tensors(operator.overloadpacket.__name__):
+        for index, (each, value) in enumerate(zip(schema, arguments, strict=False)):
+            # A number that torch had wrapped in a tensor reaches Python as the number again.
+            if isinstance(each.type, torch.TensorType) and isinstance(value, int | float):
+                dtype = torch.result_type(arguments[0], value)
+                arguments[index] = torch.tensor(value, dtype=dtype, device=_CPU)
     _take_turn(name, operands.device, operands.touched)
     drawing = contextlib.nullcontext()
     if torch.Tag.nondeterministic_seeded in operator.tags:

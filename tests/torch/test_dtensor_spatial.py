@@ -217,6 +217,14 @@ def exchanging_halos(rank, size):
         assert_close(x.grad, whole.grad.split(sizes, dim)[rank])
         assert got.movedim(1, -1).is_contiguous() or min(x.shape) < 2
 
+    # In a new group's first call, the ranks after the second have nothing to send or receive.
+    group, sizes = dist.new_group(), [1, 1, *[0] * size][:size]
+    x = noise(sizes[rank], 2, seed=rank)
+    got = collectives.halo_exchange(x, 0, (0, 1), group=group, sizes=sizes)
+    dist.barrier()
+    assert_close(got[-1:], noise(1, 2, seed=1) * (rank == 0 < size - 1))
+    dist.destroy_process_group(group)
+
     def stencil(x):
         return collectives.halo_exchange(x.sin(), 1, 1, periodic=True).cos()
 
@@ -241,11 +249,11 @@ def sending(rank, size):
         x = spread(whole, mesh, [dim]).requires_grad_()
         with (
             collectives.dtensor.enable(),
-            mock.patch.object(dist, "all_to_all", wraps=dist.all_to_all) as calls,
+            mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as calls,
         ):
             got = layer.to(whole)(x)
             got.backward(got.detach())
-        sent = [[part for part in call.args[1] if part.numel()] for call in calls.call_args_list]
+        sent = [[m.tensor for m in c.args[0] if m.op is dist.isend] for c in calls.call_args_list]
         row = whole.numel() // whole.size(dim)
         assert [[p.numel() for p in parts] for parts in sent] == [[row] * neighbours] * 2 * rows
         for part in sent[0] if sent else ():
@@ -380,7 +388,7 @@ def other_operators():
     yield with_indices(F.max_pool2d, 3, 2, 1)
     yield with_indices(F.adaptive_max_pool2d, 3)
     yield lambda x: F.fractional_max_pool2d(
-        x, 2, 4, _random_samples=x.detach()[..., 0, :2].sin() ** 2
+        x, 2, 2, _random_samples=x.detach()[..., 0, :2].sin() ** 2
     )
     yield lambda x: F.lp_pool2d(x, 2, 3, 2)
     yield lambda x: F.unfold(x, 3, padding=1)
@@ -459,7 +467,6 @@ def refusing(rank, size):
 
 
 @pytest.mark.models(usually="shm-3")
-@pytest.mark.pools("host", "agreeing", "staging")
 def test_bad_arguments_are_named(peers):
     peers.run(refusing)
 

@@ -4,6 +4,8 @@ and the halo exchange on it.
 Rank r holds the indices from `edges[r]` to `edges[r + 1]`, and wants those from `starts[r]` to
 `stops[r]`. Beyond the edges lie zeros, or with `periodic` the same indices again. The gradient is
 the same operator in `reverse`: each range goes back to its owners, which add up what they get.
+
+The ranges travel as views in one batch of messages, so a rank deals only with its neighbours.
 """
 
 import itertools
@@ -16,8 +18,10 @@ from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 
 from collectives._api import _arguments, _calls, _ops, _shapes
-from collectives._api._arguments import BAD_ARGUMENT, Group, Sizes
+from collectives._api._arguments import Group, Sizes
 from collectives._api._collectives import AllGather
+
+_TAG = 0x48414C4F
 
 
 def halo_exchange(
@@ -36,21 +40,16 @@ def halo_exchange(
     """
     members = _arguments.process_group(group)
     rank, ranks, name = members.rank(), members.size(), members.group_name
-    will_ask = _arguments.is_auto(sizes)
-    try:
-        dim = _arguments.dimension(x, dim, "dim")
-        widths = width if isinstance(width, (tuple, list)) else (width, width)
-        if len(widths) != 2 or not all(isinstance(each, int) and each >= 0 for each in widths):
-            raise ValueError(f"densecoll: width is {width!r}, but must be one or two ints from 0.")
-        if will_ask:
-            sizes, will_ask = _ops.extents_of_peers(x, [x.size(dim)], name), False
-        extents = [x.size(dim)] * ranks if sizes is None else sizes
-        extents = _arguments.listed_sizes(extents, ranks, "sizes")
-        AllGather(dim, extents, rank, None, name).check(x)
-    except BAD_ARGUMENT:
-        _calls.tell_peers(members, "all_to_all", x, on_cpu=will_ask)
-        raise
-    edges = [sum(extents[:peer]) for peer in range(ranks + 1)]
+    dim = _arguments.dimension(x, dim, "dim")
+    widths = width if isinstance(width, (tuple, list)) else (width, width)
+    if len(widths) != 2 or not all(isinstance(each, int) and each >= 0 for each in widths):
+        raise ValueError(f"densecoll: width is {width!r}, but must be one or two ints from 0.")
+    if _arguments.is_auto(sizes):
+        sizes = _ops.extents_of_peers(x, [x.size(dim)], name)
+    extents = [x.size(dim)] * ranks if sizes is None else sizes
+    extents = _arguments.listed_sizes(extents, ranks, "sizes")
+    AllGather(dim, extents, rank, None, name).check(x)
+    edges = [0, *itertools.accumulate(extents)]
     starts, stops = [e - widths[0] for e in edges[:-1]], [e + widths[1] for e in edges[1:]]
     return Fetch(dim, edges, starts, stops, periodic, False, rank, name).of(x)
 
@@ -80,12 +79,10 @@ def _allocate(x: Tensor, *arguments: Any) -> Tensor:
 
 
 def _run(x: Tensor, *arguments: Any) -> Tensor:
-    call, x, out = Fetch(*arguments[:-1]), _calls.resolved(x), _allocate(x, *arguments)
+    call, x, out = Fetch(*arguments[:-1]), _calls.resolved(x.detach()), _allocate(x, *arguments)
     dim, rank, period = call.dim, call.rank, call.edges[-1] - call.edges[0]
-    held, wanted = (
-        list(itertools.pairwise(call.edges)),
-        list(zip(call.starts, call.stops, strict=True)),
-    )
+    held = list(itertools.pairwise(call.edges))
+    wanted = list(zip(call.starts, call.stops, strict=True))
     sources, targets = (wanted, held) if call.reverse else (held, wanted)
 
     def overlap(tensor: Tensor, own: Sequence[int], other: Sequence[int], shift: int = 0) -> Tensor:
@@ -93,28 +90,36 @@ def _run(x: Tensor, *arguments: Any) -> Tensor:
         start, stop = (max(0, end + shift - own[0]) for end in other)
         return tensor[(*[slice(None)] * dim, slice(start, stop))]
 
-    kept = overlap(out, targets[rank], sources[rank]).copy_(
-        overlap(x, sources[rank], targets[rank])
-    )
-    before = min(max(0, sources[rank][0] - targets[rank][0]), out.size(dim))
+    source, target = sources[rank], targets[rank]
+    kept = overlap(out, target, source).copy_(overlap(x, source, target))
+    before = min(max(0, source[0] - target[0]), out.size(dim))
     for margin in out.tensor_split([before, before + kept.size(dim)], dim)[::2]:
         margin.zero_()
 
-    # An all_to_all has one view for each peer, so each lap of a periodic dimension takes its own.
     laps = range(1)
     if call.periodic and period:
-        laps = range(min(0, min(call.starts) // period), max(1, -(-max(call.stops) // period)))
-    for lap in laps:
+        laps = range(min(call.starts) // period, max(call.stops) // period + 1)
+    leaving, places = [], []
+    for lap, peer in itertools.product(laps, range(len(held))):
         shift = -lap * period if call.reverse else lap * period
-        leaving = [overlap(x, sources[rank], target, -shift) for target in targets]
-        places = [overlap(out, targets[rank], source, shift) for source in sources]
-        if lap == 0:
-            leaving[rank] = places[rank] = x.new_empty(0)
-        arriving = list(map(torch.empty_like, places)) if call.reverse else places
-        dist.all_to_all(arriving, leaving, _resolve_process_group(call.group))  # type: ignore[arg-type]
-        for place, part in zip(places, arriving, strict=True):
-            if call.reverse and part.numel():
-                place.add_(part)
+        if lap or peer != rank:
+            leaving.append((peer, overlap(x, source, targets[peer], -shift)))
+            places.append((peer, overlap(out, target, sources[peer], shift)))
+    leaving, places = ([m for m in each if m[1].numel()] for each in (leaving, places))
+    if not leaving and not places:  # On NCCL, the peers' first batch would wait for this rank.
+        leaving, places = [(rank, x.new_zeros(1))], [(rank, x.new_zeros(1))]
+    arriving = [(peer, torch.empty_like(p) if call.reverse else p) for peer, p in places]
+    group = _resolve_process_group(call.group)  # type: ignore[arg-type]
+    messages = [
+        dist.P2POp(move, part, group=group, tag=_TAG, group_peer=peer)
+        for move, parts in [(dist.irecv, arriving), (dist.isend, leaving)]
+        for peer, part in parts
+    ]
+    for work in dist.batch_isend_irecv(messages):
+        work.wait()
+    if call.reverse:
+        for (_, place), (_, part) in zip(places, arriving, strict=True):
+            place.add_(part)
     return out
 
 

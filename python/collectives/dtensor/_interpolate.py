@@ -40,7 +40,7 @@ def interpolate(
     dims, options = range(2, x.dim()), (mode, align_corners, recompute_scale_factor, antialias)
 
     def whole(local: Tensor) -> Tensor:
-        return F.interpolate(local, size, scale_factor, *options)  # type: ignore[no-any-return]
+        return F.interpolate(local, size, scale_factor, *options)
 
     def along(local: Tensor, chosen: Collection[int]) -> Any:
         if size is None:

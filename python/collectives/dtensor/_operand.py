@@ -73,10 +73,11 @@ class Operand:
 
     def parameter(self, x: Tensor | None) -> Any:
         """All of `x`. Its gradient is summed over the shards, and placed as `x` is."""
-        if x is None:
-            return None
-        whole = redistributed(_shards.distributed(x, self.mesh), (Replicate(),) * self.mesh.ndim)
-        return to_local(whole, self.partial())
+        everywhere = (Replicate(),) * self.mesh.ndim
+        if x is not None and x.requires_grad and torch.is_grad_enabled():
+            whole = redistributed(_shards.distributed(x, self.mesh), everywhere)
+            return to_local(whole, self.partial())
+        return self.shard_of(x, everywhere) if isinstance(x, DTensor) else x
 
     def partial(self) -> tuple[Placement, ...]:
         """The placements of a sum over this rank's shard."""

@@ -99,7 +99,8 @@ def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
     if _private.is_fake(x):  # A compiler does not know the faster operator below.
         return torch.var_mean(x.to(wide(x)), [0, *range(2, x.dim())], correction=0)[::-1]
     # The dtype of the running statistics decides that of the results.
-    return torch.batch_norm_update_stats(x, *x.new_zeros(2, x.size(1), dtype=wide(x)), 0)
+    mean, variance = x.new_zeros(2, x.size(1), dtype=wide(x))
+    return torch.batch_norm_update_stats(x, mean, variance, 0)
 
 
 def batch_norm(
@@ -120,8 +121,8 @@ def batch_norm(
         "training" not in mode,
     )
     if not any(mode.values()):
-        parameters = map(x.parameter, (*running, weight, bias))
-        return x.result(F.batch_norm(x.local, *parameters, eps=eps), x.shape)  # type: ignore[arg-type]
+        mean, variance, weight, bias = map(x.parameter, (*running, weight, bias))
+        return x.result(F.batch_norm(x.local, mean, variance, weight, bias, eps=eps), x.shape)
     if math.prod(x.shape[2:]) * (1 if by_sample else x.shape[0]) == 1:
         raise ValueError(
             f"densecoll: a norm needs more than 1 value for each channel of {x.shape}."
