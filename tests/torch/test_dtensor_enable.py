@@ -277,15 +277,15 @@ def test_stock_calls_compile_into_one_graph(ranks):
 
 @models.computing()
 def compiling_in_turn(rank, size, cache):
-    """The graph does not communicate, and so is cached. Each rank has another causal diagonal."""
-    mesh, whole = dtensors.meshes()[0], noise(1, 2, 4 * size, 8)
-    query, keys = spread(whole, mesh, [2]), spread(whole, mesh, ["R"])
+    """The graph does not communicate, and so is cached. Each of two ranks pads another side."""
+    whole = noise(1, 2, 3, 2 * size)
+    x = spread(whole, dtensors.meshes()[0], [3])
 
-    def causal(query, keys):
-        return F.scaled_dot_product_attention(query, keys, keys, is_causal=True)
+    def pad(x):
+        return F.pad(x, (1, 1))
 
     torch.compiler.reset()
-    compiled = torch.compile(causal, fullgraph=True, options=models.QUICK_INDUCTOR)
+    compiled = torch.compile(pad, fullgraph=True, options=models.QUICK_INDUCTOR)
     with (
         collectives.dtensor.enable(),
         mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache),
@@ -293,12 +293,13 @@ def compiling_in_turn(rank, size, cache):
     ):
         for turn in range(size):
             if turn == rank:
-                got = thread.submit(models.computing()(compiled), query, keys).result()
+                got = thread.submit(models.computing()(compiled), x).result()
             dist.barrier()
-    assert_close(got.full_tensor(), causal(whole, whole))
+    assert_close(got.full_tensor(), pad(whole))
 
 
 @pytest.mark.real_gpu
+@pytest.mark.models(usually="shm-2", size=2)
 def test_no_rank_loads_the_cached_graph_of_another(peers, tmp_path):
     peers.run(compiling_in_turn, str(tmp_path))
 
@@ -332,14 +333,15 @@ def test_a_second_derivative_is_right_or_refused(peers):
 
 @models.computing()
 def masking(rank, size):
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-
     mesh, whole = dtensors.meshes()[0], noise(1, size, 4 * size, 4 * size)
-    x = spread(whole, mesh, [1])
-    with collectives.dtensor.enable(), sdpa_kernel(SDPBackend.MATH):
-        got = F.scaled_dot_product_attention(x, x, x, spread(whole, mesh, [3]))
-    assert_close(got.full_tensor(), F.scaled_dot_product_attention(whole, whole, whole, whole))
+    want = F.scaled_dot_product_attention(whole, whole, whole, whole)
+    with collectives.dtensor.enable():
+        for dim, mask in (1, spread(whole, mesh, [3])), (2, whole):
+            x = spread(whole, mesh, [dim])
+            got = F.scaled_dot_product_attention(x, x, whole, mask)
+            assert got.placements == x.placements
+            assert_close(got.full_tensor(), want)
 
 
-def test_torch_keeps_attention_whose_mask_has_to_be_gathered(peers):
+def test_attention_takes_masks_that_are_plain_or_have_to_be_gathered(peers):
     peers.run(masking)

@@ -296,6 +296,13 @@ def unusual_inputs(rank, size):
         ):
             got = call(spread(whole, mesh, rows), spread(filters, mesh, [0] * mesh.ndim))
             assert_close(got.full_tensor(), call(whole, filters))
+        for function in torch.batch_norm, torch.instance_norm:
+            running = noise(2, 2, 4)[:1].repeat(2, 1, 1)
+            for x, (mean, variance) in zip(
+                (whole, spread(whole, mesh, rows)), running, strict=True
+            ):
+                function(x, None, None, mean, variance, True, 0.1, 1e-5, False)
+            assert_close(*running)
         net = nn.Sequential(conv, nn.BatchNorm2d(4), nn.ReLU(inplace=True)).to(whole.device)
         with torch.autocast(whole.device.type, torch.bfloat16):
             got = net(spread(whole.float(), mesh, rows)).full_tensor()
@@ -381,9 +388,6 @@ def other_operators():
     def with_indices(pool, *arguments):
         return lambda x: sum(pool(x, *arguments, return_indices=True))
 
-    def statistics(x):
-        return [x.detach().sum((0, 2, 3)).abs() for _ in range(2)]
-
     yield unpool
     yield with_indices(F.max_pool2d, 3, 2, 1)
     yield with_indices(F.adaptive_max_pool2d, 3)
@@ -403,8 +407,6 @@ def other_operators():
     yield lambda x: x.roll(1, 2).flip(3)
     yield lambda x: torch.constant_pad_nd(x, (1, 2, 2, 1), 0.5)
     yield lambda x: torch.group_norm(x, 2)
-    yield lambda x: torch.batch_norm(x, None, None, None, None, True, 0.1, 1e-5, False)
-    yield lambda x: torch.batch_norm(x, None, None, *statistics(x), False, 0.1, 1e-5, False)
     yield lambda x: F.mse_loss(x, x.detach().cos(), weight=x.detach().abs())
     for loss in F.l1_loss, F.kl_div, F.poisson_nll_loss, F.hinge_embedding_loss:
         yield lambda x, loss=loss: loss(x, x.detach().cos().abs())

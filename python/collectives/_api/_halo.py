@@ -17,9 +17,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 
-from collectives._api import _arguments, _calls, _ops, _shapes
+from collectives._api import _arguments, _calls, _shapes
 from collectives._api._arguments import Group, Sizes
 from collectives._api._collectives import AllGather
+from collectives._api._ops import _opaque, define_ordered, extents_of_peers
 
 _TAG = 0x48414C4F
 
@@ -45,7 +46,7 @@ def halo_exchange(
     if len(widths) != 2 or not all(isinstance(each, int) and each >= 0 for each in widths):
         raise ValueError(f"densecoll: width is {width!r}, but must be one or two ints from 0.")
     if _arguments.is_auto(sizes):
-        sizes = _ops.extents_of_peers(x, [x.size(dim)], name)
+        sizes = extents_of_peers(x, [x.size(dim)], name)
     extents = [x.size(dim)] * ranks if sizes is None else sizes
     extents = _arguments.listed_sizes(extents, ranks, "sizes")
     AllGather(dim, extents, rank, None, name).check(x)
@@ -67,7 +68,7 @@ class Fetch(NamedTuple):
     group: str
 
     def of(self, x: Tensor) -> Tensor:
-        result: Tensor = torch.ops.densecoll.fetch(_ops._opaque(x), *self, _shapes.memory_order(x))
+        result: Tensor = torch.ops.densecoll.fetch(_opaque(x), *self, _shapes.memory_order(x))
         return result
 
 
@@ -124,15 +125,15 @@ def _run(x: Tensor, *arguments: Any) -> Tensor:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.call = Fetch(*inputs[1:-1])
+    _, dim, edges, starts, stops, periodic, reverse, rank, group, _ = inputs
+    ctx.back = Fetch(dim, edges, starts, stops, periodic, not reverse, rank, group)
 
 
 def _gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    back = ctx.call._replace(reverse=not ctx.call.reverse)
-    return back.of(gradient), *[None] * (len(back) + 1)
+    return ctx.back.of(gradient), *[None] * (len(ctx.back) + 1)
 
 
-_ops.define_ordered(
+define_ordered(
     "fetch(Tensor x, int dim, SymInt[] edges, SymInt[] starts, SymInt[] stops, bool periodic, "
     "bool reverse, int rank, str group, int[] order) -> Tensor",
     _run,

@@ -133,9 +133,9 @@ def _recomputing_as_now(start: _Function) -> _Function:
     def start_enabled(state: Any, function: _Function, *args: Any, **kwargs: Any) -> Any:
         attention = _strategy()
 
-        def enabled(*inputs: Any) -> Any:
+        def enabled(*inputs: Any, **options: Any) -> Any:
             with enable(attention=attention):
-                return function(*inputs)
+                return function(*inputs, **options)
 
         return start(state, enabled, *args, **kwargs)
 

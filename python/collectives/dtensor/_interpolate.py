@@ -73,7 +73,9 @@ def interpolate(
         return range(max(0, start), min(x.size(dim), stop)), span.start
 
     def on_range(local: Tensor, spans: dict[int, range]) -> Tensor:
-        local = local.to(wide(local))
+        local, others = local.to(wide(local)), [dim for dim in dims if dim not in spans]
+        if others and antialias:  # That shrinks, and is wrong once the width has become 1.
+            local, others = along(local, others), []
         channels = -1 if operand.channels_last else 1  # index_select() gives a contiguous tensor.
         local = local.movedim(1, channels)
         for dim, span in spans.items():
@@ -84,7 +86,7 @@ def interpolate(
             if taps(dim) > 1:
                 weights = weights.reshape(*weights.shape, *[1] * (local.dim() - at - 1))
                 local = (local.unflatten(at, indices.shape) * weights).sum(at + 1)
-        local, others = local.movedim(channels, 1), [dim for dim in dims if dim not in spans]
+        local = local.movedim(channels, 1)
         return (along(local, others) if others else local).to(like.dtype)
 
     rounds = mode in _RADII and not x.is_floating_point()  # torch does, after each dim.

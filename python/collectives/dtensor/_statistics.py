@@ -140,6 +140,14 @@ def batch_norm(
     return result
 
 
+def bare_batch_norm(stock: _Function, input: DTensor, *args: Any, **kwargs: Any) -> DTensor:
+    """`torch.batch_norm` and `torch.instance_norm`, whose arguments have another order."""
+    mode = "training" if "batch" in stock.__name__ else "use_input_stats"
+    names = ["weight", "bias", "running_mean", "running_var", mode, "momentum", "eps"]
+    given = dict(zip(names, args, strict=False)) | kwargs
+    return batch_norm(stock, input, **{name: given[name] for name in names})
+
+
 def group_norm(
     stock: _Function, input: DTensor, groups: int, weight: Any, bias: Any, eps: float
 ) -> DTensor:

@@ -97,6 +97,7 @@ def _rules() -> Iterator[tuple[list[Any], _Function]]:
     yield [torch._C._nn.scaled_dot_product_attention], attention
     yield [F.interpolate], _if_supported(_interpolate)
     yield [F.batch_norm, F.instance_norm], _if_supported(_statistics.batch_norm)
+    yield [torch.batch_norm, torch.instance_norm], _if_supported(_statistics.bare_batch_norm)
     yield [F.group_norm], _if_supported(_statistics.group_norm)
     yield [F.cross_entropy, F.nll_loss], _if_supported(_losses.of_classes)
     regression = [F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.soft_margin_loss]
