@@ -38,6 +38,7 @@ FUNCTIONS = {
         f"(x, split_dim, concat_dim, *, group=None, out=None, {_FORMAT}, split_sizes=None, "
         "concat_sizes=None, async_op=False)"
     ),
+    "halo_exchange": "(x, dim, width, *, group=None, sizes=None, periodic=False)",
     "ddp.bf16_hook": "(group, bucket)",
     "fsdp.enable": "(model)",
     "pack": "(x, out=None)",
@@ -54,8 +55,9 @@ FUNCTIONS = {
     ),
     "dtensor.scaled_dot_product_attention": (
         "(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, "
-        "enable_gqa=False, strategy='gather')"
+        "enable_gqa=False, documents=None, strategy='gather')"
     ),
+    "dtensor.shard_sequence": "(model, mesh, *, strategy='ring')",
 }
 
 # The first value is the default.

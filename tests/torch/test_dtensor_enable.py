@@ -146,7 +146,6 @@ def test_an_asynchronous_gather_of_nested_uneven_shards_is_ours(ranks):
 
 @models.computing()
 def switching(rank, size):
-    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheDetails
     from torch.distributed.tensor import DTensor, _api, _dispatch, _redistribute
 
     from collectives.dtensor import _stock_calls
@@ -154,10 +153,10 @@ def switching(rank, size):
     enable, x = collectives.dtensor.enable, spread(noise(1, 4, 3), dtensors.meshes()[0], [1])
     module = torch.utils.checkpoint
     owners = [DTensor, _api, _dispatch, _redistribute, module._CheckpointFrame]
-    owners += [module.CheckpointFunction, AOTAutogradCacheDetails]
+    owners += [module.CheckpointFunction]
 
     def state():
-        return [dict(vars(owner)) for owner in owners]
+        return [dict(vars(owner)) for owner in owners], torch.compiler.config.cache_key_tag
 
     def strategy():
         with mock.patch.object(_stock_calls, "scaled_dot_product_attention") as ours:
@@ -197,9 +196,7 @@ def going_backward(rank, size):
 
     with collectives.dtensor.enable():
         got = x.redistribute(placements=placements([1]))
-    with counting() as ours:
-        torch.autograd.grad(got, x, got.detach())
-    assert ours.call_count == 1
+    assert_close(torch.autograd.grad(got, x, got.detach())[0].full_tensor(), whole)
 
     # Hooks, and other libraries' checkpoints, run inside a DTensor's own backward().
     seen, thin = [], spread(noise(1, 3), mesh, [0])
@@ -208,7 +205,8 @@ def going_backward(rank, size):
         x.sum().backward()
         torch.autograd.backward(x.sum())
         torch.autograd.grad(x.sum(), x)
-    assert_close(seen, [noise(3)] * 3)
+        (2 * x).backward(x.detach(), inputs=[x])
+    assert_close(seen, [noise(3)] * 4)
 
 
 def test_backward_and_recomputation_take_the_same_paths(peers):
@@ -233,7 +231,7 @@ def bystanders(rank, size):
         from torch.distributed.tensor.experimental import context_parallel
 
         with context_parallel(x.device_mesh, buffers=[noise(4 * size)], buffer_seq_dims=[0]):
-            assert _stock_calls._attention("gather", x, x, x) is NotImplemented
+            assert _stock_calls.attention(None, x, x, x, strategy="gather") is NotImplemented
 
 
 def test_other_subclasses_and_context_parallel_are_left_alone(ranks):
@@ -279,24 +277,29 @@ def test_stock_calls_compile_into_one_graph(ranks):
 
 @models.computing()
 def compiling_in_turn(rank, size, cache):
-    """The graph does not communicate, and so is cached. Each rank has another causal diagonal."""
-    mesh, whole = dtensors.meshes()[0], noise(1, 2, 4 * size, 8)
-    query, keys = spread(whole, mesh, [2]), spread(whole, mesh, ["R"])
+    """The graph does not communicate, and so is cached. Each of two ranks pads another side."""
+    whole = noise(1, 2, 3, 2 * size)
+    x = spread(whole, dtensors.meshes()[0], [3])
 
-    def causal(query, keys):
-        return F.scaled_dot_product_attention(query, keys, keys, is_causal=True)
+    def pad(x):
+        return F.pad(x, (1, 1))
 
     torch.compiler.reset()
-    compiled = torch.compile(causal, fullgraph=True, options=models.QUICK_INDUCTOR)
-    with collectives.dtensor.enable(), mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache):
+    compiled = torch.compile(pad, fullgraph=True, options=models.QUICK_INDUCTOR)
+    with (
+        collectives.dtensor.enable(),
+        mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache),
+        concurrent.futures.ThreadPoolExecutor(1) as thread,  # It has a cache_key_tag of its own.
+    ):
         for turn in range(size):
             if turn == rank:
-                got = compiled(query, keys)
+                got = thread.submit(models.computing()(compiled), x).result()
             dist.barrier()
-    assert_close(got.full_tensor(), causal(whole, whole))
+    assert_close(got.full_tensor(), pad(whole))
 
 
 @pytest.mark.real_gpu
+@pytest.mark.models(usually="shm-2", size=2)
 def test_no_rank_loads_the_cached_graph_of_another(peers, tmp_path):
     peers.run(compiling_in_turn, str(tmp_path))
 
@@ -330,14 +333,15 @@ def test_a_second_derivative_is_right_or_refused(peers):
 
 @models.computing()
 def masking(rank, size):
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-
     mesh, whole = dtensors.meshes()[0], noise(1, size, 4 * size, 4 * size)
-    x = spread(whole, mesh, [1])
-    with collectives.dtensor.enable(), sdpa_kernel(SDPBackend.MATH):
-        got = F.scaled_dot_product_attention(x, x, x, spread(whole, mesh, [3]))
-    assert_close(got.full_tensor(), F.scaled_dot_product_attention(whole, whole, whole, whole))
+    want = F.scaled_dot_product_attention(whole, whole, whole, whole)
+    with collectives.dtensor.enable():
+        for dim, mask in (1, spread(whole, mesh, [3])), (2, whole):
+            x = spread(whole, mesh, [dim])
+            got = F.scaled_dot_product_attention(x, x, whole, mask)
+            assert got.placements == x.placements
+            assert_close(got.full_tensor(), want)
 
 
-def test_torch_keeps_attention_whose_mask_has_to_be_gathered(peers):
+def test_attention_takes_masks_that_are_plain_or_have_to_be_gathered(peers):
     peers.run(masking)

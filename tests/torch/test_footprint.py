@@ -21,7 +21,7 @@ USED_HERE = {
     "additional_star_deps": MINOR < 15,
     "_cuda_hasPrimaryContext": torch.version.cuda is not None,
 }
-NOT_TORCHS = {"_add_ephemeral_timeout", "_fields", "_handle"}
+NOT_TORCHS = {"_add_ephemeral_timeout", "_attn_implementation", "_fields", "_handle", "_replace"}
 # The first module cannot load the package. The folders keep their own names, which are checked too.
 MAY_USE_THEM = (
     "_densecoll_autoload.py",
@@ -38,6 +38,7 @@ OWNERS = [
     "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState",
     "torch.library:Library",
     "torch:ops.aten",
+    "torch:ops.aten.add.Tensor",
 ]
 
 
