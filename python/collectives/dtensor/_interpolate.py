@@ -53,7 +53,7 @@ def interpolate(
 
     def steps(dim: int) -> list[float]:
         """The distances between outputs, in inputs, that torch may go by."""
-        before, after = int(x.size(dim)), int(like.size(dim))
+        before, after = int(x.size(dim)), max(1, int(like.size(dim)))
         corners = [(before - 1) / (after - 1)] if align_corners and after > 1 else []
         return [before / after, *corners, *([1 / factors[dim]] if size is None else [])]
 
@@ -74,7 +74,7 @@ def interpolate(
 
     def on_range(local: Tensor, spans: dict[int, range]) -> Tensor:
         local, others = local.to(wide(local)), [dim for dim in dims if dim not in spans]
-        if others and antialias:  # That shrinks, and is wrong once the width has become 1.
+        if others and antialias:  # torch's is wrong where a shard has a width of 1.
             local, others = along(local, others), []
         channels = -1 if operand.channels_last else 1  # index_select() gives a contiguous tensor.
         local = local.movedim(1, channels)
