@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.distributed_c10d import _resolve_process_group
 
 from collectives._api import _arguments, _calls, _shapes
 from collectives._api._arguments import Group, Sizes
-from collectives._api._collectives import AllGather
+from collectives._api._collectives import Collective
 from collectives._api._ops import _opaque, define_ordered, extents_of_peers
+from collectives._torch import group_named
 
 _TAG = 0x48414C4F
 
@@ -49,7 +49,7 @@ def halo_exchange(
         sizes = extents_of_peers(x, [x.size(dim)], name)
     extents = [x.size(dim)] * ranks if sizes is None else sizes
     extents = _arguments.listed_sizes(extents, ranks, "sizes")
-    AllGather(dim, extents, rank, None, name).check(x)
+    Collective("all_gather", 0, [], dim, extents, rank, "SUM", 1.0, None, name).check(x)
     edges = [0, *itertools.accumulate(extents)]
     starts, stops = [e - widths[0] for e in edges[:-1]], [e + widths[1] for e in edges[1:]]
     return Fetch(dim, edges, starts, stops, periodic, False, rank, name).of(x)
@@ -110,7 +110,7 @@ def _run(x: Tensor, *arguments: Any) -> Tensor:
     if not leaving and not places:  # On NCCL, the peers' first batch would wait for this rank.
         leaving, places = [(rank, x.new_zeros(1))], [(rank, x.new_zeros(1))]
     arriving = [(peer, torch.empty_like(p) if call.reverse else p) for peer, p in places]
-    group = _resolve_process_group(call.group)  # type: ignore[arg-type]
+    group = group_named(call.group)
     messages = [
         dist.P2POp(move, part, group=group, tag=_TAG, group_peer=peer)
         for move, parts in [(dist.irecv, arriving), (dist.isend, leaving)]

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from collectives._torch import tracing_a_checkpoint
 from collectives._api._ops import define_ordered
+from collectives._torch import tracing_a_checkpoint
 from collectives.dtensor import _attention_kernels as kernels
 from collectives.dtensor._attention_kernels import Softmax, wide, with_heads
 from collectives.dtensor._dropout import drawing

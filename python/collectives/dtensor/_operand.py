@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from collectives._torch import to_local
 from collectives._api._halo import Fetch
+from collectives._torch import to_local
 from collectives.dtensor import _shards
 from collectives.dtensor._redistribute import can_move, redistributed
 

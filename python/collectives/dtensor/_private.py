@@ -5,7 +5,7 @@ A DTensor's `_local_tensor` and `_spec` are read where they are needed.
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,9 +13,7 @@ from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.distributed import ProcessGroup
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.distributed.tensor import DTensor, _api, _dispatch, _redistribute
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.nn.attention import SDPBackend
@@ -24,7 +22,6 @@ from torch.utils._python_dispatch import _disable_current_modes as untraced
 
 __all__ = ["DTensorSpec", "DisableTorchFunctionSubclass", "TensorMeta", "is_fake", "untraced"]
 
-group_named: Callable[[Any], ProcessGroup] = _resolve_process_group
 
 # Every shard that DTensor moves goes through this function, which three modules have imported.
 MOVES_SHARDS = [

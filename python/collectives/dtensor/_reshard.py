@@ -20,10 +20,9 @@ from collectives._api import _calls, _shapes
 from collectives._api._functional import all_gather, all_reduce, all_to_all, reduce_scatter
 from collectives._api._info import backend_of
 from collectives._api._ops import define_ordered
-from collectives._torch import subgroup
+from collectives._torch import group_named, subgroup
 from collectives.dtensor import _plan
 from collectives.dtensor._plan import PARTIAL, REPLICATED, State
-from collectives.dtensor._private import group_named
 from collectives.dtensor._shards import split
 
 _Block: TypeAlias = list[range]  # The global indices that a shard holds, for each dim.

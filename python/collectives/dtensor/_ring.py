@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from collectives.dtensor._private import group_named
+from collectives._torch import group_named
 from collectives.dtensor._shards import dense_strides, memory_order, split
 
 # The keys go round in this many slices, one after another. More would save more memory for blocks

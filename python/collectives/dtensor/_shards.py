@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from collectives._api._functional import all_gather
 from collectives._api._shapes import surely
+from collectives._torch import to_local
 from collectives.dtensor._private import DTensorSpec
 
 
