@@ -45,6 +45,12 @@ void Callbacks::hurry(const void* key) {
   ensure_idle_thread();
 }
 
+void Callbacks::close() {
+  const std::lock_guard lock(mutex_);
+  is_closed_ = true;
+  changed_.notify_all();
+}
+
 // If no thread can start here, each later task tries again.
 void Callbacks::ensure_idle_thread() {
   changed_.notify_all();
@@ -58,7 +64,8 @@ void Callbacks::serve() {
   std::unique_lock lock(mutex_);
   const auto has_task = [&] { return !urgent_.empty() || !in_turn_.empty(); };
   while (true) {
-    if (!changed_.wait_for(lock, kLongestIdling, has_task)) {
+    changed_.wait_for(lock, kLongestIdling, [&] { return has_task() || is_closed_; });
+    if (!has_task()) {
       if (expected_ == 0 || idle_threads_ > 1) break;
       changed_.wait(lock);
       continue;

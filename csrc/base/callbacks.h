@@ -29,6 +29,9 @@ class Callbacks : public std::enable_shared_from_this<Callbacks> {
   // Makes the task that was posted under this key urgent, if it has not started.
   void hurry(const void* key);
 
+  // From now on, a thread ends as soon as it has no task to run or to expect.
+  void close();
+
  private:
   struct Task {
     const void* key;
@@ -46,6 +49,7 @@ class Callbacks : public std::enable_shared_from_this<Callbacks> {
   int expected_ = 0;
   int threads_ = 0;
   int idle_threads_ = 0;
+  bool is_closed_ = false;
 };
 
 }  // namespace densecoll

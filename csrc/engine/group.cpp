@@ -236,6 +236,7 @@ void Group::fail(const Fault& reason) {
 void Group::close() {
   if (inherited()) return;
   if (progress_engine_) progress_engine_->close();
+  for (const auto& callbacks : callbacks_) callbacks->close();
   const Lock lock(mutex_);
   closed_ = true;
   leave_if_closed();

@@ -29,7 +29,7 @@ def run_with_dev_shm(size, command):
         (launch.job(programs.one_rank_fails, "exit 3"), None, "is exiting with status 3"),
         (launch.job(programs.start, 2), ["sleep", "80"], "MPI_Init, which needs every rank"),
         (launch.job(programs.start), ["true"], "1 of the 2 on its host exited"),
-        ([*DOCTOR, "--timeout", "2"], ["sleep", "80"], "did not end within 2 s"),
+        ([*DOCTOR, "--timeout", "1"], ["sleep", "80"], "did not end within 2 s"),
     ],
     ids=["exit", "timeout in MPI_Init", "rank gone in MPI_Init", "doctor"],
 )

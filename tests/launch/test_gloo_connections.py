@@ -31,7 +31,7 @@ from support.threads import no_new_threads
 pytestmark = pytest.mark.xdist_group("eight_on_gloo")
 
 SIZE = 8
-NEIGHBOURS = [{(rank + step) % SIZE for step in (1, 2, 4, -2, -1)} for rank in range(SIZE)]
+NEIGHBOURS = [{rank ^ step for step in (1, 2, 4)} for rank in range(SIZE)]
 ESTABLISHED, LISTENING = "01", "0A"
 SHORT = datetime.timedelta(seconds=2)
 

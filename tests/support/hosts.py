@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from support.launch import Mpi, Plain
+from support.pool import eventually
 
 ADDRESSES = ["10.77.0.1", "10.77.0.2"]
 
@@ -95,7 +96,7 @@ def two_hosts(folder):
     spaces = [f"{name}-{address}" for address in ADDRESSES]
 
     def ip(line):
-        subprocess.run(["ip", *line.split()], check=True)
+        return subprocess.check_output(["ip", *line.split()])
 
     with contextlib.ExitStack() as stack:
         for space in spaces:
@@ -106,6 +107,8 @@ def two_hosts(folder):
             ip(f"-n {space} address add {address}/24 dev eth0")
             ip(f"-n {space} link set eth0 up")
             ip(f"-n {space} link set lo up")
+        for space in spaces:  # The kernel may take a second, and until then UCX ignores the link.
+            eventually(lambda space=space: b"state UP" in ip(f"-n {space} link show eth0"))
         remote_shell = folder / "ssh"
         remote_shell.write_text(_REMOTE_SHELL.format(name=name))
         remote_shell.chmod(0o755)

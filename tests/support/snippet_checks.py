@@ -52,6 +52,14 @@ def spatial_shards(got, xs):
     assert_close(got.larger.full_tensor(), want)
 
 
+def convolution_and_halos(got, xs):
+    rank, weight = dist.get_rank(), got.model.weight.full_tensor().detach().requires_grad_()
+    functional.conv2d(xs[0], weight, padding=1).sum().backward()
+    assert_close(got.model.weight.grad.full_tensor(), weight.grad, rtol=0, atol=1e-3)
+    padded = functional.pad(torch.cat(xs, 2), (0, 0, 1, 1))
+    assert torch.equal(got.rows, padded.narrow(2, 64 * rank, 66))
+
+
 def replacement(got):
     assert got.transport == "shm"
     later = dist.new_group(backend="gloo")._get_backend(torch.device("cpu"))
@@ -88,5 +96,6 @@ BY_PAGE = {
     "dtensor.md": [spatial_shards],
     "frameworks.md": [replacement],
     "settings.md": [options],
+    "spatial.md": [convolution_and_halos],
     "training.md": [fsdp_gradients, ddp_gradients],
 }

@@ -40,7 +40,7 @@ def rows_of(pool, tmp_path, *flags):
     return json.loads((tmp_path / "results.json").read_text())["results"]
 
 
-@pytest.mark.pools("mpi")
+@pytest.mark.pools("mpich")
 def test_collectives_beside_their_peers(peers, tmp_path):
     flags = ["-b", "96", "-e", "96K", "-f", "1024", "-d", "half,int32", "-o", "all"]
     rows = rows_of(peers, tmp_path, *flags, "--layout", "mixed", "--compare", "gloo,mpi4py")

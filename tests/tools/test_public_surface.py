@@ -118,6 +118,7 @@ BENCH_FLAGS = {
     "--channels": "3,64",
     "--batch": "8,64",
     "--dim": "1,-1",
+    "--image": "1024",
     "--list": "",
     "--device": "cpu cuda",
     "--compare": "gloo,mpi4py native all",

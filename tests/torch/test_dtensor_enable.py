@@ -196,7 +196,10 @@ def going_backward(rank, size):
 
     with collectives.dtensor.enable():
         got = x.redistribute(placements=placements([1]))
-    assert_close(torch.autograd.grad(got, x, got.detach())[0].full_tensor(), whole)
+    with counting() as ours:
+        (back,) = torch.autograd.grad(got, x, got.detach())
+    assert ours.call_count == 1
+    assert_close(back.full_tensor(), whole)
 
     # Hooks, and other libraries' checkpoints, run inside a DTensor's own backward().
     seen, thin = [], spread(noise(1, 3), mesh, [0])

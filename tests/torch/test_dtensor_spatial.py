@@ -177,7 +177,8 @@ def random_layers(rank, size, kind, cases):
         last = n > 1 and dice.random() < 0.5
         whole = (channels_last(distinct(shape)) if last else distinct(shape)).to(dtype)
         try:
-            copy.deepcopy(layer).to(whole)(whole.detach().requires_grad_()).sum().backward()
+            for x in whole, whole.double():
+                copy.deepcopy(layer).to(x)(x.detach().requires_grad_()).sum().backward()
         except (RuntimeError, ValueError):
             continue  # torch refuses these arguments, for this shape or dtype.
         placed = [dice.choice([0, 1, "R", *list(range(2, n + 2)) * (6 // n)]) for _ in mesh.shape]

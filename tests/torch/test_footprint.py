@@ -26,7 +26,7 @@ NOT_TORCHS = {"_add_ephemeral_timeout", "_attn_implementation", "_fields", "_han
 MAY_USE_THEM = (
     "_densecoll_autoload.py",
     "collectives/_torch.py",
-    *(f"collectives/{folder}/" for folder in ("dtensor", "bench", "doctor")),
+    *(f"collectives/{folder}/" for folder in ("dtensor", "bench")),
 )
 # The package takes private attributes from these, or from their instances.
 OWNERS = [
@@ -98,12 +98,13 @@ def names_used_in(tree):
         elif isinstance(node, ast.AnnAssign) and (full := dotted(node.value, aliases)):
             aliases[ast.unparse(node.target)] = full  # As in `c10d: Any = dist.distributed_c10d`.
     used = [*aliases.values()]
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute):
-            if full := dotted(node, aliases):
-                used.append(full)
-            elif is_private(node.attr) and ast.unparse(node.value) != "self":
-                yield node.attr
+    attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+    own = {node.attr for node in attributes if ast.unparse(node.value) == "self"}
+    for node in attributes:
+        if full := dotted(node, aliases):
+            used.append(full)
+        elif is_private(node.attr) and node.attr not in own:
+            yield node.attr
     for full in used:
         if full.startswith("torch.") and any(map(is_private, full.split("."))):
             yield full

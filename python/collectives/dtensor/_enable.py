@@ -78,7 +78,8 @@ def _install() -> None:
     # Dynamo would otherwise compile the hook, wherever a graph break leaves a DTensor to Python.
     replace(DTensor, "__torch_function__", classmethod(torch.compiler.disable(_dispatch)))
     for module, name in _private.MOVES_SHARDS:
-        replace(module, name, _stock_calls.moving_shards(getattr(module, name)))
+        replace(module, name, _tagging(_stock_calls.moving_shards(getattr(module, name))))
+    replace(DTensor, "redistribute", _tagging(_stock_calls.redistributing(DTensor.redistribute)))
     for kind, name in _private.STARTS_A_CHECKPOINT:
         replace(kind, name, _recomputing_as_now(getattr(kind, name)))
 
@@ -98,11 +99,9 @@ def _dispatch(
 ) -> Any:
     kwargs = kwargs or {}
     if rule := _stock_calls.RULES.get(func):
-        if any(map(_private.is_fake, (*args, *kwargs.values()))):
-            _tag_compiled_graphs()
         options = {"strategy": _strategy()} if rule is _stock_calls.attention else {}
         with _private.DisableTorchFunctionSubclass():
-            result = rule(func, *args, **kwargs, **options)
+            result = _tagging(rule)(func, *args, **kwargs, **options)
         if result is not NotImplemented:
             return result
     if len(kinds) > 1:  # Another subclass gets the call as if DTensor had no say.
@@ -114,6 +113,15 @@ def _dispatch(
         return _private.redispatch(func, kinds, args, kwargs)
     with _private.DisableTorchFunctionSubclass():
         return func(*args, **kwargs)
+
+
+def _tagging(function: _Function) -> _Function:
+    def tagged(*args: Any, **kwargs: Any) -> Any:
+        if any(map(_private.is_fake, (*args, *kwargs.values()))):
+            _tag_compiled_graphs()
+        return function(*args, **kwargs)
+
+    return tagged
 
 
 def _tag_compiled_graphs() -> None:

@@ -66,11 +66,12 @@ def _in_one_node(x: DTensor, words: Sequence[int | str | None]) -> DTensor:
 torch.compiler.allow_in_graph(_in_one_node)
 
 
-def redistributed(x: DTensor, target: tuple[Placement, ...]) -> DTensor:
+def redistributed(x: DTensor, target: tuple[Placement, ...], contiguous: bool = False) -> DTensor:
     """redistribute() without its checks."""
     if not can_move(x._local_tensor, x._spec, target):
         return x.redistribute(placements=target)
-    return _Redistribute.apply(x, target, _order_of(x))  # type: ignore[no-untyped-call, no-any-return]
+    order = range(x.dim()) if contiguous else _order_of(x)
+    return _Redistribute.apply(x, target, order)  # type: ignore[no-untyped-call, no-any-return]
 
 
 class _Redistribute(torch.autograd.Function):

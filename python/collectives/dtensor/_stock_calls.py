@@ -120,18 +120,42 @@ def _rules() -> Iterator[tuple[list[Any], _Function]]:
 RULES = {function: rule for functions, rule in _rules() for function in functions}
 
 
+def redistributing(stock: _Function) -> _Function:
+    """For `DTensor.redistribute`, whose backward must be ours even once enable() has ended."""
+
+    def redistribute(
+        self: DTensor, device_mesh: Any = None, placements: Any = None, **options: Any
+    ) -> Any:
+        plain = all(value is None for name, value in options.items() if name != "async_op")
+        if plain and placements is not None and type(self) is DTensor:
+            placements, spec = tuple(placements), self._spec
+            target = tuple(
+                Shard(p.dim + self.dim()) if type(p) is Shard and p.dim < 0 else p
+                for p in placements
+            )
+            if (
+                device_mesh in (None, spec.mesh)
+                and _redistribute.can_move(self._local_tensor, spec, target)
+                and not (options.get("async_op") and _torch_overlaps(spec, target))
+            ):
+                return _redistribute.redistributed(self, target, _communicates(spec, target))
+        return stock(self, device_mesh, placements, **options)
+
+    return redistribute
+
+
 def moving_shards(stock: _Function) -> _Function:
-    """For the function beneath `x.redistribute`, DTensor's operators and their gradients."""
+    """For the function through which DTensor's operators and their gradients move shards."""
 
     def redistribute(
         local_tensor: Tensor, current_spec: DTensorSpec, target_spec: DTensorSpec, **options: Any
     ) -> Any:
-        source, target = current_spec.placements, target_spec.placements
+        target = target_spec.placements
         if (
             current_spec.mesh == target_spec.mesh
             and _redistribute.can_move(local_tensor, current_spec, target)
             and _shards.in_mesh_order(target_spec)
-            and any(a != b and not a.is_replicate() for a, b in zip(source, target, strict=True))
+            and _communicates(current_spec, target)
             and not (options.get("async_op") and _torch_overlaps(current_spec, target))
         ):
             order = range(len(current_spec.shape))
@@ -139,6 +163,11 @@ def moving_shards(stock: _Function) -> _Function:
         return stock(local_tensor, current_spec, target_spec, **options)
 
     return redistribute
+
+
+def _communicates(source: DTensorSpec, target: Sequence[Placement]) -> bool:
+    changes = zip(source.placements, target, strict=True)
+    return any(before != after and not before.is_replicate() for before, after in changes)
 
 
 def _torch_overlaps(source: DTensorSpec, target: Sequence[Placement]) -> bool:
