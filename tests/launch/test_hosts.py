@@ -180,12 +180,7 @@ def chooses_its_networks():
 
 def test_addresses_need_no_names_and_follow_the_variables(tmp_path, hosts, named_mpi):
     with two_hosts(tmp_path) as own:
-        space = own.inside(1)[-1]
-        link = f"ip link add ib0 type veth peer name ib0 netns {space}"
-        subprocess.run([*own.inside(0), *link.split()], check=True)
-        for index in 0, 1:
-            up = f"ip address add 10.78.0.{index + 1}/24 dev ib0 && ip link set ib0 up"
-            subprocess.run([*own.inside(index), "sh", "-c", up], check=True)
+        own.link("ib0", ["10.78.0.1", "10.78.0.2"])
         first, second = (
             own.named(index, {index: "127.0.1.1"}, *forked_python(), *job(chooses_its_networks))
             for index in (0, 1)

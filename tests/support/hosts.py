@@ -31,6 +31,10 @@ exec ip netns exec {name}-$host unshare --uts --ipc --mount sh -c \
 """
 
 
+def _ip(line):
+    return subprocess.check_output(["ip", *line.split()])
+
+
 @dataclass(frozen=True)
 class Hosts:
     name: str
@@ -39,6 +43,18 @@ class Hosts:
     def inside(self, index):
         """A command prefix. Processes under it share the host name and /dev/shm of this machine."""
         return ["ip", "netns", "exec", f"{self.name}-{ADDRESSES[index]}"]
+
+    def link(self, interface, addresses):
+        """Joins the hosts by a veth pair."""
+        spaces = [self.inside(index)[-1] for index in (0, 1)]
+        _ip(
+            f"-n {spaces[0]} link add {interface} type veth peer name {interface} netns {spaces[1]}"
+        )
+        for space, address in zip(spaces, addresses, strict=True):
+            _ip(f"-n {space} address add {address}/24 dev {interface}")
+            _ip(f"-n {space} link set {interface} up")
+        # The kernel may take a second to see the carrier, and until then libraries ignore the link.
+        eventually(lambda: all(b"state UP" in _ip(f"-n {s} link show {interface}") for s in spaces))
 
     def named(self, index, addresses, *command):
         """The command on a host named node1 or node2, which knows only these hosts' addresses."""
@@ -93,23 +109,14 @@ class Spread:
 @contextlib.contextmanager
 def two_hosts(folder):
     name = f"densecoll-{uuid.uuid4().hex[:8]}"
-    spaces = [f"{name}-{address}" for address in ADDRESSES]
-
-    def ip(line):
-        return subprocess.check_output(["ip", *line.split()])
-
     with contextlib.ExitStack() as stack:
-        for space in spaces:
-            ip(f"netns add {space}")
-            stack.callback(ip, f"netns delete {space}")
-        ip(f"-n {spaces[0]} link add eth0 type veth peer name eth0 netns {spaces[1]}")
-        for space, address in zip(spaces, ADDRESSES, strict=True):
-            ip(f"-n {space} address add {address}/24 dev eth0")
-            ip(f"-n {space} link set eth0 up")
-            ip(f"-n {space} link set lo up")
-        for space in spaces:  # The kernel may take a second, and until then UCX ignores the link.
-            eventually(lambda space=space: b"state UP" in ip(f"-n {space} link show eth0"))
+        for space in (f"{name}-{address}" for address in ADDRESSES):
+            _ip(f"netns add {space}")
+            stack.callback(_ip, f"netns delete {space}")
+            _ip(f"-n {space} link set lo up")
         remote_shell = folder / "ssh"
         remote_shell.write_text(_REMOTE_SHELL.format(name=name))
         remote_shell.chmod(0o755)
-        yield Hosts(name, remote_shell)
+        hosts = Hosts(name, remote_shell)
+        hosts.link("eth0", ADDRESSES)
+        yield hosts
