@@ -1,12 +1,15 @@
 """Starting and ending jobs under MPI, in fresh processes."""
 
+import os
 import re
 import shutil
 import subprocess
 import sys
 
 import pytest
+import torch.distributed as dist
 
+import collectives
 from support import launch, programs
 from support.launch import ROOT, TESTS, free_port, job
 
@@ -163,6 +166,23 @@ def test_exit_with_work_pending(mpi):
 
 def test_forked_child_disturbs_nothing(any_mpi):
     assert any_mpi.run(2, *job(programs.forks)).check().count("was forked from") == 4
+
+
+def says_whether_mpich_yields():
+    del os.environ["MPIR_CVAR_ENABLE_HEAVY_YIELD"]
+    dist.init_process_group("densecoll", pg_options=collectives.Options(cpu="mpi"))
+    programs.say("yields", os.environ.get("MPIR_CVAR_ENABLE_HEAVY_YIELD"))
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+@pytest.mark.parametrize(("cores", "yields"), [(1, "1"), (2, "None")])
+def test_mpich_yields_only_if_ranks_outnumber_the_launchers_cores(named_mpi, cores, yields):
+    """Each rank is behind a shell that is bound to one core."""
+    allowed = [str(core) for core in os.sched_getaffinity(0)]
+    mpirun = ["taskset", "-c", ",".join(allowed[:cores]), *named_mpi("mpich").command(2)]
+    shell = ["taskset", "-c", allowed[0], "sh", "-c", '"$@"; exit', "sh"]
+    rank = [*launch.forked_python(), *job(says_whether_mpich_yields)]
+    assert launch.run([*mpirun, *shell, *rank]).check().count(f"yields {yields}") == 2
 
 
 def test_native_collectives_run_uncopied_where_they_meet_the_contract(any_mpi, tmp_path):

@@ -106,7 +106,10 @@ def start(libmpi: str, timeout: timedelta) -> _C.Mpi:
 def _yield_if_crowded() -> None:
     """MPICH spins through whole time slices when ranks outnumber cores, unless told to yield."""
     neighbours = os.environ.get("MPI_LOCALNRANKS", "")
-    if neighbours.isdigit() and int(neighbours) > len(os.sched_getaffinity(os.getppid())):
+    # Ranks may be bound, and the proxy pins itself to each core in turn as it maps the machine.
+    proxy = _launchers.hydra_proxy() or os.getppid()
+    cores = os.sched_getaffinity(next(_launchers.ancestors(proxy), proxy))
+    if neighbours.isdigit() and int(neighbours) > len(cores):
         os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
 
 
