@@ -126,7 +126,7 @@ BENCH_FLAGS = {
     "--plot": "p.png p.svg p.pdf",
 }
 BENCH_TARGETS = """all_gather reduce_scatter all_reduce broadcast barrier reduce all_to_all sendrecv
-    gather scatter ddp fsdp2 ddp_bf16 fsdp2_bf16 pack"""
+    gather scatter ddp fsdp2 ddp_bf16 fsdp2_bf16 resnet50 pack"""
 
 # By its arguments, what `densecoll bench -n 2 -w 0` wrote on two ranks at commit 7bbd9c8.
 VERSION_1 = json.loads(Path(__file__).with_name("bench_version_1.json").read_text())
@@ -199,6 +199,7 @@ def test_flags(capsys):
 def test_bench_takes_the_flags_values(spellings, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     targets = {"--batch": "ddp", "--layers": "ddp", "-l --in-place": "all_reduce"}
+    targets["--image"] = "resnet50"
     target = targets.get(spellings, "reduce_scatter")
     for value in BENCH_FLAGS[spellings].split() or [""]:
         first, *others = (
