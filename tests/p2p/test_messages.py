@@ -395,7 +395,12 @@ def tiny_messages_beyond_the_window(rank, size):
     count, (left, right) = 600, neighbours(rank, size)
     rows, got = ramp(rank, count, 128), torch.zeros(count, 128)
     group = dist.new_group()  # Late credits for another test's messages would reopen the window.
-    *sends, odd = (dist.isend(row, right, group, tag) for tag, row in enumerate(rows))
+    sends = []
+    for tag, row in enumerate(rows):
+        sends.append(dist.isend(row, right, group, tag))
+        if tag % 16 == 0:  # A send that finds the transport full leaves the window open.
+            dist.barrier()
+    odd = sends.pop()
     dist.barrier()
     assert not sends[-1].is_completed()
     dist.barrier()

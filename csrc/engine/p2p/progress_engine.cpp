@@ -150,7 +150,7 @@ void ProgressEngine::post(const MessagePtr& message) {
     // Threads are started first, so that a message is never posted if that throws.
     connection_->start_threads();
     if (threaded_ && !has_thread_) {
-      start_thread("densecoll-p2p", [self = shared_from_this()] { self->serve(); }).detach();
+      start_thread("densecoll-p2p", server()).detach();
       has_thread_ = true;
     }
     ++posted_;
@@ -213,12 +213,15 @@ void ProgressEngine::ensure_progress() {
   if (connection_) connection_->futex().wake();
   // post() has started the thread for any pending message. It is needed here only for the last
   // packets, which the next call also moves, so failing to start it is harmless.
-  has_thread_ =
-      has_thread_ || try_thread("densecoll-p2p", [self = shared_from_this()] { self->serve(); });
+  has_thread_ = has_thread_ || try_thread("densecoll-p2p", server());
+}
+
+// The delay begins here, since the program may end before the thread has been scheduled.
+std::function<void()> ProgressEngine::server() {
+  return [self = shared_from_this(), delay = ExitDelay(ExitDelay::kPendingCall)] { self->serve(); };
 }
 
 void ProgressEngine::serve() {
-  const ExitDelay delay(ExitDelay::kPendingCall);
   outside_program = true;
   Lock lock(mutex_);
   const auto unneeded = [&] { return !busy() || waiters_ > 0; };

@@ -62,6 +62,7 @@ class ProgressEngine : public std::enable_shared_from_this<ProgressEngine> {
   void leave(const Failure& reason);
   void deliver(Lock& lock);
   void ensure_progress();
+  std::function<void()> server();
   void serve();
 
   const int rank_;
