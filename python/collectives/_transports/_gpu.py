@@ -17,9 +17,9 @@ from collectives._extension import _C, check_kernels
 from collectives._torch import nccl2_factory, nccl_connects_at_once
 from collectives._transports import _cpu, _cuda_aware, _libmpi, _mpi, _nccl
 
-# The first rank to choose a route decides for the group: one of these two, or the obstacle to NCCL.
 # For a connection that carries only headers, and lists of counts for errors.
 _HEADERS_ONLY = {"workspace": 1, "shm_read": "off"}
+# The first rank to choose a route decides for the group: one of these two, or the obstacle to NCCL.
 _BY_ALL, _BY_A_PAIR = "nccl", "nccl, before all ranks had come"
 
 
