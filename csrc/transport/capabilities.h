@@ -128,12 +128,12 @@ struct MessageLimits {
   bool polled = false;        // Arrivals do not wake the futex, so waits must poll.
 
   // For a connection whose slots are in private memory.
-  static MessageLimits within(int64_t workspace_bytes, int size, int64_t most_inline, bool polled) {
+  static MessageLimits within(int64_t workspace_bytes, int size, bool polled) {
     const int64_t bytes = message_bytes_of(workspace_bytes);
     const int64_t window = std::clamp<int64_t>(bytes / 4 / size, 4 << 10, 256 << 10);
     return {.slot_bytes = slot_bytes_within(bytes * 3 / 4, 2 * kSlots),
             .window_bytes = window,
-            .inline_bytes = std::min(window / 4, most_inline),
+            .inline_bytes = window / 4,
             .polled = polled};
   }
 };

@@ -28,7 +28,8 @@ inline constexpr Channel kScratch = -1;
 struct Transfer {
   int peer;
   bool outgoing;
-  // Where buffers are shared, a receive may leave this null, and is given the sender's buffer.
+  // Where buffers are shared, a receive may leave this null, and is given the sender's buffer. A
+  // receive of headers may be given another buffer, which lasts until the next from that peer.
   std::byte* data;
   int64_t bytes;
   // Only for slots: what keeps the memory alive, and whether it is staging or a tensor's own.

@@ -62,12 +62,12 @@ HeaderExchange::HeaderExchange(Topology topology, int rank, int64_t workspace_by
       local_ranks_(topology_.ranks_on(topology_.host_of(rank))),
       limits_(limits_within(workspace_bytes, topology_.size())),
       bundle_bytes_(longest_bundle(limits_, topology_.size())),
+      buffer_bytes_(buffer_bytes(limits_, topology_.size())),
       local_(local_ranks_.size() > 1 ? local : nullptr),
       shared_(local_ ? shared + kLead : nullptr),
       steps_(rank == local_ranks_.front() ? header_steps(topology_.host_of(rank), topology_.hosts())
                                           : std::vector<HeaderStep>()),
-      memory_(
-          new std::byte[kBufferAlignment + kLead + 4 * buffer_bytes(limits_, topology_.size())]) {
+      memory_(new std::byte[kBufferAlignment + kLead + 4 * buffer_bytes_]) {
   for (int host = 0; host < topology_.hosts(); ++host) {
     ranks_before_.push_back(order_.size());
     std::ranges::copy(topology_.ranks_on(host), std::back_inserter(order_));
@@ -76,7 +76,7 @@ HeaderExchange::HeaderExchange(Topology topology, int rank, int64_t workspace_by
   std::byte* const own =
       reinterpret_cast<std::byte*>(aligned_up(reinterpret_cast<int64_t>(memory_.get()))) + kLead;
   own_ = local_ ? shared_ + topology_.local_rank(rank) * own_record_bytes(limits_) : own;
-  for (int i = 0; i < 3; ++i) buffers_[i] = own + (i + 1) * buffer_bytes(limits_, topology_.size());
+  for (int i = 0; i < 3; ++i) buffers_[i] = own + (i + 1) * buffer_bytes_;
 }
 
 std::vector<int> HeaderExchange::partners() const {
@@ -157,12 +157,13 @@ const std::byte* HeaderExchange::run(Connection& network, int64_t inline_bytes,
       transfers[count++] = {leader(host), /*outgoing=*/true, records, held_[0].bytes};
     }
     // A receive may be longer than its send.
-    transfers[count++] = {leader(step.from), /*outgoing=*/false, buffers_[0], bundle_bytes_};
+    const Transfer& received =
+        transfers[count++] = {leader(step.from), /*outgoing=*/false, buffers_[0], buffer_bytes_};
     network.start(kHeaderChannel, {transfers, count});
     network.wait(kHeaderChannel, {transfers, count});
     const int coming = ranks_before_[step.end] - ranks_before_[step.first] - held_[0].ranks;
     held_.insert(step.from < step.middle ? held_.begin() : held_.end(),
-                 {buffers_[0], coming, leader(step.from)});
+                 {received.data, coming, leader(step.from)});
   }
 
   if (local_) {

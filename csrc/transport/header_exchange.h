@@ -74,6 +74,7 @@ class HeaderExchange {
   const std::span<const int> local_ranks_;
   const InlineLimits limits_;
   const int64_t bundle_bytes_;  // The longest.
+  const int64_t buffer_bytes_;
   Connection* const local_;
   std::byte* const shared_;
   const std::vector<HeaderStep> steps_;

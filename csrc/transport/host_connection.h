@@ -41,8 +41,8 @@ class HostConnection : public Connection {
   // message is posted.
   virtual void start_threads() {}
   // Returns whether a slot's transfer has completed, and never blocks. Slots use this in place of
-  // wait(). A receive is started only for a chunk that has been sent, and with shared slots, on the
-  // sender's channel.
+  // wait(). A send is started only once its receive has been. With shared slots the receive comes
+  // second, and is started on the sender's channel.
   virtual bool test(Channel slot) = 0;
   // Whether a message of this size is worth copying from the peer's own memory with read().
   virtual bool can_read(int /*peer*/, int64_t /*bytes*/) const { return false; }

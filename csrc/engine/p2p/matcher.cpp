@@ -234,7 +234,8 @@ void Matcher::accept(const MessagePtr& receive, const Arrival& arrival) {
   }
   const bool contiguous = take_wire_order(receive->call, sent, reply.header);
   reply.kind = Kind::kClearToSend;
-  reply.amount = receive->chunk = pipeline_.most_per_chunk(*receive);
+  reply.amount = receive->chunk =
+      pipeline_.most_per_chunk(*receive, contiguous && !sent.unexportable);
   if (contiguous && can_read(*receive)) {
     return readable_.push_back({receive, static_cast<uint64_t>(arrival.head.amount), reply});
   }
@@ -285,7 +286,7 @@ void Matcher::on_reply(int receiver) {
     return end(send, explain_dropped(rank_, sent, receiver, reply.header));
   if (reply.amount <= 0) throw_corrupt(receiver);
   take_wire_order(send->call, sent, reply.header);
-  send->chunk = std::min(reply.amount, pipeline_.most_per_chunk(*send));
+  send->chunk = std::min(reply.amount, pipeline_.most_per_chunk(*send, /*both_are_plain=*/true));
   send->moved = true;
   pipeline_.add(send);
 }

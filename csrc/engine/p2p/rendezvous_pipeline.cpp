@@ -20,30 +20,32 @@ bool RendezvousPipeline::is_zero_copy(const Message& message) const {
          message.block().view.contiguous();
 }
 
-int64_t RendezvousPipeline::most_per_chunk(const Message& message) const {
+int64_t RendezvousPipeline::most_per_chunk(const Message& message, bool both_are_plain) const {
   const MessageLimits& limits = connection_.limits_for(message.peer);
   const int64_t slot_bytes =
       std::min(message.stager->slot_bytes, limits.shared_slots ? limits.slot_bytes : kAnySize);
-  return (is_zero_copy(message) ? kZeroCopyChunkBytes : slot_bytes) / message.call.dtype.width;
+  return (both_are_plain && is_zero_copy(message) ? kZeroCopyChunkBytes : slot_bytes) /
+         message.call.dtype.width;
 }
 
 void RendezvousPipeline::add(MessagePtr message) {
   if (message->block().count() == 0) return complete_(message);
-  if (message->sends()) return outgoing_.push_back(std::move(message));
-  incoming_[{message->peer, message->id}] = message;
+  if (!leads(*message)) return void(following_[{message->peer, message->id}] = message);
+  (message->sends() ? outgoing_ : incoming_).push_back({message});
 }
 
-void RendezvousPipeline::on_chunk(int sender, const PacketHeader& head) {
-  const auto found = incoming_.find({sender, head.id});
-  if (found == incoming_.end()) throw_corrupt(sender);
+void RendezvousPipeline::on_chunk(int peer, const PacketHeader& head) {
+  const auto found = following_.find({peer, head.id});
+  if (found == following_.end()) throw_corrupt(peer);
   Message& message = *found->second;
   const int64_t left = message.block().count() - message.started;
   if (head.amount <= 0 || head.amount > std::min(message.chunk, left) || head.slot >= kSlots) {
-    throw_corrupt(sender);
+    throw_corrupt(peer);
   }
-  announced_.push_back({found->second, Range{0, head.amount}.shifted(message.started), head.slot});
+  const Range range = Range{0, head.amount}.shifted(message.started);
+  (message.sends() ? outgoing_ : shared_).push_back({found->second, range, head.slot});
   message.started += head.amount;
-  if (head.amount == left) incoming_.erase(found);
+  if (head.amount == left) following_.erase(found);
 }
 
 void RendezvousPipeline::on_taken(int receiver, const PacketHeader& head) {
@@ -56,7 +58,7 @@ void RendezvousPipeline::on_taken(int receiver, const PacketHeader& head) {
 }
 
 // Chooses the chunk's memory on this side.
-Transfer RendezvousPipeline::place(Chunk& chunk, int slot) const {
+Transfer RendezvousPipeline::place(Chunk& chunk, Channel slot) const {
   const Message& message = *chunk.message;
   Stager& stager = *message.stager;
   const int64_t bytes = message.block().bytes(chunk.range);
@@ -65,59 +67,51 @@ Transfer RendezvousPipeline::place(Chunk& chunk, int slot) const {
     stager.traffic->passed_through += bytes;
     return {message.peer, message.sends(), chunk.data, bytes, message.memory, /*staged=*/false};
   }
-  chunk.data =
-      connection_.limits_for(message.peer).shared_slots
-          ? connection_.acquire(kFirstSendSlot + slot, bytes)
-          : stager.staging() + (message.sends() ? slot : kSlots + slot) * stager.slot_bytes;
+  chunk.data = connection_.limits_for(message.peer).shared_slots
+                   ? connection_.acquire(slot, bytes)
+                   : stager.staging() + (slot - kFirstSendSlot) * stager.slot_bytes;
   stager.traffic->staged += bytes;
   return {message.peer, message.sends(), chunk.data, bytes, message.stager, /*staged=*/true};
 }
 
-void RendezvousPipeline::send_next(int slot) {
-  const MessagePtr message = std::move(outgoing_.front());
-  outgoing_.pop_front();
-  const Block& block = message->block();
-  const Range range = Range{0, message->chunk}.shifted(message->started).clipped(block.count());
-  message->started = range.end;
-  if (range.end < block.count()) outgoing_.push_back(message);
-  Chunk& chunk = sending_[slot] = {message, range, slot};
-  Transfer placed = place(chunk, slot);
-  if (connection_.limits_for(message->peer).shared_slots) {
-    message->stager->pack_for_peer(block.view, range, chunk.data);
-  } else if (placed.staged) {
-    message->stager->pack(block.view, range, chunk.data);
+// Puts the queue's first chunk in a free slot.
+void RendezvousPipeline::start_next(std::deque<Chunk>& queue, Chunk& chunk, Channel slot) {
+  chunk = std::move(queue.front());
+  queue.pop_front();
+  Message& message = *chunk.message;
+  const Block& block = message.block();
+  if (leads(message)) {
+    chunk.range = Range{0, message.chunk}.shifted(message.started).clipped(block.count());
+    chunk.slot = (slot - kFirstSendSlot) % kSlots;
+    message.started = chunk.range.end;
+    if (message.started < block.count()) queue.push_back({chunk.message});
   }
-  if (!block.view.contiguous()) message->stager->traffic->packed += placed.bytes;
-  if (!shares_slots(*message)) connection_.start(kFirstSendSlot + slot, {&placed, 1});
-  send_queue_.post(message->peer, {.kind = PacketHeader::Kind::kChunk,
-                                   .slot = static_cast<uint8_t>(slot),
-                                   .id = message->id,
-                                   .amount = range.size()});
+  Transfer placed = place(chunk, slot);
+  if (message.sends() && placed.staged) {
+    const bool is_shared = connection_.limits_for(message.peer).shared_slots;
+    (*message.stager.*(is_shared ? &Stager::pack_for_peer : &Stager::pack))(block.view, chunk.range,
+                                                                            chunk.data);
+    if (!block.view.contiguous()) message.stager->traffic->packed += placed.bytes;
+  }
+  if (!shares_slots(message)) connection_.start(slot, {&placed, 1});
+  if (!leads(message)) return;
+  send_queue_.post(message.peer, {.kind = PacketHeader::Kind::kChunk,
+                                  .slot = static_cast<uint8_t>(chunk.slot),
+                                  .id = message.id,
+                                  .amount = chunk.range.size()});
 }
 
-// In the order of the announcements, which is the order in which each peer sent.
-bool RendezvousPipeline::receive_next() {
-  if (announced_.empty()) return false;
-  Chunk& chunk = announced_.front();
+void RendezvousPipeline::take_shared() {
+  Chunk chunk = std::move(shared_.front());
+  shared_.pop_front();
   const int sender = chunk.message->peer;
-  if (shares_slots(*chunk.message)) {
-    Transfer shared{sender, /*outgoing=*/false, nullptr, chunk.message->block().bytes(chunk.range)};
-    if (sender != connection_.rank()) connection_.start(kFirstSendSlot + chunk.slot, {&shared, 1});
-    chunk.data = shared.data ? shared.data : sending_[chunk.slot].data;
-    unpack(chunk);
-    send_queue_.post(
-        sender, {.kind = PacketHeader::Kind::kTaken, .slot = static_cast<uint8_t>(chunk.slot)});
-    finish(chunk);
-  } else {
-    const auto free = std::ranges::find(receiving_, nullptr, &Chunk::message);
-    if (free == receiving_.end()) return false;
-    *free = std::move(chunk);
-    const int slot = free - receiving_.begin();
-    Transfer placed = place(*free, slot);
-    connection_.start(kFirstReceiveSlot + slot, {&placed, 1});
-  }
-  announced_.pop_front();
-  return true;
+  Transfer shared{sender, /*outgoing=*/false, nullptr, chunk.message->block().bytes(chunk.range)};
+  if (sender != connection_.rank()) connection_.start(kFirstSendSlot + chunk.slot, {&shared, 1});
+  chunk.data = shared.data ? shared.data : sending_[chunk.slot].data;
+  unpack(chunk);
+  send_queue_.post(sender,
+                   {.kind = PacketHeader::Kind::kTaken, .slot = static_cast<uint8_t>(chunk.slot)});
+  finish(chunk);
 }
 
 void RendezvousPipeline::unpack(const Chunk& chunk) {
@@ -149,28 +143,24 @@ std::shared_ptr<void> RendezvousPipeline::enter_device() const {
 
 bool RendezvousPipeline::advance() {
   std::shared_ptr<void> entered = enter_device();
-  const auto enter = [&](const MessagePtr& message) {
-    if (!entered) entered = message->stager->enter();
-  };
   bool moved = false;
+  const auto serve = [&](std::deque<Chunk>& queue, Chunk& chunk, Channel slot) {
+    if (chunk.message && !shares_slots(*chunk.message) && connection_.test(slot)) {
+      if (!chunk.message->sends()) unpack(chunk);
+      finish(chunk);
+      moved = true;
+    }
+    if (chunk.message || queue.empty()) return;
+    if (!entered) entered = queue.front().message->stager->enter();
+    start_next(queue, chunk, slot);
+    moved = true;
+  };
   for (int slot = 0; slot < kSlots; ++slot) {
-    if (Chunk& in = receiving_[slot]; in.message && connection_.test(kFirstReceiveSlot + slot)) {
-      unpack(in);
-      finish(in);
-      moved = true;
-    }
-    if (Chunk& out = sending_[slot];
-        out.message && !shares_slots(*out.message) && connection_.test(kFirstSendSlot + slot)) {
-      finish(out);
-      moved = true;
-    }
-    if (!sending_[slot].message && !outgoing_.empty()) {
-      enter(outgoing_.front());
-      send_next(slot);
-      moved = true;
-    }
-    if (!announced_.empty()) enter(announced_.front().message);
-    moved = receive_next() || moved;
+    serve(incoming_, receiving_[slot], kFirstReceiveSlot + slot);
+    serve(outgoing_, sending_[slot], kFirstSendSlot + slot);
+    if (shared_.empty()) continue;
+    take_shared();
+    moved = true;
   }
   return moved;
 }

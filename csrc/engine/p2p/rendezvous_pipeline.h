@@ -11,19 +11,21 @@ namespace densecoll {
 // Moves the chunks of rendezvous messages after their clear-to-send, through a fixed number of
 // slots. One thread at a time may use it.
 //
-// A sender takes its slot first, and announces the chunk. Only then does the receiver take one. So
-// a receiver's slots always come free, and then the senders' do: no ring of exchanges can deadlock.
+// One end *leads*: it takes a slot and announces the chunk. Over a network that is the receiver, so
+// every send finds its receive posted. With shared slots it is the sender. The other end's slots
+// are held only for chunks that can complete, so no ring of exchanges can deadlock.
 class RendezvousPipeline {
  public:
   RendezvousPipeline(HostConnection& connection, SendQueue& send_queue,
                      std::function<void(const MessagePtr&)> complete)
       : connection_(connection), send_queue_(send_queue), complete_(std::move(complete)) {}
 
-  // The most elements that this end can take in a chunk, with the message in its wire order.
-  int64_t most_per_chunk(const Message& message) const;
+  // The most elements in a chunk. `both_are_plain` says that both tensors are contiguous in the
+  // wire order, and that CUDA IPC can export them if they are a GPU's.
+  int64_t most_per_chunk(const Message& message, bool both_are_plain) const;
   // Starts moving a message whose `id` and `chunk` are set.
   void add(MessagePtr message);
-  void on_chunk(int sender, const PacketHeader& head);
+  void on_chunk(int peer, const PacketHeader& head);
   void on_taken(int receiver, const PacketHeader& head);
 
   // Stager::enter() for the chunks in flight, which any call of the transport may move.
@@ -38,26 +40,29 @@ class RendezvousPipeline {
  private:
   struct Chunk {
     MessagePtr message;  // Null for a slot that is free.
-    Range range{};
-    int slot = 0;  // The sender's.
+    Range range{};       // Empty for a message's next chunk, which this end is to announce.
+    int slot = 0;        // The leader's.
     std::byte* data = nullptr;
   };
 
   // Whether the receiver reads the sender's slot where it lies.
   bool shares_slots(const Message& message) const;
   bool is_zero_copy(const Message& message) const;
-  Transfer place(Chunk& chunk, int slot) const;
-  void send_next(int slot);
-  bool receive_next();
+  bool leads(const Message& message) const { return message.sends() == shares_slots(message); }
+  Transfer place(Chunk& chunk, Channel slot) const;
+  void start_next(std::deque<Chunk>& queue, Chunk& chunk, Channel slot);
+  void take_shared();
   void unpack(const Chunk& chunk);
   void finish(Chunk& chunk);
 
   HostConnection& connection_;
   SendQueue& send_queue_;
   const std::function<void(const MessagePtr&)> complete_;
-  std::deque<MessagePtr> outgoing_;  // Served round-robin, a chunk at a time.
-  std::map<std::pair<int, uint64_t>, MessagePtr> incoming_;
-  std::deque<Chunk> announced_;
+  // The messages that the peer leads, by peer and id.
+  std::map<std::pair<int, uint64_t>, MessagePtr> following_;
+  // Chunks that wait for a slot, and those that need none. Messages are served round-robin, and
+  // announced chunks in the order in which each peer has started them.
+  std::deque<Chunk> outgoing_, incoming_, shared_;
   std::array<Chunk, kSlots> sending_;
   std::array<Chunk, kSlots> receiving_;
 };

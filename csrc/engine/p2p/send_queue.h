@@ -15,11 +15,11 @@ struct PacketHeader {
     kEager,          // A small message, whose data follows.
     kSynchronous,    // The same for a tiny one beyond the window, whose send ends with the reply.
     kRequestToSend,  // Any other message. `amount` is its address, if it can be read there.
-    kClearToSend,    // `amount` is the most elements that the receiver takes in a chunk.
+    kClearToSend,    // `amount` is the most elements in a chunk.
     kRead,           // The receiver has read the message, from the sender's memory or its packet.
     kMismatch,       // The receive has another size or dtype.
     kDecline,        // The receiver has closed the group with no receive for it.
-    kChunk,          // `amount` elements are in the sender's slot, or on their way.
+    kChunk,          // `amount` elements are in the sender's shared slot, or are to be sent.
     kTaken,          // The sender's slot is free again.
     kCredit,         // Returns credit, when no other packet is there to carry it.
     kClosing,        // The sender will start no more messages.

@@ -11,8 +11,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Every exchange of packets costs three trips through the kernel.
-constexpr int64_t kMostEagerBytes = 64 << 10;
 // The time that a peer's notice gets, once its connection is seen to have closed.
 constexpr auto kNoticeGrace = 100ms;
 
@@ -20,13 +18,12 @@ class GlooConnection final : public HostConnection {
  public:
   GlooConnection(c10::intrusive_ptr<c10d::Backend> prototype, int listener, int rank, int size,
                  const std::vector<Endpoint>& endpoints, int64_t workspace_bytes)
-      : HostConnection(
-            rank, size,
-            {.name = "gloo",
-             .lane_bytes =
-                 lane_bytes_within(workspace_bytes - message_bytes_of(workspace_bytes), size),
-             .chunk_bytes = 2 << 20},
-            MessageLimits::within(workspace_bytes, size, kMostEagerBytes, /*polled=*/false)),
+      : HostConnection(rank, size,
+                       {.name = "gloo",
+                        .lane_bytes = lane_bytes_within(
+                            workspace_bytes - message_bytes_of(workspace_bytes), size),
+                        .chunk_bytes = 2 << 20},
+                       MessageLimits::within(workspace_bytes, size, /*polled=*/false)),
         workspace_(2 * capabilities().lane_bytes),
         peers_(
             std::move(prototype), listener, rank, endpoints,
@@ -46,8 +43,10 @@ class GlooConnection final : public HostConnection {
   void start(Channel channel, std::span<Transfer> transfers) override {
     if (channel >= kFirstSendSlot) return start_slot(channel, transfers.front());
     const Tag tag = channel == kHeaderChannel ? kHeaderTag : kCollectiveTag;
-    for (const Transfer& transfer : transfers) {
-      works_[channel].push_back(peers_.start(transfer, tag));
+    for (Transfer& transfer : transfers) {
+      const bool is_posted = tag == kHeaderTag && !transfer.outgoing;
+      works_[channel].push_back(is_posted ? peers_.receive_header(transfer)
+                                          : peers_.start(transfer, tag));
     }
   }
 
@@ -104,8 +103,8 @@ class GlooConnection final : public HostConnection {
   void announce(const Notice& notice) noexcept override { peers_.announce(notice); }
   Failure loss_of(int peer) override { return peers_.loss_of(peer); }
 
-  // Sends and receives have a thread each, since a peer takes a chunk only once it has seen a
-  // receive end.
+  // Sends and receives have a thread each, since a peer sends a chunk only once it has seen a send
+  // end.
   void start_slot(Channel slot, const Transfer& chunk) {
     is_done_[slot] = false;
     const auto conclude = [this, slot](const Failure& failure) {

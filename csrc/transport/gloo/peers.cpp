@@ -49,6 +49,8 @@ void Peers::close() {
   lock.lock();
   for (auto& [rank, peer] : peers_) {
     peer.incoming.clear();
+    peer.posted.clear();
+    peer.next_header.reset();
     peer.flushes.clear();
     if (peer.pair) peer.pair->close(Fault("this rank has left the group."));
   }
@@ -110,6 +112,28 @@ Handle Peers::start(const Transfer& transfer, Tag tag) {
   Pair& pair = pair_with(transfer.peer);
   lock.unlock();
   return pair.start(transfer.outgoing, transfer.data, transfer.bytes, tag);
+}
+
+Handle Peers::receive_header(Transfer& receive) {
+  const Lock lock(mutex_);
+  Pair& pair = pair_with(receive.peer);
+  Peer& state = peers_.at(receive.peer);
+  const auto post_next = [&] {
+    std::swap(state.headers[0], state.headers[1]);
+    if (!state.headers[1]) state.headers[1].reset(new std::byte[receive.bytes]);
+    return std::exchange(state.next_header, pair.start(/*outgoing=*/false, state.headers[1].get(),
+                                                       receive.bytes, kHeaderTag));
+  };
+  if (!state.next_header) post_next();
+  Handle work = post_next();
+  receive.data = state.headers[0].get();
+  return work;
+}
+
+void Peers::post_receive(int peer, size_t bytes) {
+  Incoming& packet = peers_.at(peer).posted.emplace_back();
+  packet.data.resize(bytes);
+  packet.work = pair_with(peer).start(/*outgoing=*/false, packet.data.data(), bytes, kPacketTag);
 }
 
 Handle Peers::send_over_gloo(int peer, int32_t kind, std::span<std::byte> data) {
@@ -216,20 +240,19 @@ void Peers::take(ControlSockets::Frame frame) {
     --state.unanswered_flushes;
     return flushed_.notify_all();
   }
-  Incoming incoming{kind, std::move(data)};
   if (kind == kOverGloo) {
     Envelope envelope{};
-    if (incoming.data.size() == sizeof envelope) {
-      std::memcpy(&envelope, incoming.data.data(), sizeof envelope);
-    }
+    if (data.size() == sizeof envelope) std::memcpy(&envelope, data.data(), sizeof envelope);
     if (envelope.bytes == 0 || envelope.bytes > longest_packet_) {
       return lose(peer, corruption(peer));
     }
-    incoming = {envelope.kind, std::vector<std::byte>(envelope.bytes)};
-    incoming.work =
-        pair_with(peer).start(/*outgoing=*/false, incoming.data.data(), envelope.bytes, kPacketTag);
+    if (state.posted.empty()) post_receive(peer, envelope.bytes);
+    state.incoming.splice(state.incoming.end(), state.posted, state.posted.begin());
+    state.incoming.back().kind = envelope.kind;
+    state.incoming.back().data.resize(envelope.bytes);
+  } else {
+    state.incoming.push_back({kind, std::move(data)});
   }
-  state.incoming.push_back(std::move(incoming));
   if (state.incoming.size() == 1) deliver(peer);
 }
 
@@ -242,8 +265,12 @@ void Peers::deliver(int peer) {
     if (kind == kFlush) {
       sockets_->send(peer, kFlushed);
     } else {
+      data.shrink_to_fit();
       inbox_.push_back({peer, static_cast<Packet::Kind>(kind), std::move(data)});
     }
+    // One would not do, since the peer's next send may cross the news of it.
+    const bool expects_more = kind <= Packet::kHandshake && incoming.size() == 1 && !is_leaving_;
+    while (expects_more && peers_.at(peer).posted.size() < 2) post_receive(peer, longest_packet_);
   }
 }
 

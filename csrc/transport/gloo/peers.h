@@ -21,6 +21,9 @@ inline constexpr Timeout kLastDataGrace{500};
 // Small messages travel over gloo, each announced by a frame on the control socket. Other
 // packets are frames themselves. A thread serves the sockets from the start, so that no peer waits
 // for what this rank's program does. Any thread may call any method.
+//
+// gloo sends only once the receiver has said that it is ready, which takes a trip of its own. So
+// the receives of a peer's next header and next small messages are posted ahead.
 class Peers {
  public:
   // `wake` is called when a packet arrives or has been delivered. Throws ThreadShortage.
@@ -31,6 +34,8 @@ class Peers {
 
   // Never blocks or throws. An error comes from the handle's wait().
   Handle start(const Transfer& transfer, Tag tag);
+  // start() for a receive on the header channel, whose `data` it replaces.
+  Handle receive_header(Transfer& receive);
 
   // Starts the thread that awaits the sends of small messages. Throws ThreadShortage.
   void start_thread() { sends_.start(); }
@@ -66,6 +71,9 @@ class Peers {
   struct Peer {
     std::shared_ptr<Pair> pair;
     std::list<Incoming> incoming;  // Not empty only while the first is awaited from gloo.
+    std::list<Incoming> posted;    // Receives for the next small messages.
+    std::unique_ptr<std::byte[]> headers[2];  // The last, and where the next lands.
+    Handle next_header;
     std::vector<Handle> flushes;
     int unanswered_flushes = 0;
     Failure loss;
@@ -76,6 +84,7 @@ class Peers {
   Peer& contact(int peer);
   Pair& pair_with(int peer);
   Handle send_over_gloo(int peer, int32_t kind, std::span<std::byte> data);
+  void post_receive(int peer, size_t bytes);
   void lose(int peer, const Fault& why);
 
   void serve();

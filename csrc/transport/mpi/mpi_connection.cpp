@@ -11,8 +11,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// About where MPIs stop sending eagerly themselves.
-constexpr int64_t kMostEagerBytes = 8 << 10;
 Capabilities capabilities_of(const Library& mpi, int size, int64_t workspace_bytes) {
   // MPI's half types are missing or wrong, and its floating MIN and MAX lose NaNs. The library
   // lists only the types that all MPIs reduce alike.
@@ -49,8 +47,7 @@ class MpiConnection final : public HostConnection, private NativeCollectives {
       : HostConnection(
             communicator->rank(), communicator->size(),
             capabilities_of(communicator->library(), communicator->size(), workspace_bytes),
-            MessageLimits::within(workspace_bytes, communicator->size(), kMostEagerBytes,
-                                  /*polled=*/true),
+            MessageLimits::within(workspace_bytes, communicator->size(), /*polled=*/true),
             threaded),
         communicator_(*communicator),
         runtime_(communicator->runtime()),
@@ -85,7 +82,7 @@ class MpiConnection final : public HostConnection, private NativeCollectives {
     const Tag tag = is_lane ? kChunkTag : channel == kHeaderChannel ? kHeaderTag : kSlotTag;
     // Where data flows one way, a sender could run ahead, and MPI would buffer all that it sent.
     // MPI also searches that backlog for each packet.
-    const bool is_paced = is_lane ? state.steps % 8 == 7 : channel >= kFirstSendSlot;
+    const bool is_paced = is_lane && state.steps % 8 == 7;
     for (const Transfer& transfer : transfers) {
       const auto call = [&](auto function) {
         return function(transfer.data, transfer.bytes, mpi_.byte, transfer.peer, tag,
@@ -236,6 +233,9 @@ class MpiConnection final : public HostConnection, private NativeCollectives {
   // Sends are awaited too, since a peer may need this rank's help to complete its receive.
   void abandon_slots(const std::string& reason) {
     communicator_.retire();
+    for (ChannelState& slot : std::span(channels_).subspan(kFirstReceiveSlot)) {
+      if (!slot.requests.empty()) mpi_.Cancel(&slot.requests[0]);
+    }
     try {
       for (Backoff backoff(100ms); backoff.pause() < kMpiGrace;) {
         bool done = true;

@@ -10,6 +10,8 @@ namespace densecoll::mpi {
 namespace {
 
 constexpr int kMostUnfinishedPerPeer = 64;
+// About where MPIs stop sending eagerly. A longer message would need its sender's help to arrive.
+constexpr size_t kFragmentBytes = (8 << 10) + kPacketHeaderBytes;
 
 }  // namespace
 
@@ -25,15 +27,19 @@ Packets::Packets(std::shared_ptr<Communicator> communicator, int64_t longest)
 }
 
 void Packets::send(int peer, Packet::Kind kind, std::span<const std::byte> data) {
-  const Frame frame{communicator_->rank(), kind, std::ssize(data)};
-  Outgoing packet{peer, std::vector<std::byte>(sizeof frame + data.size())};
-  std::memcpy(packet.data.data(), &frame, sizeof frame);
-  std::ranges::copy(data, packet.data.begin() + sizeof frame);
-  mpi_.check(mpi_.Isend(packet.data.data(), packet.data.size(), mpi_.byte, peer, kPacketTag,
-                        communicator_->handle(), &packet.request),
-             "MPI_Isend");
-  outgoing_.push_back(std::move(packet));
-  ++peers_[peer].unfinished_sends;
+  do {
+    const std::span<const std::byte> fragment = data.first(std::min(data.size(), kFragmentBytes));
+    data = data.subspan(fragment.size());
+    const Frame frame{communicator_->rank(), kind, int32_t(fragment.size()), data.empty()};
+    Outgoing sent{peer, std::vector<std::byte>(sizeof frame + fragment.size())};
+    std::memcpy(sent.data.data(), &frame, sizeof frame);
+    std::ranges::copy(fragment, sent.data.begin() + sizeof frame);
+    mpi_.check(mpi_.Isend(sent.data.data(), sent.data.size(), mpi_.byte, peer, kPacketTag,
+                          communicator_->handle(), &sent.request),
+               "MPI_Isend");
+    outgoing_.push_back(std::move(sent));
+    ++peers_[peer].unfinished_sends;
+  } while (!data.empty());
 }
 
 void Packets::add_subscriber(int peer) {
@@ -63,25 +69,40 @@ bool Packets::flush() {
 }
 
 // A receive is posted only for a message that has arrived, so none is left to be cancelled.
-bool Packets::fetch(Packet& packet) {
+std::optional<Packets::Frame> Packets::receive() {
   if (receiving_ == 0) {
     std::optional<Handle> message = communicator_->match(kPacketTag);
-    if (!message) return false;
-    incoming_.resize(sizeof(Frame) + longest_);
+    if (!message) return std::nullopt;
+    incoming_.resize(sizeof(Frame) + kFragmentBytes);
     mpi_.check(mpi_.Imrecv(incoming_.data(), incoming_.size(), mpi_.byte, &*message, &receiving_),
                "MPI_Imrecv");
   }
-  if (!mpi_.test(receiving_)) return false;
+  if (!mpi_.test(receiving_)) return std::nullopt;
   receiving_ = 0;
   Frame frame;
   std::memcpy(&frame, incoming_.data(), sizeof frame);
-  if (frame.sender < 0 || frame.sender >= std::ssize(peers_) || frame.bytes < 0 ||
-      frame.bytes > longest_) {
+  if (frame.sender < 0 || frame.sender >= std::ssize(peers_) ||
+      size_t(frame.bytes) > kFragmentBytes ||
+      std::ssize(peers_[frame.sender].fragments) + frame.bytes > longest_) {
     throw std::runtime_error("a corrupt message arrived over MPI.");
+  }
+  std::vector<std::byte>& fragments = peers_[frame.sender].fragments;
+  const std::byte* const data = &incoming_[sizeof frame];
+  fragments.insert(fragments.end(), data, data + frame.bytes);
+  return frame;
+}
+
+bool Packets::fetch(Packet& packet) {
+  Frame frame{};
+  while (!frame.is_last) {
+    const std::optional<Frame> next = receive();
+    if (!next) return false;
+    frame = *next;
   }
   packet.sender = frame.sender;
   packet.kind = frame.kind;
-  packet.data.assign(&incoming_[sizeof frame], &incoming_[sizeof frame] + frame.bytes);
+  packet.data.clear();
+  packet.data.swap(peers_[frame.sender].fragments);
   if (frame.kind == Packet::kNotice) {
     const Notice notice = Notice::decode(packet);
     if (notice.reason.has_value()) communicator_->retire();

@@ -29,11 +29,12 @@ class Packets {
   Departure depart() noexcept;
 
  private:
-  // Precedes each packet's data.
+  // Precedes each fragment's data.
   struct Frame {
     int32_t sender;
     Packet::Kind kind;
-    int64_t bytes;
+    int32_t bytes;
+    int32_t is_last;
   };
   struct Outgoing {
     int peer;
@@ -45,9 +46,11 @@ class Packets {
     bool is_subscriber = false;
     bool has_left = false;
     int unfinished_sends = 0;
+    std::vector<std::byte> fragments;  // Of the packet that is arriving.
   };
 
   void send(int peer, Packet::Kind kind, std::span<const std::byte> data);
+  std::optional<Frame> receive();
   void add_subscriber(int peer);
 
   const std::shared_ptr<Communicator> communicator_;
