@@ -70,7 +70,8 @@ PyObject* directly(PyObject*, PyObject* const* args, Py_ssize_t count) {
   const at::Tensor* const out = plain_tensor(args[1]);
   const at::Tensor* const x = plain_tensor(args[2]);
   const std::optional<ReduceOp> op = reduces(kOperation) ? plain_op(args[5]) : ReduceOp::kSum;
-  py::detail::make_caster<c10d::ProcessGroup> group;
+  static const auto* const group_type = py::detail::get_type_info(typeid(c10d::ProcessGroup));
+  py::detail::type_caster_generic group(group_type);
   int overflow[2] = {};
   if (!out || !x || !op || !PyLong_CheckExact(args[3]) || !PyLong_CheckExact(args[4]) ||
       (args[6] != Py_None && !THPDtype_Check(args[6])) || !group.load(args[0], false) ||
@@ -88,7 +89,7 @@ PyObject* directly(PyObject*, PyObject* const* args, Py_ssize_t count) {
                               : std::optional(reinterpret_cast<THPDtype*>(args[6])->scalar_type)};
   c10::intrusive_ptr<c10d::Backend> backend;
   try {
-    backend = static_cast<c10d::ProcessGroup&>(group).getBackend(x->device().type());
+    backend = static_cast<c10d::ProcessGroup*>(group.value)->getBackend(x->device().type());
   } catch (const c10::Error&) {  // The group has none for that device.
   }
   if (!backend || typeid(*backend) != typeid(Backend) || overflow[0] || overflow[1])

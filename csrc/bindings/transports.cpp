@@ -46,9 +46,9 @@ void bind_mpi(py::module_& module) {
       .def(
           "connect",
           [](const Runtime& self, mpi::Handle parent, std::vector<int> ranks, int tag,
-             bool threaded, int64_t workspace, Timeout timeout) {
-            return mpi::connect(self, {parent, std::move(ranks), tag, threaded}, workspace,
-                                timeout);
+             bool threaded, bool within_host, int64_t workspace, Timeout timeout) {
+            return mpi::connect(self, {parent, std::move(ranks), tag, threaded, within_host},
+                                workspace, timeout);
           },
           WithoutGil());
 }

@@ -12,8 +12,17 @@ constexpr int64_t kSmallBlockBytes = 8 << 10;
 // A shorter chunk over a network is worth more steps with fewer peers in each.
 constexpr int64_t kLeastNetworkChunkBytes = 64 << 10;
 
+// Up to here, two hosts gain more from a step less than they lose by each doing all the arithmetic.
+constexpr int64_t kMostOneShotInPair = 512 << 10;
+
 // Under DENSECOLL_REDUCE=native, only a loss or a norm is kept from the library's own reduction.
 constexpr int64_t kMostInlineIfNative = 64;
+
+// Between two ranks every collective is an exchange of messages. MPI has no better algorithm for
+// that, and its own collectives copy more.
+bool is_network_pair(const Facts& facts, const Capabilities& capabilities) {
+  return facts.size == 2 && !facts.on_gpu && !capabilities.shared_buffers;
+}
 
 // An integer sum could wrap before it is divided.
 bool averages_by_sum(Reduction reduction) {
@@ -42,6 +51,7 @@ bool widening_saves_bytes(const Facts& facts, const Capabilities& capabilities) 
 // them.
 std::optional<Reduction> preferred_reduction(const Facts& facts, const Capabilities& capabilities) {
   if (facts.reducing == Reducing::kExact || !facts.even || !reduces(facts.operation)) return {};
+  if (!has_native(facts, capabilities)) return {};
   if (facts.float32 && !widening_saves_bytes(facts, capabilities)) return {};
   const Reduction wanted{facts.float32 ? Scalar::kFloat32 : facts.reduction.scalar,
                          facts.reduction.op};
@@ -71,6 +81,7 @@ bool sends_uncopied(const Facts& facts, const Capabilities& capabilities) {
 
 bool fits_one_all_gather(const Facts& facts, const Capabilities& capabilities) {
   return facts.operation == Operation::kAllGather && facts.even && facts.all(kAdjacent) &&
+         has_native(facts, capabilities) &&
          facts.longest * facts.width * facts.size <= capabilities.native.largest_all_gather;
 }
 
@@ -119,7 +130,9 @@ class Selector {
   Selection all_reduce() {
     if (chosen_.native && facts_.float32) return native_widened(divided_up(facts_.longest, size_));
     if (chosen_.native) return native(chosen_.whole ? facts_.longest : native_chunk(1));
-    if (is_small()) return take(Algorithm::kOneShot, facts_.longest);
+    const bool saves_step = is_network_pair(facts_, can_) && !can_.within_host;
+    if (is_small(saves_step ? kMostOneShotInPair : kSmallBlockBytes))
+      return take(Algorithm::kOneShot, facts_.longest);
     if (can_.native.has_all_to_all) return native_all_to_all(divided_up(facts_.longest, size_));
     return reduce_shares(Algorithm::kTwoShot,
                          chunk(size_ + 1, (zero_copy() ? 1 : 2) * (size_ - 1)));
@@ -167,11 +180,11 @@ class Selector {
  private:
   // Whether every rank sends from its tensors and receives into them, with no staging.
   bool zero_copy() const { return chosen_.sends_uncopied && facts_.all(kContiguous); }
-  bool has_native() const { return can_.native.chunk_bytes > 0; }
-  bool is_small() const {
+  bool has_native() const { return densecoll::has_native(facts_, can_); }
+  bool is_small(int64_t most_bytes = kSmallBlockBytes) const {
     const int64_t fitting =
         has_native() ? native_chunk(size_, 1) : can_.lane_bytes / 2 / size_ / facts_.width;
-    return facts_.longest * facts_.width <= kSmallBlockBytes && facts_.longest <= fitting;
+    return facts_.longest * facts_.width <= most_bytes && facts_.longest <= fitting;
   }
 
   // The elements in a chunk, if a lane holds `packed` chunks of this rank's and `received` of
@@ -294,7 +307,7 @@ std::string_view Selection::name() const {
 Selection select(const Facts& facts, const Capabilities& capabilities) {
   if (facts.is_inline) return {Algorithm::kInline, facts.longest, {facts.width}};
   const Selection flat = select_flat(facts, capabilities);
-  if (!capabilities.topology) return flat;
+  if (!capabilities.topology || is_network_pair(facts, capabilities)) return flat;
   return (capabilities.spans_hosts() ? select_between_hosts(facts, capabilities)
                                      : select_windows(facts, capabilities, flat))
       .value_or(flat);
@@ -308,6 +321,10 @@ void choose_inlining(Facts& facts, const Capabilities& capabilities, int64_t tot
   const bool is_native = facts.reducing == Reducing::kNative && reduces(operation) &&
                          capabilities.native.chunk_bytes > 0;
   if (is_native) own = std::min(own, kMostInlineIfNative);
+  // Within a host, a step costs less than the copies. An all_reduce saves two steps.
+  if (capabilities.within_host && operation != Operation::kAllReduce) {
+    own = std::min(own, kSmallBlockBytes);
+  }
   if (is_network && reduces(operation) && facts.size > 2 &&
       facts.reduction.op != ReduceOp::kPremulSum) {
     facts.merged = wire_type_of_partials(facts);
@@ -323,6 +340,10 @@ void choose_inlining(Facts& facts, const Capabilities& capabilities, int64_t tot
   facts.is_inline = count <= most && count * blocks * facts.width <= most &&
                     (operation != Operation::kAllGather || total * facts.width <= received);
   if (!facts.is_inline) facts.merged.reset();
+}
+
+bool has_native(const Facts& facts, const Capabilities& capabilities) {
+  return capabilities.native.chunk_bytes > 0 && !is_network_pair(facts, capabilities);
 }
 
 bool needs_factors(const Facts& facts, const Capabilities& capabilities) {

@@ -97,6 +97,7 @@ struct Capabilities {
   // Transfers complete on the current stream, and the host never waits for them. The workspace is
   // allocated for each call, so a lane can acquire more than lane_bytes.
   bool on_stream = false;
+  bool within_host = false;  // The messages go through MPI's shared memory.
   NativeCapabilities native{};
   InlineLimits inlined{};
   // These two are set if two-level algorithms can run, with Connection::local() within a host.

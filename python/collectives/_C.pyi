@@ -134,6 +134,7 @@ class Mpi:
         ranks: list[int],
         tag: int,
         threaded: bool,
+        within_host: bool,
         workspace: int,
         timeout: timedelta,
         /,

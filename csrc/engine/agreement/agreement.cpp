@@ -99,6 +99,8 @@ void agree_in_pairs(const Call& call, Header& mine, Agreement& agreed, const Res
   });
   choose_inlining(facts, capabilities, 0);
   if (facts.is_inline) return;
+  facts.traits = order.logical_traits();
+  if (facts.all(kContiguous)) return;
   facts.traits =
       order.apply(agreed.ordered.emplace(call), expected_chunk_bytes(facts, capabilities));
 }
@@ -146,17 +148,17 @@ Agreement agree(const Call& call, const OperationContext& context, const Resourc
 
   std::optional<WireOrder> order;
   if (!facts.is_inline) {
-    match_shapes(ordered.emplace(call), rank);
-    order.emplace(*ordered, rank, mine);
+    ordered = with_matched_shapes(call, rank);
+    order.emplace(ordered ? *ordered : call, rank, mine);
   }
   compare_headers(call, mine, facts, with, [&](int, const Header& theirs) {
     if (order) order->consider(theirs);
     if (call.op == ReduceOp::kPremulSum) agreed.facts.factors.push_back(theirs.factor);
   });
-  if (order) {
-    facts.traits = order->logical_traits();
-    facts.traits = std::move(*order).apply(*ordered, expected_chunk_bytes(facts, capabilities));
-  }
+  if (order) facts.traits = order->logical_traits();
+  if (!order || facts.all(kContiguous)) return agreed;
+  if (!ordered) ordered = call;
+  facts.traits = std::move(*order).apply(*ordered, expected_chunk_bytes(facts, capabilities));
   return agreed;
 }
 

@@ -80,19 +80,21 @@ void for_each_block(auto& call, const auto& visit) {
 
 }  // namespace
 
-void match_shapes(Call& call, int rank) {
-  View& single = call.single.view;
-  if (single.count() <= kMostUnreported || call.on_gpu || !call.splits()) return;
+std::optional<Call> with_matched_shapes(const Call& call, int rank) {
+  const View& single = call.single.view;
+  if (single.count() <= kMostUnreported || call.on_gpu || !call.splits()) return std::nullopt;
   const View& own = call.blocks[rank].view;
-  if (single.same_shape(own) || !call.blocks[rank].whole()) return;
+  if (single.same_shape(own) || !call.blocks[rank].whole()) return std::nullopt;
   const auto can_follow = [&](const Block& block) {
     return block.view.contiguous() && block.view.count() == single.count();
   };
+  Call matched = call;
   if (std::ranges::all_of(call.blocks, can_follow)) {
-    for (Block& block : call.blocks) block.view = block.view.shaped_like(single);
+    for (Block& block : matched.blocks) block.view = block.view.shaped_like(single);
   } else if (single.contiguous()) {
-    single = single.shaped_like(own);
+    matched.single.view = single.shaped_like(own);
   }
+  return matched;
 }
 
 void StorageOrders::consider(const Header& theirs) {
@@ -289,7 +291,7 @@ uint8_t PairOrder::apply(Call& call, int64_t chunk_bytes) const {
 }
 
 uint8_t assume_wire_order(Call& call, int rank, int64_t chunk_bytes) {
-  match_shapes(call, rank);
+  if (std::optional<Call> matched = with_matched_shapes(call, rank)) call = *std::move(matched);
   // Otherwise each rank would compare its single tensor with a different block.
   const auto like_first = [&](const Block& block) {
     return block.count() == call.blocks[0].count() &&

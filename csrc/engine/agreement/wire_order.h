@@ -15,8 +15,9 @@ namespace densecoll {
 inline constexpr int64_t kMessageChunkBytes = 256 << 10;
 
 // A contiguous view can take any shape, so one side of a large all_gather or reduce_scatter can
-// take the other's. That lets a flat buffer follow the wire order of a transposed tensor.
-void match_shapes(Call& call, int rank);
+// take the other's. That lets a flat buffer follow the wire order of a transposed tensor. Returns
+// nothing if the call stays as it is.
+std::optional<Call> with_matched_shapes(const Call& call, int rank);
 
 // The storage orders that the ranks' headers report, and the wire order that suits them.
 class StorageOrders {
@@ -98,6 +99,7 @@ class PairOrder {
   PairOrder(const Call& call, int rank, Header& mine);
 
   void consider(const Header& theirs);
+  uint8_t logical_traits() const { return logical_traits_; }
   uint8_t apply(Call& call, int64_t chunk_bytes) const;
 
  private:

@@ -21,7 +21,7 @@ void reduce_one_shot(const Collective& c) {
   const Range all{0, input.count()};
   const int64_t bytes = input.bytes(all);
   Lane& lane = c.ranks.lane(0);
-  if (c.capabilities().native.chunk_bytes > 0) {
+  if (has_native(c.facts, c.capabilities())) {
     std::byte* const staged = lane.acquire(c.size * bytes);
     c.pack(input, all, staged + c.rank * bytes);
     lane.call({NativeCall::kAllGather, nullptr, staged, bytes});

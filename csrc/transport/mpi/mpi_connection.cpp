@@ -43,12 +43,13 @@ Capabilities capabilities_of(const Library& mpi, int size, int64_t workspace_byt
 // of our own, and their waits can be given up.
 class MpiConnection final : public HostConnection, private NativeCollectives {
  public:
-  MpiConnection(std::shared_ptr<Communicator> communicator, int64_t workspace_bytes, bool threaded)
+  MpiConnection(std::shared_ptr<Communicator> communicator, int64_t workspace_bytes,
+                const Membership& membership)
       : HostConnection(
             communicator->rank(), communicator->size(),
             capabilities_of(communicator->library(), communicator->size(), workspace_bytes),
             MessageLimits::within(workspace_bytes, communicator->size(), /*polled=*/true),
-            threaded),
+            membership.threaded),
         communicator_(*communicator),
         runtime_(communicator->runtime()),
         mpi_(communicator->library()),
@@ -56,6 +57,7 @@ class MpiConnection final : public HostConnection, private NativeCollectives {
                                            kPacketHeaderBytes + message_limits().inline_bytes)),
         workspace_(2 * capabilities().lane_bytes) {
     native_ = this;
+    capabilities_.within_host = membership.within_host;
     set_exchange(
         std::make_shared<HeaderExchange>(Topology::regular(size(), 1), rank(), workspace_bytes));
   }
@@ -274,7 +276,7 @@ std::shared_ptr<HostConnection> connect(const Runtime& runtime, const Membership
   return std::make_shared<MpiConnection>(
       std::make_shared<Communicator>(runtime, membership.parent, membership.ranks, membership.tag,
                                      timeout),
-      workspace_bytes, membership.threaded);
+      workspace_bytes, membership);
 }
 
 }  // namespace densecoll::mpi

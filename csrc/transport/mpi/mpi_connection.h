@@ -13,6 +13,7 @@ struct Membership {
   std::vector<int> ranks;  // Each member's rank in the parent.
   int tag;                 // The same on all of them, and special to the group.
   bool threaded;           // Whether all of them have MPI_THREAD_MULTIPLE.
+  bool within_host;        // Whether they share one host.
 };
 
 // Collective over the members, who must all have met in the store: a timeout here ends the job.

@@ -5,12 +5,11 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup, ReduceOp
 from torch.distributed.device_mesh import DeviceMesh
 
 from collectives._api._shapes import CHANNELS_LAST_DIMS, memory_order, surely
-from collectives._torch import assume, default_group, world
+from collectives._torch import assume, default_group
 
 Group: TypeAlias = ProcessGroup | DeviceMesh | None
 Sizes: TypeAlias = Sequence[int] | Literal["auto"] | None
@@ -23,8 +22,7 @@ _OPS = tuple(ReduceOp.RedOpType.__members__.items())
 
 def process_group(group: Group) -> ProcessGroup:
     if group is None:
-        default = None if is_dynamo_compiling() else world.default_pg
-        return default or default_group()
+        return default_group()
     if type(group) is ProcessGroup:
         return group
     if isinstance(group, DeviceMesh):

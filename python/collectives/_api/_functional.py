@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.distributed import ProcessGroup, ReduceOp
+from torch.distributed import ReduceOp
 
 from collectives._api import _arguments, _calls, _direct, _ops
 from collectives._api._arguments import BAD_ARGUMENT, Group, Sizes
 from collectives._api._collectives import Collective
+from collectives._torch import world
 
 _PRESERVE = torch.preserve_format
 
@@ -36,17 +37,17 @@ def all_gather(
 
     The gradient is the sum of every rank's gradient for this rank's part.
     """
-    members = _arguments.process_group(group)
     if (
         out is not None
         and sizes is None
         and memory_format is _PRESERVE
         and not (async_op or is_dynamo_compiling())
-        and _direct.all_gather(members, out, x, 0, dim, None, dtype)
     ):
-        return out
+        members = world.default_pg if group is None else _arguments.process_group(group)
+        if _direct.all_gather(members, out, x, 0, dim, None, dtype):
+            return out
     concat = dim, sizes
-    return _run("all_gather", x, members, out, async_op, memory_format, None, concat, dtype)
+    return _run("all_gather", x, group, out, async_op, memory_format, None, concat, dtype)
 
 
 def reduce_scatter(
@@ -67,17 +68,17 @@ def reduce_scatter(
     With `dtype` the result has that type, the narrower of the two travels, and sums are in float32.
     SUM, AVG and PREMUL_SUM have gradients.
     """
-    members = _arguments.process_group(group)
     if (
         out is not None
         and sizes is None
         and memory_format is _PRESERVE
         and not (async_op or is_dynamo_compiling())
-        and _direct.reduce_scatter(members, out, x, dim, 0, op, dtype)
     ):
-        return out
+        members = world.default_pg if group is None else _arguments.process_group(group)
+        if _direct.reduce_scatter(members, out, x, dim, 0, op, dtype):
+            return out
     split = dim, sizes
-    return _run("reduce_scatter", x, members, out, async_op, memory_format, split, None, dtype, op)
+    return _run("reduce_scatter", x, group, out, async_op, memory_format, split, None, dtype, op)
 
 
 def all_reduce(
@@ -94,14 +95,11 @@ def all_reduce(
     With a `wire_dtype` of bfloat16 or float16, the inputs are rounded to that, summed in float32,
     and the sum is rounded to it once. SUM, AVG and PREMUL_SUM have gradients.
     """
-    members = _arguments.process_group(group)
-    if (
-        out is not None
-        and not (async_op or is_dynamo_compiling())
-        and _direct.all_reduce(members, out, x, 0, 0, op, wire_dtype)
-    ):
-        return out
-    return _run("all_reduce", x, members, out, async_op, _PRESERVE, None, None, wire_dtype, op)
+    if out is not None and not (async_op or is_dynamo_compiling()):
+        members = world.default_pg if group is None else _arguments.process_group(group)
+        if _direct.all_reduce(members, out, x, 0, 0, op, wire_dtype):
+            return out
+    return _run("all_reduce", x, group, out, async_op, _PRESERVE, None, None, wire_dtype, op)
 
 
 def all_to_all(
@@ -123,23 +121,23 @@ def all_to_all(
     tensor_split() does. `concat_sizes` gives the extents along `concat_dim` of the parts that
     arrive, and "auto" asks the ranks. By default the parts of each kind are equal.
     """
-    members = _arguments.process_group(group)
     if (
         out is not None
         and split_sizes is concat_sizes is None
         and memory_format is _PRESERVE
         and not (async_op or is_dynamo_compiling())
-        and _direct.all_to_all(members, out, x, split_dim, concat_dim, None, None)
     ):
-        return out
+        members = world.default_pg if group is None else _arguments.process_group(group)
+        if _direct.all_to_all(members, out, x, split_dim, concat_dim, None, None):
+            return out
     split, concat = (split_dim, split_sizes), (concat_dim, concat_sizes)
-    return _run("all_to_all", x, members, out, async_op, memory_format, split, concat)
+    return _run("all_to_all", x, group, out, async_op, memory_format, split, concat)
 
 
 def _run(
     name: str,
     x: Tensor,
-    members: ProcessGroup,
+    given: Group,
     out: Tensor | None,
     async_op: bool,
     memory_format: torch.memory_format,
@@ -149,6 +147,7 @@ def _run(
     op: Any = None,
 ) -> Any:
     """`split` and `concat` each have a dimension and its sizes, as the caller passed them."""
+    members = _arguments.process_group(given)
     rank, ranks, group = members.rank(), members.size(), members.group_name
     of_split, of_concat = ("split_", "concat_") if name == "all_to_all" else ("", "")
     leaving, arriving = [], []

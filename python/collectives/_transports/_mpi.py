@@ -146,7 +146,15 @@ def connect(members: Members, settings: dict[str, Any]) -> Connected:
     shared = [parent for parent in parents if all(parent.name in e["parents"] for e in ranks)]
     places = [entry["parents"][shared[0].name] for entry in ranks] if shared else world_ranks
     parent = shared[0].handle if shared else 0
-    connection = mpi.connect(parent, places, tag, threaded, settings["workspace"], members.timeout)
+    connection = mpi.connect(
+        parent,
+        places,
+        tag,
+        threaded,
+        len(members.hosts) == 1,
+        settings["workspace"],
+        members.timeout,
+    )
     return Connected(connection, mpi.version)
 
 
