@@ -106,8 +106,8 @@ def is_profiled_without_the_dispatcher(rank, size):
     x = ramp(rank, 10)
     with torch.profiler.profile() as profile:
         all_reduce(x, out=x)
-    names = [event.name for event in profile.events() if not event.name.startswith("gloo:")]
-    assert names == ["densecoll:all_reduce"]
+    # An event of gloo's could end after the profiler has freed its record.
+    assert [event.name for event in profile.events()] == ["densecoll:all_reduce"]
 
 
 def keeps_the_timeout(rank, size):

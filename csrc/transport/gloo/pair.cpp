@@ -1,5 +1,7 @@
 #include "transport/gloo/pair.h"
 
+#include <ATen/record_function.h>
+
 #include <algorithm>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
@@ -139,6 +141,8 @@ bool Pair::is_connecting() {
 
 // torch takes the device whose index is the tag's remainder.
 Handle Pair::start_now(bool outgoing, std::byte* data, int64_t bytes, Tag tag) {
+  // A transfer may outlast a profiler, and its end would then write to memory that has been freed.
+  const at::DisableRecordFunctionGuard unprofiled;
   int& next = next_interface_[tag][outgoing];
   const int peer = peer_ > rank_;
   const int gloos_tag = tag * interfaces_ + std::exchange(next, (next + 1) % interfaces_);
