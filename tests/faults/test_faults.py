@@ -111,6 +111,12 @@ def test_exception_ends_the_job_if_mpi4py_started_mpi(any_mpi, joined):
     assert "the cause" in ended.output and "MPI rank 1 raised an exception" in ended.output
 
 
+def test_receive_that_mpi_has_not_matched_is_cancelled(mpi):
+    output = mpi.run(2, *job(faults.sender_stops_after_its_request)).check()
+    assert re.search("rank 0 after .*recv from rank 1 .*timeout of 300 ms", output), output
+    assert "survived with [0.0]" in output, output
+
+
 def test_timeout_inside_mpi_ends_the_job(mpi):
     ended = mpi.run(2, *job(faults.stopped_inside_mpi, "timeout"))
     assert ended.status != 0

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from collectives._torch import default_store
 from collectives.bench.measure import added_memory
 from support import device
 from support.pool import eventually
@@ -185,6 +186,32 @@ def small_sends_need_no_receive(rank, size):
         assert slot.holds(ramp(left + i, 500))
 
 
+def eager_sizes_from_all_peers_at_once(rank, size):
+    """Around MPI's fragments and the eager limit, with short messages in between."""
+    counts = [n for edge in (2048, 4128, 8192, 16384) for n in (edge - 1, 1, edge, edge + 1, 2)]
+    peers = [peer for peer in range(size) if peer != rank]
+    sends = [dist.isend(full(rank + n, n).tensor, peer) for n in counts for peer in peers]
+    for count in counts:
+        for peer in peers:
+            dist.recv((slot := empty(count)).tensor, peer)
+            assert slot.holds(ramp(peer + count, count))
+    assert all(work.wait() for work in sends)
+
+
+def halo_needs_no_receive(rank, size):
+    (left, right), group = neighbours(rank, size), dist.new_group()
+    dist.send(ramp(rank, 8192), right, group)
+    dist.barrier()
+    dist.recv(got := torch.zeros(8192), left, group)
+    assert torch.equal(got, ramp(left, 8192))
+    dist.destroy_process_group(group)
+
+
+@pytest.mark.pools("gloo", "mpi")
+def test_32_kib_are_sent_eagerly_over_a_network(peers):
+    peers.run(halo_needs_no_receive)
+
+
 def independent_of_collectives(rank, size):
     """A message passes while rank 0 is in a collective, which passes while another is pending."""
     slots, total = [empty(LARGE), empty(LARGE)], ramp(rank, 1000)
@@ -323,10 +350,32 @@ def sender_leaves_first(rank, size):
         dist.destroy_process_group(group)
 
 
+def sender_leaves_and_makes_no_more_calls(rank, size):
+    """It has sent more than MPI can pass on while the receiver does not poll."""
+    group, rows = dist.new_group(), ramp(0, 100, 4)
+    store = dist.PrefixStore(group.group_name, default_store())
+    dist.barrier(group)
+    if rank == 0:
+        for row in rows:
+            dist.isend(row, 1, group)
+        dist.destroy_process_group(group)
+        store.set("sent", "")
+    if rank == 1:
+        store.wait(["sent"])
+        for row in rows:
+            dist.recv(got := torch.zeros(4), 0, group)
+            assert torch.equal(got, row)
+        store.set("received", "")
+    store.wait(["received"], datetime.timedelta(seconds=20))
+    if rank > 0:
+        dist.destroy_process_group(group)
+
+
 @pytest.mark.parametrize(
     "scenario",
     [
         any_source,
+        eager_sizes_from_all_peers_at_once,
         independent_of_collectives,
         mismatches_raise_and_drop_the_message,
         wait_timeout,
@@ -348,6 +397,7 @@ def test_scenario_with_peers(peers, scenario):
         abort_releases_a_waiter,
         callbacks_stay_out_of_other_calls,
         sender_leaves_first,
+        sender_leaves_and_makes_no_more_calls,
     ],
 )
 def test_scenario_on_the_host(peers, scenario):

@@ -6,11 +6,13 @@ import signal
 import sys
 import threading
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from collectives import Options
+from support.pool import eventually
 from support.programs import say, start
 
 
@@ -83,6 +85,24 @@ def stopped_inside_mpi(how):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
     work.wait(datetime.timedelta(seconds=0.3 if how == "wait" else 0))
+
+
+def sender_stops_after_its_request():
+    """The receiver has given MPI its tensor by the time that it gives up."""
+    rank, pids = start(), _everyones_pid()
+    group, tensor = dist.new_group(), torch.full((1 << 20,), float(rank))
+    if rank == 1:
+        work = dist.isend(tensor, 0, group)
+        dist.barrier()
+        os.kill(os.getpid(), signal.SIGSTOP)
+    else:
+        dist.barrier()
+        eventually(lambda: Path(f"/proc/{pids[1]}/stat").read_text().split(") ")[1][0] == "T")
+        work = dist.irecv(tensor, 1, group)
+    _report(lambda: work.wait(datetime.timedelta(seconds=0.3 if rank == 0 else 20)))
+    os.kill(pids[1], signal.SIGCONT)
+    dist.barrier()
+    say("survived with", tensor.unique().tolist())
 
 
 def aborts_a_collective_that_is_moving():

@@ -61,7 +61,8 @@ bool ProgressEngine::attempt(Lock& lock, const auto& action) {
   try {
     const bool moved = action();
     flushed_ = connection_->control().is_flushed();
-    if (closed_ && matcher_->idle()) leave({});
+    // Nothing polls for a group that has been left, until the process exits.
+    if (closed_ && matcher_->idle() && (flushed_ || is_exiting_)) leave({});
     return moved;
   } catch (const std::exception& error) {
     leave(fault_of(error));
@@ -263,6 +264,7 @@ void ProgressEngine::fail(const Fault& reason) {
 
 void ProgressEngine::await_closed() {
   Lock lock = enter();
+  is_exiting_ = true;
   const bool was_outside = std::exchange(outside_program, true);
   ++waiters_;
   work(lock, Clock::time_point::max(), [] { return false; });

@@ -48,7 +48,7 @@ class ProgressEngine : public std::enable_shared_from_this<ProgressEngine> {
   // Fails all messages, here and on the peers. When it returns, no tensor is written any more.
   void fail(const Fault& reason);
 
-  // After close(): makes progress until no message is pending.
+  // After close(), as the process or MPI ends: makes progress until no message is pending.
   void await_closed();
 
  private:
@@ -86,6 +86,7 @@ class ProgressEngine : public std::enable_shared_from_this<ProgressEngine> {
   bool has_thread_ = false;
   bool is_parked_ = false;  // The background thread sleeps until a wait is over.
   bool closed_ = false;
+  bool is_exiting_ = false;
 };
 
 }  // namespace densecoll
