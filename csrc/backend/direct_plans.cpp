@@ -67,13 +67,14 @@ DirectPlan::Key DirectPlan::key_of(const DirectCall& direct, uint64_t group) {
     const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
     int64_t extent = 1;
     for (size_t d = 0; d < sizes.size(); ++d) {
-      key.append({sizes[d], strides[d]});
+      key.push_back(sizes[d]);
+      key.push_back(strides[d]);
       extent += (sizes[d] - 1) * strides[d];
     }
     const int64_t width = tensor.element_size();
     const bool fits = (tensor.storage_offset() + extent) * width <=
                       static_cast<int64_t>(tensor.unsafeGetTensorImpl()->unsafe_storage().nbytes());
-    key.append({std::ssize(sizes), static_cast<int64_t>(tensor.scalar_type()), fits});
+    key.push_back(std::ssize(sizes) << 16 | static_cast<int64_t>(tensor.scalar_type()) << 1 | fits);
     return fits && tensor.numel() > 0 ? extent * width : 0;
   };
   const int64_t output_bytes = add(direct.output), input_bytes = add(direct.input);

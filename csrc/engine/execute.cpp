@@ -7,18 +7,41 @@
 namespace densecoll {
 namespace {
 
+void run_agreed(const Call& call, const Agreement& agreed, const OperationContext& context,
+                const Resources& with, Trace* trace, std::function<void()> before_step = {}) {
+  const auto& [facts, ordered, is_guess] = agreed;
+  // With no elements, as in a barrier, the agreement is all there is to it.
+  if (facts.longest == 0) return;
+  Subgroup all(with.data, with.traffic);
+  all.before_step = std::move(before_step);
+  if (trace && ordered) trace->note_order(call, *ordered);
+  run({ordered ? *ordered : call, facts, select(facts, with.data.capabilities()), all, with.kernels,
+       context, trace});
+}
+
+// An algorithm writes to no staged block before its first step, and there it awaits the headers.
+void run_on_guess(const Call& call, const Agreement& guess, const OperationContext& context,
+                  const Resources& with, Trace* trace) {
+  struct WrongGuess {};
+  bool has_headers = false;
+  try {
+    return run_agreed(call, guess, context, with, trace, [&] {
+      if (!std::exchange(has_headers, true) && !confirm_guess(with.headers)) throw WrongGuess();
+    });
+  } catch (const WrongGuess&) {
+  }
+  for (Connection* connection : {&with.data, with.data.local()}) {
+    for (Channel lane = 0; connection && lane < 2; ++lane) connection->release(lane);
+  }
+  if (trace) trace->note_wrong_guess();
+  run_agreed(call, agree(call, context, with, has_headers), context, with, trace);
+}
+
 void perform(const Call& call, const OperationContext& context, const Resources& with,
              Trace* trace) {
-  const auto [facts, ordered] = agree(call, context, with);
-  const Capabilities& capabilities = with.data.capabilities();
-  Subgroup all(with.data, with.traffic);
-  if (!is_composite(call.operation)) {
-    // With no elements, as in a barrier, the agreement is all there is to it.
-    if (facts.longest == 0) return;
-    if (trace && ordered) trace->note_order(call, *ordered);
-    return run({ordered ? *ordered : call, facts, select(facts, capabilities), all, with.kernels,
-                context, trace});
-  }
+  const Agreement agreed = agree(call, context, with);
+  if (agreed.is_guess) return run_on_guess(call, agreed, context, with, trace);
+  if (!is_composite(call.operation)) return run_agreed(call, agreed, context, with, trace);
   const auto run_parts = [&](std::span<const Call> parts) {
     for (Call part : parts) {
       part.unexportable = call.unexportable;

@@ -62,6 +62,12 @@ void Trace::note_chunk(int64_t bytes) {
   largest_chunk_ = std::max(largest_chunk_, bytes);
 }
 
+void Trace::note_wrong_guess() {
+  algorithms_.clear();
+  order_ = "logical order";
+  chunks_ = largest_chunk_ = 0;
+}
+
 void Trace::print(int global_rank, const char* error) const {
   std::ostringstream line;
   const std::string operands = log_operands(call_);

@@ -23,6 +23,8 @@ class Trace {
   void note_order(const Call& given, const Call& ordered);
   void note_algorithm(std::string_view name);
   void note_chunk(int64_t bytes);
+  // Forgets what was noted on a wrong guess. Its bytes still count.
+  void note_wrong_guess();
   // `error` is null if all went well.
   void print(int global_rank, const char* error) const;
 

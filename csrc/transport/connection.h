@@ -115,6 +115,9 @@ class Connection {
   virtual void exchange_headers(int64_t /*inline_bytes*/, const InlineReducer* = nullptr) {
     throw std::logic_error("the connection has no headers");
   }
+  // Over a network, starts the exchange of a header with no inline data, and returns true. The next
+  // call must be exchange_headers(0), except for acquire().
+  virtual bool send_header_ahead() { return false; }
   const std::byte* header_from(int rank) const { return headers_[rank]; }
   // After an exchange with a reducer: the partial result of all ranks.
   const std::byte* merged() const { return merged_; }
@@ -142,7 +145,11 @@ class Connection {
   // Completes the step, so that later kernels see what has arrived. A connection on a stream only
   // orders the stream, and does not block.
   virtual void wait(Channel channel, std::span<Transfer> transfers) = 0;
+  // A lane that has taken no step may be released on one rank alone.
   virtual void release(Channel channel) = 0;
+
+  // For the agreement: whether all headers were the same in the last call that had to be packed.
+  bool ranks_were_alike = true;
 
  protected:
   Connection(int rank, int size, const Capabilities& capabilities)

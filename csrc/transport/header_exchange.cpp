@@ -134,45 +134,50 @@ void HeaderExchange::join_into(std::byte* to, const InlineReducer* reducer) {
   held_.assign(1, joined);
 }
 
-const std::byte* HeaderExchange::run(Connection& network, int64_t inline_bytes,
-                                     const InlineReducer* reducer,
-                                     std::span<const std::byte*> headers) {
+void HeaderExchange::start_step(Connection& network, const HeaderStep& step,
+                                const InlineReducer* reducer) {
+  if (held_.size() > 1) join_into(next_buffer(), reducer);
+  transfers_.clear();
+  for (int host : step.to) {
+    auto* const records = const_cast<std::byte*>(held_[0].records);
+    transfers_.push_back({leader(host), /*outgoing=*/true, records, held_[0].bytes});
+  }
+  // A receive may be longer than its send.
+  transfers_.push_back({leader(step.from), /*outgoing=*/false, buffers_[0], buffer_bytes_});
+  network.start(kHeaderChannel, transfers_);
+}
+
+void HeaderExchange::start(Connection& network, int64_t inline_bytes,
+                           const InlineReducer* reducer) {
   const Prefix* const own = new (own_) Prefix{static_cast<uint32_t>(record_bytes(inline_bytes)), 1};
   held_.assign(1, {own_, 1, rank_, own->bytes});
-  const bool leads = rank_ == local_ranks_.front();
+  turn_ = 0;
   if (local_) {
     local_->exchange_headers(0);
-    for (size_t peer = 1; leads && peer < local_ranks_.size(); ++peer) {
+    for (size_t peer = 1; rank_ == local_ranks_.front() && peer < local_ranks_.size(); ++peer) {
       held_.push_back({shared_ + peer * own_record_bytes(limits_), 1, local_ranks_[peer]});
     }
   }
+  if (!steps_.empty()) start_step(network, steps_.front(), reducer);
+}
 
-  int turn = 0;
+const std::byte* HeaderExchange::finish(Connection& network, const InlineReducer* reducer,
+                                        std::span<const std::byte*> headers) {
   for (const HeaderStep& step : steps_) {
-    if (held_.size() > 1) join_into(buffers_[1 + turn++ % 2], reducer);
-    Transfer transfers[3];
-    size_t count = 0;
-    for (int host : step.to) {
-      auto* const records = const_cast<std::byte*>(held_[0].records);
-      transfers[count++] = {leader(host), /*outgoing=*/true, records, held_[0].bytes};
-    }
-    // A receive may be longer than its send.
-    const Transfer& received =
-        transfers[count++] = {leader(step.from), /*outgoing=*/false, buffers_[0], buffer_bytes_};
-    network.start(kHeaderChannel, {transfers, count});
-    network.wait(kHeaderChannel, {transfers, count});
+    if (&step != &steps_.front()) start_step(network, step, reducer);
+    network.wait(kHeaderChannel, transfers_);
     const int coming = ranks_before_[step.end] - ranks_before_[step.first] - held_[0].ranks;
     held_.insert(step.from < step.middle ? held_.begin() : held_.end(),
-                 {received.data, coming, leader(step.from)});
+                 {transfers_.back().data, coming, leader(step.from)});
   }
 
   if (local_) {
     std::byte* const result = shared_ + local_ranks_.size() * own_record_bytes(limits_);
-    if (leads) join_into(result, reducer);
+    if (rank_ == local_ranks_.front()) join_into(result, reducer);
     local_->exchange_headers(0);
     held_.assign(1, {result, topology_.size(), local_ranks_.front()});
   } else if (reducer) {
-    join_into(buffers_[1 + turn % 2], reducer);
+    join_into(next_buffer(), reducer);
   }
   auto rank = order_.begin();
   for (const Bundle& bundle : held_) {

@@ -41,7 +41,7 @@ class HeaderExchange {
   static int64_t shared_bytes(int64_t workspace_bytes, int ranks, int local_ranks);
 
   // `local` is the connection within this rank's host, and `shared` that memory. Neither is used on
-  // a host of one rank. Both must outlive every run().
+  // a host of one rank. Both must outlive every exchange.
   HeaderExchange(Topology topology, int rank, int64_t workspace_bytes, Connection* local = nullptr,
                  std::byte* shared = nullptr);
 
@@ -53,9 +53,12 @@ class HeaderExchange {
   // The ranks that this one sends to or receives from.
   std::vector<int> partners() const;
 
-  // Points `headers` at each rank's. With a reducer, returns the partial result of all ranks.
-  const std::byte* run(Connection& network, int64_t inline_bytes, const InlineReducer* reducer,
-                       std::span<const std::byte*> headers);
+  // An exchange is these two calls, with the same reducer. start() returns once the first step is
+  // in flight. finish() points `headers` at each rank's, and returns the partial result of all
+  // ranks.
+  void start(Connection& network, int64_t inline_bytes, const InlineReducer* reducer);
+  const std::byte* finish(Connection& network, const InlineReducer* reducer,
+                          std::span<const std::byte*> headers);
 
  private:
   struct Bundle {
@@ -66,7 +69,9 @@ class HeaderExchange {
   };
 
   void for_each_record(const Bundle& bundle, auto visit) const;
+  std::byte* next_buffer() { return buffers_[1 + (turn_ ^= 1)]; }
   void join_into(std::byte* to, const InlineReducer* reducer);
+  void start_step(Connection& network, const HeaderStep& step, const InlineReducer* reducer);
   int leader(int host) const { return topology_.ranks_on(host).front(); }
 
   const Topology topology_;
@@ -83,7 +88,9 @@ class HeaderExchange {
   const std::unique_ptr<std::byte[]> memory_;  // Only what is touched becomes resident.
   std::byte* own_;
   std::byte* buffers_[3];  // For what arrives, and two that are joined into in turn.
+  int turn_ = 0;
   std::vector<Bundle> held_;
+  std::vector<Transfer> transfers_;  // Of the step in flight. The last is its receive.
   std::vector<InlineOperand> operands_;
 };
 

@@ -43,11 +43,18 @@ void HostConnection::set_exchange(std::shared_ptr<HeaderExchange> exchange) {
   capabilities_.inlined = exchange_->limits();
 }
 
+bool HostConnection::send_header_ahead() {
+  if (!exchange_ || size() == 1) return false;
+  exchange_->start(*this, 0, nullptr);
+  return is_header_ahead_ = true;
+}
+
 // A rank that comes late finds the header of one that has given up. Over MPI it must not go on
 // alone into a transfer, which only the watchdog could end. MPI works through a backlog a message
 // or so per call, so after a pause it takes several looks to be sure that no rank has given up.
 void HostConnection::exchange_headers(int64_t inline_bytes, const InlineReducer* reducer) {
-  merged_ = exchange_->run(*this, inline_bytes, reducer, headers_);
+  if (!std::exchange(is_header_ahead_, false)) exchange_->start(*this, inline_bytes, reducer);
+  merged_ = exchange_->finish(*this, reducer, headers_);
   if (!limits_.polled) return control().check(begun());
   const Clock::time_point now = Clock::now();
   const bool has_paused = now - std::exchange(last_exchange_, now) > std::chrono::milliseconds(1);

@@ -36,6 +36,7 @@ class HostConnection : public Connection {
   void synchronize(Timeout timeout);
   // Over the header channel, once set_exchange() has been called.
   void exchange_headers(int64_t inline_bytes, const InlineReducer* reducer = nullptr) override;
+  bool send_header_ahead() override;
 
   // Starts the threads that messages could need, or throws ThreadShortage. Must be called before a
   // message is posted.
@@ -104,6 +105,7 @@ class HostConnection : public Connection {
   const HostConnection* carrier_ = this;  // The part that counts packets.
   std::shared_ptr<const void> segment_;   // Keeps another part's futex mapped.
   Clock::time_point last_exchange_{};
+  bool is_header_ahead_ = false;
 };
 
 }  // namespace densecoll

@@ -65,6 +65,7 @@ void Lane::call(NativeCall call) {
 
 void Lane::launch() {
   if (std::exchange(launched_, true)) return;
+  if (subgroup_.before_step) subgroup_.before_step();
   if (!call_) return subgroup_.connection.start(channel_, transfers_);
   subgroup_.connection.native()->start_native(channel_, *call_);
 }

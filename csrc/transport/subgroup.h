@@ -75,6 +75,7 @@ class Subgroup {
   const int rank;
   const int size;
   std::span<const std::byte> scratch;  // Transfers from or to it count as staged.
+  std::function<void()> before_step;   // May be null. If it throws, the step is not started.
 
  private:
   // Holds the lanes' lists, so that a small group's collective does not call malloc for them.

@@ -32,12 +32,19 @@ const Capabilities kMpi{.name = "mpi",
                                    .largest_broadcast = 2 * kMiB,
                                    .preferred = kFloatSums,
                                    .on_request = kFloatSums}};
+const Capabilities kLocalMpi = [] {
+  Capabilities mpi = kMpi;
+  mpi.within_host = true;
+  return mpi;
+}();
 Capabilities cluster_of(const Topology& topology) {
   return ClusterConnection::capabilities_for(topology, 16 * kMiB);
 }
 const Topology k2x3 = Topology::regular(2, 3), k4x1 = Topology::regular(4, 1),
                k128x8 = Topology::regular(128, 8), k1x64 = Topology::regular(1, 64);
 const Capabilities kSix = cluster_of(k2x3), kFour = cluster_of(k4x1), kBig = cluster_of(k128x8);
+const Topology k2x1 = Topology::regular(2, 1);
+const Capabilities kTwo = cluster_of(k2x1);
 const Capabilities kWide = shm::ShmConnection::capabilities_for(k1x64, {64, 16 * kMiB});
 const Capabilities kNccl{.name = "nccl",
                          .lane_bytes = 64 * kMiB,
@@ -140,6 +147,7 @@ void test_selection() {
     {kShm,  O::kAllGather,      4, kMiB,       kMixed,   kNone,         A::kPairwise,       900 * kKiB, kStages},
     {kGloo, O::kAllGather,      4, 8 * kMiB,   kMixed,   kNone,         A::kPairwise,      1792 * kKiB, kUncopied},
     {kMpi,  O::kAllGather,      4, kMiB,       kDense,   kNone,         A::kNative,         kMiB,       kUncopied},
+    {kMpi,  O::kAllGather,      2, kMiB,       kDense,   kNone,         A::kPairwise,       kMiB,       kUncopied},
     {kMpi,  O::kAllGather,      4, 2 * kMiB,   kDense,   kNone,         A::kPairwise,       kMiB,       kUncopied},
     {kMpi,  O::kAllGather,      4, kMiB,       kStrided, kNone,         A::kNative,         512 * kKiB, kBoth},
     {kMpi,  O::kAllGather,      4, kMiB,       kDense,   kUnexportable, A::kNative,         512 * kKiB, kOverlapped},
@@ -150,6 +158,7 @@ void test_selection() {
 
     {kShm,  O::kReduceScatter,  4, kMiB,       kMixed,   kNone,         A::kPairwise,       225 * kKiB, kStages},
     {kMpi,  O::kReduceScatter,  4, 512 * kKiB, kDense,   kNone,         A::kNative,         512 * kKiB, kUncopied},
+    {kMpi,  O::kReduceScatter,  2, 512 * kKiB, kDense,   kNone,         A::kPairwise,       kMiB,       kUncopied},
     {kMpi,  O::kReduceScatter,  4, kMiB,       kDense,   kNone,         A::kPairwise,       kMiB,       kUncopied},
     {kMpi,  O::kReduceScatter,  4, kMiB,       kStrided, kNone,         A::kNative,         512 * kKiB, kBoth},
     {kMpi,  O::kReduceScatter,  4, kMiB,       kStrided, kHalf,         A::kPairwise,       kMiB,       kUncopied},
@@ -164,6 +173,10 @@ void test_selection() {
     {kMpi,  O::kAllReduce,      4, 8 * kMiB,   kDense,   kNone,         A::kNative,         2 * kMiB,   kUncopied},
     {kMpi,  O::kAllReduce,      4, 8 * kMiB,   kMixed,   kNone,         A::kNative,         2 * kMiB,   kBoth},
     {kMpi,  O::kAllReduce,      4, 8 * kMiB,   kMixed,   kRequested,    A::kNative,         2 * kMiB,   kUncopied},
+    {kMpi,  O::kAllReduce,      2, 8 * kMiB,   kDense,   kRequested,    A::kNative,         2 * kMiB,   kUncopied},
+    {kMpi,  O::kAllReduce,      2, 8 * kMiB,   kDense,   kNone,         A::kTwoShot,        kMiB,       kUncopied},
+    {kLocalMpi, O::kAllReduce,  2, 512 * kKiB, kDense,   kNone,         A::kTwoShot,        kMiB,       kUncopied},
+    {kTwo,  O::kAllReduce,      2, 512 * kKiB, kDense,   kNone,         A::kOneShot,        512 * kKiB, kUncopied},
     {kMpi,  O::kAllReduce,      4, 8 * kKiB,   kDense,   kHalf,         A::kOneShot,        8 * kKiB,   kUncopied},
     {kMpi,  O::kAllReduce,      4, 8 * kMiB,   kDense,   kExact,        A::kTwoShot,        kMiB,       kUncopied},
     {kNccl, O::kAllReduce,      8, 256 * kMiB, kMixed,   kNone,         A::kNative,         64 * kMiB,  kBoth},

@@ -1,6 +1,7 @@
 #include "engine/agreement/agreement.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "engine/agreement/mismatch.h"
 #include "engine/agreement/wire_order.h"
@@ -57,10 +58,9 @@ bool needs_exchange(const Facts& facts, const Capabilities& capabilities) {
   return facts.longest > 0 && (facts.is_inline || needs_factors(facts, capabilities));
 }
 
-// Sends this rank's header, with its input if that is inline, and gives consider() every rank's.
-// Throws Mismatch if they differ.
-void compare_headers(const Call& call, const Header& mine, Facts& facts, const Resources& with,
-                     auto consider) {
+// Sends this rank's header, with its input if that is inline, and waits for all the others.
+void exchange_headers(const Call& call, const Header& mine, const Facts& facts,
+                      const Resources& with) {
   Connection& connection = with.headers;
   const int64_t bytes = facts.is_inline ? pack_inputs(call, facts, with) : 0;
   if (facts.merged && bytes > 0) {
@@ -72,11 +72,60 @@ void compare_headers(const Call& call, const Header& mine, Facts& facts, const R
   } else {
     connection.share(mine, bytes);
   }
+}
+
+// Gives consider() every rank's header. Throws Mismatch if they differ.
+void compare_headers(const Call& call, const Header& mine, Facts& facts, Connection& connection,
+                     auto consider) {
   const bool match = headers_match(connection, mine, [&](int peer, const Header& theirs) {
     facts.unexportable |= theirs.unexportable != 0;
     consider(peer, theirs);
   });
   if (!match || call.refused) throw Mismatch(explain_mismatch({call, mine}, connection));
+}
+
+bool headers_are_alike(const Connection& connection) {
+  return std::ranges::all_of(std::views::iota(1, connection.size()), [&](int rank) {
+    return std::memcmp(connection.header_from(rank), connection.header_from(0), kHeaderBytes) == 0;
+  });
+}
+
+// Puts the call in the wire order, once `order` has considered all headers.
+void take_order(WireOrder order, const Call& call, Agreement& agreed, const Resources& with) {
+  Facts& facts = agreed.facts;
+  facts.traits = order.logical_traits();
+  if (facts.all(kContiguous)) return;
+  if (!agreed.ordered) agreed.ordered = call;
+  facts.traits = std::move(order).apply(*agreed.ordered,
+                                        expected_chunk_bytes(facts, with.data.capabilities()));
+}
+
+// The rest of agree() for a call that is not inline. A call whose blocks are all staged can pack
+// its first chunk while the headers travel, on a guess. A wrong one wastes that work, so a group
+// guesses only while its ranks have been alike.
+void agree_on_order(const Call& call, Header& mine, Agreement& agreed, const Resources& with,
+                    bool has_headers) {
+  Connection& connection = with.headers;
+  Facts& facts = agreed.facts;
+  agreed.ordered = with_matched_shapes(call, connection.rank());
+  WireOrder order(agreed.ordered ? *agreed.ordered : call, connection.rank(), mine);
+  const auto consider = [&](int, const Header& theirs) {
+    order.consider(theirs);
+    if (call.op == ReduceOp::kPremulSum) facts.factors.push_back(theirs.factor);
+  };
+  const bool can_guess = facts.longest > 0 && &with.data == &connection && order.stays_strided();
+  if (can_guess && !has_headers && connection.ranks_were_alike) {
+    std::memcpy(connection.next_header().data(), &mine, sizeof mine);
+    agreed.is_guess = connection.send_header_ahead();
+  }
+  if (agreed.is_guess) {
+    for (int peer = 0; peer < facts.size; ++peer) consider(peer, mine);
+  } else {
+    if (!has_headers) exchange_headers(call, mine, facts, with);
+    if (can_guess) connection.ranks_were_alike = headers_are_alike(connection);
+    compare_headers(call, mine, facts, connection, consider);
+  }
+  take_order(std::move(order), call, agreed, with);
 }
 
 // The rest of agree() for a pairwise call, in which a rank knows only the counts of its own pairs.
@@ -91,7 +140,8 @@ void agree_in_pairs(const Call& call, Header& mine, Agreement& agreed, const Res
 
   PairOrder order(call, with.headers.rank(), mine);
   choose_inlining(facts, capabilities, 0);  // As far as this rank's own blocks go.
-  compare_headers(call, mine, facts, with, [&](int peer, const Header& theirs) {
+  exchange_headers(call, mine, facts, with);
+  compare_headers(call, mine, facts, with.headers, [&](int peer, const Header& theirs) {
     if (theirs.count < 0 || theirs.count > kMostBlockBytes / call.dtype.width) throw_corrupt(peer);
     facts.longest = std::max(facts.longest, theirs.count);
     facts.even &= theirs.declared_shape != 0;
@@ -107,11 +157,12 @@ void agree_in_pairs(const Call& call, Header& mine, Agreement& agreed, const Res
 
 }  // namespace
 
-Agreement agree(const Call& call, const OperationContext& context, const Resources& with) {
+Agreement agree(const Call& call, const OperationContext& context, const Resources& with,
+                bool has_headers) {
   Connection& connection = with.headers;
   const Capabilities& capabilities = with.data.capabilities();
   const int rank = connection.rank();
-  connection.begin(context);
+  if (!has_headers) connection.begin(context);
   Agreement agreed{{.operation = call.operation,
                     .reduction = call.reduction(),
                     .width = call.dtype.width,
@@ -121,7 +172,7 @@ Agreement agree(const Call& call, const OperationContext& context, const Resourc
                     .unexportable = call.unexportable,
                     .reducing = with.rules.reducing},
                    std::nullopt};
-  auto& [facts, ordered] = agreed;
+  Facts& facts = agreed.facts;
   Header mine = counted_header_of(call, rank);
   mine.sequence = static_cast<uint32_t>(context.sequence);
   mine.among_threads = context.among_threads;
@@ -139,27 +190,27 @@ Agreement agree(const Call& call, const OperationContext& context, const Resourc
     if (call.refused) throw Mismatch("the arguments were refused.");
     if (!needs_exchange(facts, capabilities)) {
       if (with.rules.agreeing == Agreeing::kAssume && facts.longest > 0) {
-        facts.traits = assume_wire_order(ordered.emplace(call), rank,
+        facts.traits = assume_wire_order(agreed.ordered.emplace(call), rank,
                                          expected_chunk_bytes(facts, capabilities));
       }
       return agreed;
     }
   }
 
-  std::optional<WireOrder> order;
   if (!facts.is_inline) {
-    ordered = with_matched_shapes(call, rank);
-    order.emplace(ordered ? *ordered : call, rank, mine);
+    agree_on_order(call, mine, agreed, with, has_headers);
+    return agreed;
   }
-  compare_headers(call, mine, facts, with, [&](int, const Header& theirs) {
-    if (order) order->consider(theirs);
-    if (call.op == ReduceOp::kPremulSum) agreed.facts.factors.push_back(theirs.factor);
+  exchange_headers(call, mine, facts, with);
+  compare_headers(call, mine, facts, connection, [&](int, const Header& theirs) {
+    if (call.op == ReduceOp::kPremulSum) facts.factors.push_back(theirs.factor);
   });
-  if (order) facts.traits = order->logical_traits();
-  if (!order || facts.all(kContiguous)) return agreed;
-  if (!ordered) ordered = call;
-  facts.traits = std::move(*order).apply(*ordered, expected_chunk_bytes(facts, capabilities));
   return agreed;
+}
+
+bool confirm_guess(Connection& connection) {
+  connection.exchange_headers(0);
+  return headers_are_alike(connection);
 }
 
 }  // namespace densecoll

@@ -71,6 +71,10 @@ class WireOrder {
   // Fills in the header's layout fields from this rank's views, at least one of which has elements.
   WireOrder(const Call& call, int rank, Header& mine);
 
+  // Whether every block of this rank's has to be staged, in any order.
+  bool stays_strided() const {
+    return (mine_.orders != 0 ? mine_.storage_traits : mine_.logical_traits) & kStrided;
+  }
   // For each rank's header, in rank order.
   void consider(const Header& theirs);
   // The traits that all ranks have in logical order.

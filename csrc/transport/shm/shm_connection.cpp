@@ -269,7 +269,8 @@ bool ShmConnection::read(int peer, uint64_t address, std::span<std::byte> into) 
 
 void ShmConnection::release(Channel channel) {
   if (channel == kScratch) return;
-  ++lanes_[channel].turn;
+  LaneState& lane = lanes_[channel];
+  lane.turn += std::exchange(lane.steps_at_release, lane.steps) != lane.steps;
   begin_turn(channel);
 }
 

@@ -43,8 +43,9 @@ class ShmConnection final : public HostConnection {
  private:
   struct LaneState {
     Arena arena;
-    uint64_t turn = 0;   // Releases so far.
+    uint64_t turn = 0;   // Releases so far that followed a step.
     uint64_t steps = 0;  // Starts so far.
+    uint64_t steps_at_release = 0;
     int64_t committed[2] = {};
   };
 

@@ -35,6 +35,7 @@ Host::Host(const Collective& c)
       scratch_(c.ranks.connection.acquire(kScratch, c.capabilities().scratch_bytes)),
       stash_(buffer(buffers_of(c.chosen.algorithm))),
       stash_bytes_(scratch_ + c.capabilities().scratch_bytes - stash_) {
+  local_.before_step = c.ranks.before_step;
   local_.scratch =
       c.ranks.scratch = {scratch_, static_cast<size_t>(c.capabilities().scratch_bytes)};
 }
