@@ -43,7 +43,7 @@ ALL_POOLS = [
 ]
 # Every transport, and between them every size.
 USUAL_POOLS = (
-    "shm-1,shm-2,shm-3,gloo-4,mpich-3,mvapich-2,openmpi-2,cluster-4,"
+    "shm-1,shm-2,shm-3,gloo-4,mpich-3,mvapich-3,openmpi-2,cluster-4,"
     "nccl-3,agreeing-2,staged-3,staged_gloo-2,staged_cluster-3,staged_mpi-2,aware-3"
 )
 

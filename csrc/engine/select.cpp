@@ -19,7 +19,7 @@ constexpr int64_t kMostOneShotInPair = 512 << 10;
 constexpr int64_t kMostInlineIfNative = 64;
 
 // Between two ranks every collective is an exchange of messages. MPI has no better algorithm for
-// that, and its own collectives copy more.
+// that, and its own gathers and reductions copy more.
 bool is_network_pair(const Facts& facts, const Capabilities& capabilities) {
   return facts.size == 2 && !facts.on_gpu && !capabilities.shared_buffers;
 }

@@ -60,7 +60,7 @@ struct Selection {
 // The one place that chooses an algorithm. The function is pure, so all ranks choose alike.
 Selection select(const Facts& facts, const Capabilities& capabilities);
 
-// Whether the call may use the library's own collectives unasked.
+// Whether a gather or a reduction may use the library's own collectives unasked.
 bool has_native(const Facts& facts, const Capabilities& capabilities);
 
 // These two are parts of select(). With no result, the flat algorithm runs.

@@ -20,7 +20,7 @@ int64_t buffer_bytes(InlineLimits limits, int ranks) {
   return aligned_up(longest_bundle(limits, ranks) + 2 * limits.own_bytes);
 }
 
-// Records start here in their buffers, so that the first one's data starts on a cache line.
+// Records start here in our buffers, so that the first one's data starts on a cache line.
 constexpr int64_t kLead = aligned_up(kBareRecord) - kBareRecord;
 
 int64_t own_record_bytes(InlineLimits limits) {

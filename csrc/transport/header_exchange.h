@@ -87,7 +87,7 @@ class HeaderExchange {
   std::vector<int> order_;                     // The ranks, host by host.
   const std::unique_ptr<std::byte[]> memory_;  // Only what is touched becomes resident.
   std::byte* own_;
-  std::byte* buffers_[3];  // For what arrives, and two that are joined into in turn.
+  std::byte* buffers_[3];  // One to receive into, and two that are joined into in turn.
   int turn_ = 0;
   std::vector<Bundle> held_;
   std::vector<Transfer> transfers_;  // Of the step in flight. The last is its receive.

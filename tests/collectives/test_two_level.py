@@ -19,7 +19,7 @@ import test_pairwise
 from collectives import Options
 from collectives.bench.model import COLLECTIVES, cost_on_host
 from collectives.cli import main
-from support import tensors
+from support import log, tensors
 from support.launch import ROOT, Plain
 from support.pool import Pool, group_with
 from support.tensors import CHANNELS_LAST, CONTIGUOUS, NARROWED
@@ -68,6 +68,26 @@ def subgroups(rank, size, hosts):
             found.append((collectives.info(group).cpu.transport, collectives.info(group).hosts))
             dist.destroy_process_group(group)
     return found
+
+
+def reduces_in_a_pair(rank, size):
+    group = dist.new_group([0, 1], pg_options=Options(host_id=str(rank), log="debug"))
+    if rank > 1:
+        return
+    for dtype, layout in itertools.product([torch.float32, torch.bfloat16], [CONTIGUOUS, NARROWED]):
+        for rows, algorithm in (150, "one-shot"), (900, "two-shot"):
+            scene, shape = tensors.Scene(dtype), (2, 3, rows, 101)
+            parts = [tensors.operands(shape, dtype, peer) for peer in (0, 1)]
+            tensor = scene.output(tensors.reduced(parts, "SUM"), layout, before=parts[rank])
+            with log.captured() as said:
+                dist.all_reduce(tensor, group=group)
+                assert f"gloo, {algorithm}," in said.lines()[-1]
+            scene.check()
+    dist.destroy_process_group(group)
+
+
+def test_two_hosts_of_one_rank_reduce_a_medium_tensor_in_one_step(eight):
+    eight.run(reduces_in_a_pair)
 
 
 def test_subgroup_has_a_topology_of_its_own(eight):

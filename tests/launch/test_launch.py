@@ -89,6 +89,11 @@ def test_mpi_without_threads(any_mpi, tmp_path):
     ).check()
 
 
+def test_sender_without_threads_does_not_hold_up_other_messages(any_mpi, tmp_path):
+    env = mpi4py_environment(any_mpi, tmp_path) | {"DENSECOLL_CPU": "mpi"}
+    any_mpi.run(3, *job(programs.single_threaded_sender_goes_away), env=env).check()
+
+
 @pytest.mark.parametrize(
     ("launcher", "library", "names"),
     [

@@ -350,9 +350,8 @@ def sender_leaves_first(rank, size):
         dist.destroy_process_group(group)
 
 
-def sender_leaves_and_makes_no_more_calls(rank, size):
-    """It has sent more than MPI can pass on while the receiver does not poll."""
-    group, rows = dist.new_group(), ramp(0, 100, 4)
+def sender_leaves_and_makes_no_more_calls(rank, size, shape, tells_others):
+    group, rows = dist.new_group(), ramp(0, *shape)
     store = dist.PrefixStore(group.group_name, default_store())
     dist.barrier(group)
     if rank == 0:
@@ -360,15 +359,27 @@ def sender_leaves_and_makes_no_more_calls(rank, size):
             dist.isend(row, 1, group)
         dist.destroy_process_group(group)
         store.set("sent", "")
+    if rank == 2 and tells_others:
+        with pytest.raises(dist.DistBackendError, match="rank 0 destroyed the group or exited"):
+            dist.recv(torch.zeros(4), 0, group)
+        store.set("told", "")
     if rank == 1:
-        store.wait(["sent"])
+        store.wait(["sent", "told"] if tells_others and size > 2 else ["sent"])
         for row in rows:
-            dist.recv(got := torch.zeros(4), 0, group)
+            dist.recv(got := torch.zeros_like(row), 0, group)
             assert torch.equal(got, row)
         store.set("received", "")
     store.wait(["received"], datetime.timedelta(seconds=20))
     if rank > 0:
         dist.destroy_process_group(group)
+
+
+# Until the receiver polls, the first fill MPICH's one queue for all peers, and the second are too
+# long for Open MPI to complete.
+@pytest.mark.parametrize(("shape", "tells_others"), [((100, 4), False), ((2, 1500), True)])
+@pytest.mark.pools("host")
+def test_messages_arrive_after_their_sender_has_left(peers, shape, tells_others):
+    peers.run(sender_leaves_and_makes_no_more_calls, shape, tells_others)
 
 
 @pytest.mark.parametrize(
@@ -397,7 +408,6 @@ def test_scenario_with_peers(peers, scenario):
         abort_releases_a_waiter,
         callbacks_stay_out_of_other_calls,
         sender_leaves_first,
-        sender_leaves_and_makes_no_more_calls,
     ],
 )
 def test_scenario_on_the_host(peers, scenario):

@@ -178,6 +178,30 @@ def single_threaded_mpi():
     assert not work or (work.wait() and received[-1] == 0)
 
 
+def single_threaded_sender_goes_away():
+    """Rank 1 makes no call until rank 0 has received from rank 2 too."""
+    import mpi4py
+
+    mpi4py.rc.thread_level = "single"
+    from mpi4py import MPI  # noqa: F401
+
+    rank, store = start(20), dist.distributed_c10d._get_default_store()
+    first, second = (torch.full((1 << 20,), float(rank))[::2] for _ in range(2))
+    if rank == 1:
+        work = dist.isend(first, 0)
+        store.set("sent", "")
+        store.wait(["received"])
+        work.wait()
+    elif rank == 2:
+        store.wait(["sent"])
+        dist.send(second, 0)
+    else:
+        work = dist.irecv(first, 1)
+        dist.recv(second, 2)
+        store.set("received", "")
+        assert work.wait() and first.eq(1).all() and second.eq(2).all()
+
+
 def ends_with_work_pending():
     rank = start()
     time.sleep(0.3 * rank)

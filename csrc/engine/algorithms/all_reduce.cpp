@@ -14,7 +14,7 @@ void reduce_whole(const Collective& c, Lane& lane, auto source) {
   c.unpack(rounded.view.data(), output, all);
 }
 
-// Every rank gathers all inputs, natively if the connection can, and reduces them. Sends from the
+// Every rank gathers all inputs, natively if has_native(), and reduces them. Sends from the
 // tensor's own memory have completed before it is overwritten.
 void reduce_one_shot(const Collective& c) {
   const Block& input = c.call.input();

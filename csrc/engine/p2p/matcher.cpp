@@ -171,6 +171,7 @@ void Matcher::dispatch_packet(int sender) {
     case Kind::kMismatch:
     case Kind::kDecline:
       return on_reply(sender);
+    case Kind::kReady:
     case Kind::kChunk:
       return pipeline_.on_chunk(sender, latest_.head);
     case Kind::kTaken:

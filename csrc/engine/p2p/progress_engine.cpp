@@ -61,8 +61,9 @@ bool ProgressEngine::attempt(Lock& lock, const auto& action) {
   try {
     const bool moved = action();
     flushed_ = connection_->control().is_flushed();
-    // Nothing polls for a group that has been left, until the process exits.
-    if (closed_ && matcher_->idle() && (flushed_ || is_exiting_)) leave({});
+    if (!closed_ || !matcher_->idle()) return moved;
+    // The peers are told at once. The engine stays to move its last packets, as nothing else would.
+    flushed_ || is_exiting_ ? leave({}) : connection_->leave(kMessages, {});
     return moved;
   } catch (const std::exception& error) {
     leave(fault_of(error));
@@ -213,7 +214,7 @@ void ProgressEngine::ensure_progress() {
   // A sleeping thread has not seen the latest message.
   if (connection_) connection_->futex().wake();
   // post() has started the thread for any pending message. It is needed here only for the last
-  // packets, which the next call also moves, so failing to start it is harmless.
+  // packets, which the next call or the exit also moves, so it may fail to start.
   has_thread_ = has_thread_ || try_thread("densecoll-p2p", server());
 }
 

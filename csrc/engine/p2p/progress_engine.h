@@ -13,7 +13,7 @@ namespace densecoll {
 //
 // A thread that waits for a message makes progress on all messages. While some are pending and
 // nobody waits, a background thread does. That thread keeps the engine alive, and ends soon after
-// it becomes idle. A message's `done` runs on any of these threads.
+// its last packet has left. A message's `done` runs on any of these threads.
 class ProgressEngine : public std::enable_shared_from_this<ProgressEngine> {
  public:
   // `on_failure` is called when the engine itself finds an error, and not for fail(). `meanwhile`

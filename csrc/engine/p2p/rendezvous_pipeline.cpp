@@ -30,14 +30,22 @@ int64_t RendezvousPipeline::most_per_chunk(const Message& message, bool both_are
 
 void RendezvousPipeline::add(MessagePtr message) {
   if (message->block().count() == 0) return complete_(message);
-  if (!leads(*message)) return void(following_[{message->peer, message->id}] = message);
-  (message->sends() ? outgoing_ : incoming_).push_back({message});
+  // Without a thread, a sender may have gone on to other work. It must not hold slots meanwhile.
+  const bool may_be_away = !connection_.is_threaded() && !shares_slots(*message);
+  if (leads(*message) && !may_be_away) {
+    return (message->sends() ? outgoing_ : incoming_).push_back({message});
+  }
+  following_[{message->peer, message->id, leads(*message)}] = message;
+  if (may_be_away && message->sends()) {
+    send_queue_.post(message->peer, {.kind = PacketHeader::Kind::kReady, .id = message->id});
+  }
 }
 
 void RendezvousPipeline::on_chunk(int peer, const PacketHeader& head) {
-  const auto found = following_.find({peer, head.id});
+  const auto found = following_.find({peer, head.id, head.kind == PacketHeader::Kind::kReady});
   if (found == following_.end()) throw_corrupt(peer);
   Message& message = *found->second;
+  if (leads(message)) return incoming_.push_back({following_.extract(found).mapped()});
   const int64_t left = message.block().count() - message.started;
   if (head.amount <= 0 || head.amount > std::min(message.chunk, left) || head.slot >= kSlots) {
     throw_corrupt(peer);

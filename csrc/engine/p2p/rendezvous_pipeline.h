@@ -13,7 +13,7 @@ namespace densecoll {
 //
 // One end *leads*: it takes a slot and announces the chunk. Over a network that is the receiver, so
 // every send finds its receive posted. With shared slots it is the sender. The other end's slots
-// are held only for chunks that can complete, so no ring of exchanges can deadlock.
+// are held only for chunks that can complete, so no ring of ranks that make progress can deadlock.
 class RendezvousPipeline {
  public:
   RendezvousPipeline(HostConnection& connection, SendQueue& send_queue,
@@ -25,6 +25,7 @@ class RendezvousPipeline {
   int64_t most_per_chunk(const Message& message, bool both_are_plain) const;
   // Starts moving a message whose `id` and `chunk` are set.
   void add(MessagePtr message);
+  // For kReady too.
   void on_chunk(int peer, const PacketHeader& head);
   void on_taken(int receiver, const PacketHeader& head);
 
@@ -58,8 +59,8 @@ class RendezvousPipeline {
   HostConnection& connection_;
   SendQueue& send_queue_;
   const std::function<void(const MessagePtr&)> complete_;
-  // The messages that the peer leads, by peer and id.
-  std::map<std::pair<int, uint64_t>, MessagePtr> following_;
+  // The messages that wait for the peer's packets, by peer, id, and whether this end leads.
+  std::map<std::tuple<int, uint64_t, bool>, MessagePtr> following_;
   // Chunks that wait for a slot, and those that need none. Messages are served round-robin, and
   // announced chunks in the order in which each peer has started them.
   std::deque<Chunk> outgoing_, incoming_, shared_;

@@ -19,6 +19,7 @@ struct PacketHeader {
     kRead,           // The receiver has read the message, from the sender's memory or its packet.
     kMismatch,       // The receive has another size or dtype.
     kDecline,        // The receiver has closed the group with no receive for it.
+    kReady,          // The sender has seen the clear-to-send. Only without background threads.
     kChunk,          // `amount` elements are in the sender's shared slot, or are to be sent.
     kTaken,          // The sender's slot is free again.
     kCredit,         // Returns credit, when no other packet is there to carry it.

@@ -96,7 +96,9 @@ class MpiConnection final : public HostConnection, private NativeCollectives {
           transfer.outgoing ? call(is_paced ? mpi_.Issend : mpi_.Isend) : call(mpi_.Irecv);
       is_lane ? end_job_on_error(code)
               : mpi_.check(code, transfer.outgoing ? "MPI_Isend" : "MPI_Irecv");
-      if (channel >= kFirstSendSlot) state.chunk = transfer;
+      if (channel < kFirstSendSlot) continue;
+      state.chunk = transfer;
+      state.steps = ++chunks_;
     }
   }
 
@@ -171,8 +173,8 @@ class MpiConnection final : public HostConnection, private NativeCollectives {
  private:
   struct ChannelState {
     std::vector<Handle> requests;  // 0 for one that has completed.
-    uint64_t steps = 0;
-    Transfer chunk{};  // The transfer under way, if the channel is a slot.
+    uint64_t steps = 0;            // For a slot, the number of its chunk among those of all slots.
+    Transfer chunk{};              // The transfer under way, if the channel is a slot.
   };
 
   bool post(int peer, Packet::Kind kind, std::span<const std::byte> data) override {
@@ -237,8 +239,11 @@ class MpiConnection final : public HostConnection, private NativeCollectives {
   // Sends are awaited too, since a peer may need this rank's help to complete its receive.
   void abandon_slots(const std::string& reason) {
     communicator_.retire();
-    for (ChannelState& slot : std::span(channels_).subspan(kFirstReceiveSlot)) {
-      if (!slot.requests.empty()) mpi_.Cancel(&slot.requests[0]);
+    // The newest receive is cancelled first, so that no chunk lands in the place of a later one.
+    const auto receives = std::span(channels_).subspan(kFirstReceiveSlot);
+    std::ranges::sort(receives, std::greater(), &ChannelState::steps);
+    for (ChannelState& slot : receives) {
+      if (!slot.requests.empty() && slot.requests[0] != 0) mpi_.Cancel(&slot.requests[0]);
     }
     try {
       for (Backoff backoff(100ms); backoff.pause() < kMpiGrace;) {
@@ -267,6 +272,7 @@ class MpiConnection final : public HostConnection, private NativeCollectives {
   HostMemory workspace_;
   Arena arena_;
   std::array<ChannelState, kChannels> channels_;
+  uint64_t chunks_ = 0;
   Failure timed_out_;  // This rank's error, if it is leaving after a timeout.
 };
 

@@ -27,10 +27,11 @@ Packets::Packets(std::shared_ptr<Communicator> communicator, int64_t longest)
 }
 
 void Packets::send(int peer, Packet::Kind kind, std::span<const std::byte> data) {
-  do {
+  for (bool is_first = true; is_first || !data.empty(); is_first = false) {
     const std::span<const std::byte> fragment = data.first(std::min(data.size(), kFragmentBytes));
     data = data.subspan(fragment.size());
-    const Frame frame{communicator_->rank(), kind, int32_t(fragment.size()), data.empty()};
+    const Frame frame{communicator_->rank(), kind, int32_t(fragment.size()), is_first,
+                      data.empty()};
     Outgoing sent{peer, std::vector<std::byte>(sizeof frame + fragment.size())};
     std::memcpy(sent.data.data(), &frame, sizeof frame);
     std::ranges::copy(fragment, sent.data.begin() + sizeof frame);
@@ -39,7 +40,7 @@ void Packets::send(int peer, Packet::Kind kind, std::span<const std::byte> data)
                "MPI_Isend");
     outgoing_.push_back(std::move(sent));
     ++peers_[peer].unfinished_sends;
-  } while (!data.empty());
+  }
 }
 
 void Packets::add_subscriber(int peer) {
@@ -83,10 +84,11 @@ std::optional<Packets::Frame> Packets::receive() {
   std::memcpy(&frame, incoming_.data(), sizeof frame);
   if (frame.sender < 0 || frame.sender >= std::ssize(peers_) ||
       size_t(frame.bytes) > kFragmentBytes ||
-      std::ssize(peers_[frame.sender].fragments) + frame.bytes > longest_) {
+      (frame.is_first ? 0 : std::ssize(peers_[frame.sender].fragments)) + frame.bytes > longest_) {
     throw std::runtime_error("a corrupt message arrived over MPI.");
   }
   std::vector<std::byte>& fragments = peers_[frame.sender].fragments;
+  if (frame.is_first) fragments.clear();
   const std::byte* const data = &incoming_[sizeof frame];
   fragments.insert(fragments.end(), data, data + frame.bytes);
   return frame;
@@ -101,7 +103,6 @@ bool Packets::fetch(Packet& packet) {
   }
   packet.sender = frame.sender;
   packet.kind = frame.kind;
-  packet.data.clear();
   packet.data.swap(peers_[frame.sender].fragments);
   if (frame.kind == Packet::kNotice) {
     const Notice notice = Notice::decode(packet);

@@ -34,7 +34,7 @@ class Packets {
     int32_t sender;
     Packet::Kind kind;
     int32_t bytes;
-    int32_t is_last;
+    int16_t is_first, is_last;
   };
   struct Outgoing {
     int peer;
