@@ -194,12 +194,12 @@ def test_native_collectives_run_uncopied_where_they_meet_the_contract(any_mpi, t
     tracer = tmp_path / "trace.so"
     source = TESTS / "native" / "trace_mpi.cpp"
     subprocess.run(["c++", "-shared", "-fPIC", source, "-o", tracer, "-ldl"], check=True)
-    # One rank is traced, and the other is silent.
+    # One rank is traced, and the others are silent. Two ranks would exchange messages.
     program = [*launch.forked_python(), *job(programs.uses_each_native_collective)]
     traced = ["env", f"LD_PRELOAD={tracer}", *program]
     silent = ["sh", "-c", '"$@" >/dev/null', "sh", *program]
     output = launch.run(
-        [*any_mpi.command(1), *traced, ":", "-n", "1", *silent], any_mpi.env
+        [*any_mpi.command(1), *traced, ":", "-n", "2", *silent], any_mpi.env
     ).check()
     calls = {name: rest for name, *rest in map(str.split, output.split("calling ")[1:])}
     images = calls["gather"][0]

@@ -384,9 +384,8 @@ def uses_each_native_collective():
     start()
     flat_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
     flat_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-    images = torch.ones(4, 8, 48, 32).to(
-        memory_format=torch.channels_last
-    )  # Too large to go inline.
+    # The images are too large to go inline.
+    images = torch.ones(6, 8, 48, 32).to(memory_format=torch.channels_last)
     calls = {
         "gather": lambda: flat_gather(images, images[:2].clone()),
         "scatter": lambda: flat_scatter(images[:2].clone(), images),
