@@ -268,7 +268,7 @@ void Peers::deliver(int peer) {
       data.shrink_to_fit();
       inbox_.push_back({peer, static_cast<Packet::Kind>(kind), std::move(data)});
     }
-    // One would not do, since the peer's next send may cross the news of it.
+    // Two receives stay posted, since the peer may send again before it has heard of a new one.
     const bool expects_more = kind <= Packet::kHandshake && incoming.size() == 1 && !is_leaving_;
     while (expects_more && peers_.at(peer).posted.size() < 2) post_receive(peer, longest_packet_);
   }

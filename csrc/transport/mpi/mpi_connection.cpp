@@ -83,8 +83,7 @@ class MpiConnection final : public HostConnection, private NativeCollectives {
     const bool is_lane = channel < kHeaderChannel;
     const Tag tag = is_lane ? kChunkTag : channel == kHeaderChannel ? kHeaderTag : kSlotTag;
     // Where data flows one way, a sender could run ahead, and MPI would buffer all that it sent.
-    // MPI also searches that backlog for each packet. No rank gets past an exchange of headers
-    // alone.
+    // MPI also searches that backlog for each packet. An exchange of headers ends any such lead.
     if (channel == kHeaderChannel) channels_[0].steps = channels_[1].steps = 0;
     const bool is_paced = is_lane && state.steps % 8 == 7;
     for (const Transfer& transfer : transfers) {

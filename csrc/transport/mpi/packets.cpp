@@ -103,7 +103,7 @@ bool Packets::fetch(Packet& packet) {
   }
   packet.sender = frame.sender;
   packet.kind = frame.kind;
-  packet.data.swap(peers_[frame.sender].fragments);
+  packet.data.swap(peers_[frame.sender].fragments);  // Both buffers are reused.
   if (frame.kind == Packet::kNotice) {
     const Notice notice = Notice::decode(packet);
     if (notice.reason.has_value()) communicator_->retire();
