@@ -137,7 +137,7 @@ def test_job_that_hangs_is_ended():
 
 
 def test_150_bytes_an_operation_show_and_the_other_rank_is_flat():
-    job = Job("shm", 2, 0, 16 * ROUND)
+    job = Job("shm", 2, 0, 32 * ROUND)  # A window's leak must outweigh two threads' memory.
     reports = job.run(leaking)
     assert "an operation" in job.judge(reports[:1])
     with pytest.raises(Failure, match=r"rank 1: \+[\d,]+ heap bytes"):
